@@ -1,6 +1,7 @@
 """The counts of `vyre-ptx report` beside Nsight Compute's, on the same arguments and grid. The aim is 5%.
 
 It covers every example and access_patterns.vyre, and shows compute-sanitizer naming a .vyre line.
+A launch has no fewer than 16 registers a thread, so a lower count of the assembler's is compared as 16.
 With --raw FILE, Nsight Compute's own output is saved.
 """
 
@@ -23,6 +24,8 @@ from vyre_py.runtime import find_device
 FILES = [*EXAMPLES, Path(__file__).with_name("access_patterns.vyre")]
 TOLERANCE = 0.05
 GLOBAL = "l1tex__t_{}_pipe_lsu_mem_global_op_{}.sum"
+# What the L1 cache itself counts, which includes waits for its other clients.
+CACHE = "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_{}.sum"
 SHARED = "smsp__sass_l1tex_data_pipe_lsu_wavefronts_mem_shared_op_{}.sum"
 # Nsight's metric, and the report's space, kinds and field.
 COUNTS = {
@@ -32,19 +35,17 @@ COUNTS = {
     "store sectors": (GLOBAL.format("sectors", "st"), "global", ("store",), "sectors"),
     "atomic sectors": (GLOBAL.format("sectors", "atom"), "global", ("atomic",), "sectors"),
     "shared load wavefronts": (SHARED.format("ld"), "shared", ("load",), "wavefronts"),
-    "shared store wavefronts": (SHARED.format("st"), "shared", ("store", "matrix store"), "wavefronts"),
+    "shared store wavefronts": (SHARED.format("st"), "shared", ("store",), "wavefronts"),
     "ldmatrix wavefronts": (SHARED.format("ldsm"), "shared", ("matrix load",), "wavefronts"),
     "cp.async wavefronts": (SHARED.format("ldgsts"), "shared", ("copy",), "wavefronts"),
-    "shared atomic wavefronts": (
-        "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_atom.sum",
-        "shared",
-        ("atomic",),
-        "wavefronts",
-    ),
+    "shared atomic wavefronts": (CACHE.format("atom"), "shared", ("atomic",), "wavefronts"),
 }
+# No instrumented metric counts `stmatrix`, so a kernel with one is also held against the cache's own count.
+WITH_STMATRIX = {
+    "st + stmatrix wavefronts": (CACHE.format("st"), "shared", ("store", "matrix store"), "wavefronts"),
+}
+FEWEST_REGISTERS = 16
 REGISTERS, OCCUPANCY = "launch__registers_per_thread", "sm__maximum_warps_per_active_cycle_pct"
-# For --raw: what the L1 cache itself counts, which includes waits for its other clients.
-BESIDES = [f"l1tex__data_pipe_lsu_wavefronts_mem_shared_op_{op}.sum" for op in ("ld", "st")]
 
 OVERRUN = """kernel overrun(y: out f32[]) workgroup(32) {
     let i = global_id.x;
@@ -93,7 +94,9 @@ def read_csv(output):
 
 def profile(raw):
     """The name and report of each kernel, and the metrics of each launch."""
-    metrics = [REGISTERS, OCCUPANCY, *(metric for metric, *_ in COUNTS.values()), *(BESIDES if raw else [])]
+    metrics = [REGISTERS, OCCUPANCY, *(metric for metric, *_ in (COUNTS | WITH_STMATRIX).values())]
+    if raw:
+        metrics.append(CACHE.format("ld"))
     options = ["--clock-control", "none", "--cache-control", "none", "--csv", "--print-units", "base"]
     # Not every card and release has the instrumented metrics.
     for chosen in (metrics, [metric for metric in metrics if "sass" not in metric]):
@@ -115,10 +118,11 @@ def profile(raw):
 def compare(name, report, measured):
     """Prints a kernel's rows, and returns for each whether it is near enough."""
     rows = {
-        "registers": (report["registers"], measured.get(REGISTERS)),
+        "registers": (max(report["registers"], FEWEST_REGISTERS), measured.get(REGISTERS)),
         "occupancy, %": (100 * report["occupancy"]["fraction"], measured.get(OCCUPANCY)),
     }
-    for label, (metric, space, kinds, field) in COUNTS.items():
+    has_stmatrix = any("matrix store" in line["shared"] for line in report["lines"])
+    for label, (metric, space, kinds, field) in (COUNTS | WITH_STMATRIX if has_stmatrix else COUNTS).items():
         counts = [count for line in report["lines"] for kind, count in line[space].items() if kind in kinds]
         rows[label] = sum(count[field] for count in counts), measured.get(metric)
     verdicts = []

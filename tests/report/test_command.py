@@ -78,6 +78,33 @@ def test_spills(vyre):
     assert "Registers spill" in text and "min_workgroups" in text
 
 
+def test_a_kernel_that_sets_registers_has_those_of_its_launch(vyre):
+    """As `ptxas -v` gives them: 65,536 among 512 threads."""
+    data, text = kernel(
+        vyre,
+        """kernel k(x: inout f32[]) workgroup(256) min_workgroups(2) {
+            if warpgroup_id == 0 { set_registers(24); } else { set_registers(232); }
+            x[local_id.x] = 1.0;
+        }""",
+    )
+    assert (data["registers"], data["occupancy"]["workgroups"]) == (128, 2) and "spills none" in text
+
+
+def test_spills_that_set_registers_may_prevent(vyre):
+    _, text = kernel(
+        vyre,
+        """kernel k(x: inout f32[]) workgroup(256) min_workgroups(2) {
+            if warpgroup_id == 0 { set_registers(24); return; }
+            set_registers(232);
+            var held: f32[160];
+            unroll for i in 0..160 { held[i] = x[local_id.x + 256 * i]; }
+            warpgroup_barrier();
+            unroll for i in 0..160 { x[local_id.x + 256 * i] = held[159 - i]; }
+        }""",
+    )
+    assert "spills with 128 registers" in text and "Registers spill" not in text
+
+
 def test_a_missing_assembler_leaves_the_rest(vyre, monkeypatch):
     import cuda.bindings
 

@@ -121,6 +121,30 @@ def test_copies_and_fragments(columns, copy, fragment):
     assert data["worst_bank_conflict"] == max(copy, fragment)
 
 
+@pytest.mark.parametrize(
+    ("between", "column", "requests"),
+    [
+        ("", 0, 1),
+        ("", 16, 2),
+        ("barrier();", 0, 2),
+        ("rows[local_id.x / 2][16 + local_id.x % 2] = 1.0;", 0, 2),
+    ],
+)
+def test_a_fragment_loaded_again(between, column, requests):
+    """The expected requests are the LDSM instructions in the machine code."""
+    data = report(f"""kernel k(y: out f16[] align(16)) workgroup(32) {{
+        shared rows: f16[16][40];
+        for c in 0..40 {{ if local_id.x < 16 {{ rows[local_id.x][c] = 0.0; }} }}
+        barrier();
+        let first = load_fragment_a(rows, 0, 0);
+        {between}
+        store(y, local_id.x * 8, first + load_fragment_a(rows, 0, {column}));
+    }}""")
+    loads = [each["shared"].get("matrix load") for each in data["lines"]]
+    assert sum(load["requests"] for load in loads if load) == requests
+    assert data["unreached"] == []
+
+
 def test_divergence():
     data = report("""kernel k(y: out u32[]) workgroup(64) {
         shared s: u32[64];

@@ -62,12 +62,16 @@ def on_branches(count: BranchCount) -> str | None:
 
 
 def on_resources(kernel: CheckedKernel, used: Resources, local_lines: Sequence[int]) -> Iterator[str]:
-    if used.spill_store_bytes:
+    if used.spill_store_bytes and "set_registers" in kernel.intrinsics:
+        yield (
+            f"These are the spills with {used.registers} registers, since nvJitLink ignores `set_registers`. "
+            "A card may have fewer or none: `ptxas -v` on the PTX counts them."
+        )
+    elif used.spill_store_bytes:
         fix = "hold fewer values at once, by unrolling less or with smaller `var` arrays"
         if kernel.registers < _MOST_REGISTERS // 8 * 8:
-            fix += ", or allow more registers with a smaller workgroup" + " or min_workgroups" * bool(
-                kernel.min_workgroups
-            )
+            limit = "workgroup or min_workgroups" if kernel.min_workgroups else "workgroup"
+            fix += f", or allow more registers with a smaller {limit}"
         yield f"Registers spill to slow local memory: {fix}."
     if used.stack_bytes and (local_lines or not used.spill_store_bytes):
         where = f" (line {', '.join(map(str, local_lines))})" if local_lines else ""

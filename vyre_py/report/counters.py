@@ -71,7 +71,7 @@ class Counters:
     def start(self, most_events: int | None) -> None:
         self.lines: defaultdict[Place, LineCount] = defaultdict(LineCount)
         self.merged: set[Place] = set()
-        """The places with an access that is counted with its neighbour."""
+        """The places with an access that the assembler joins to another."""
         self._events = 0
         self._most_events = most_events
 
@@ -108,8 +108,10 @@ class Counters:
     def _merged_size(self, line: int, addresses: Array, size: int) -> int:
         """The assembler makes one access of neighbours that fill 8 or 16 aligned bytes.
 
-        The first of them gets its size, and the others 0.
+        The first of them gets its size, and the others 0, as does a load that repeats an earlier one.
         """
+        if line in self.listing.repeats:
+            return 0
         if size < costs.BANK_BYTES or line not in self.listing.neighbours:
             return size
         offset, offsets = self.listing.neighbours[line]

@@ -91,9 +91,7 @@ class Reporter:
     ) -> KernelReport:
         """With no `arguments`, seeded ones are made up. Given ones are left unchanged."""
         kernel = self.descriptor.kernels[self.module[name].name]
-        resources = (
-            self._assembly if isinstance(self._assembly, DeviceError) else self._assembly.kernels[name]
-        )
+        resources = self._resources(kernel)
         registers, shared_bytes = None, kernel.shared_bytes
         if isinstance(resources, Resources):
             registers, shared_bytes = resources.registers, resources.shared_bytes
@@ -104,6 +102,15 @@ class Reporter:
             run = self._run(name, Inputs(tuple(arguments), grid), None)
             return KernelReport(kernel, resources, shared_bytes, found, run, None)
         return KernelReport(kernel, resources, shared_bytes, found, self._run_made_up(name, seed, grid), seed)
+
+    def _resources(self, kernel: CheckedKernel) -> Resources | DeviceError:
+        if isinstance(self._assembly, DeviceError):
+            return self._assembly
+        used = self._assembly.kernels[kernel.signature.name]
+        if "set_registers" in kernel.intrinsics:
+            # nvJitLink drops `setmaxnreg`. The driver keeps it, and starts with all that `.maxnreg` allows.
+            return used._replace(registers=kernel.registers)
+        return used
 
     def _run_made_up(self, name: str, seed: int, grid: Dimensions) -> Run:
         """A kernel that refuses large arguments may still take small ones."""
