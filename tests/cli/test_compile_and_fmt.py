@@ -23,6 +23,20 @@ def test_other_forms(vyre):
     assert Path("k.cubin").read_bytes().startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize(
+    ("options", "name", "mark"),
+    [
+        ("", "k.cubin", b"\x7fELF"),
+        ("", "k.ll", b"define "),
+        ("", "k.s", b".entry"),
+        ("--emit ptx", "k.ll", b".entry"),
+    ],
+)
+def test_the_output_name_chooses_the_form(vyre, options, name, mark):
+    assert vyre(f"compile saxpy.vyre {options} -o {name}").status == 0
+    assert mark in Path(name).read_bytes()
+
+
 def test_verbose_shows_the_stages_and_then_the_cache(vyre):
     first, second = vyre("-v compile saxpy.vyre"), vyre("compile saxpy.vyre --verbose")
     assert first.out == second.out

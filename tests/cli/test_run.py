@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -36,6 +38,20 @@ def test_a_warm_up_comes_only_before_repeats(vyre, device, repeat, applied):
     assert result.pop("device").startswith(device)
     assert result == {"launches": repeat, "input_copies": 1}
     assert np.load("y.npy").tolist() == (1 + applied * 2 * X).tolist()
+
+
+@pytest.mark.parametrize(("name", "is_npy"), [("x.dat", True), ("x.csv", False), ("x.npz", False)])
+def test_a_file_that_only_passes_for_raw_bytes_gets_a_warning(vyre, name, is_npy):
+    Path(name).write_bytes(Path("x.npy").read_bytes() if is_npy else b"1.0\n2.0\n")
+    status, _, err = vyre(f"run saxpy.vyre --device sim --f32 2 --in {name} --inout y.npy")
+    assert status == 0 and f"{name} is taken as raw f32 bytes" in err
+
+
+def test_the_commands_of_the_manual_work(vyre):
+    root = Path(__file__).parents[2]
+    shutil.copytree(root / "examples", "examples")
+    lines = re.findall(r"^vyre-ptx (.*)", (root / "docs" / "cli.md").read_text("utf-8"), re.MULTILINE)
+    assert lines and [line for line in lines if vyre(line).status] == []
 
 
 def test_every_scalar_type_and_negative_values(vyre):

@@ -10,11 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vyre_py.cli.arguments import Argument, File, Scalar
-from vyre_py.cli.output import read_bytes
+from vyre_py.cli.options import suffix
+from vyre_py.cli.output import complain, read_bytes
 from vyre_py.errors import LaunchError, printable
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.types import BF16, VALUE_TYPES, ValueType
 from vyre_py.runtime.entries import RawParameter
+
+_NPY_MAGIC = b"\x93NUMPY"
+_OTHER_FORMATS = (".npz", ".pt", ".pth", ".safetensors", ".csv", ".tsv", ".txt", ".json")
 
 
 def for_signature(signature: Signature, given: Sequence[Argument]) -> list[Any]:
@@ -97,6 +101,9 @@ def _read(file: File, type: ValueType | None) -> NDArray[Any]:
     data = b"" if file.access == "out" else read_bytes(file.path)
     if file.access != "out" and _is_npy(file.path):
         return _from_npy(data, name, type)
+    if dtype.itemsize > 1 and (data.startswith(_NPY_MAGIC) or suffix(file.path) in _OTHER_FORMATS):
+        fix = "for an array, use a file of np.save's whose name ends in .npy"
+        complain(f"vyre-ptx: {name} is taken as raw {type} bytes, whatever format it has. Fix: {fix}")
     size = file.size or len(data)
     if size % dtype.itemsize:
         message = f"{name} has {size} bytes, which is no whole number of {type}"

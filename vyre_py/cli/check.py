@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vyre_py.cli import arguments
 from vyre_py.cli import options as common
 from vyre_py.cli.output import complain, show
-from vyre_py.errors import KernelFault, LaunchError
+from vyre_py.errors import KernelFault
 
 if TYPE_CHECKING:
     from vyre_py.ir.signature import Signature
@@ -20,7 +20,7 @@ SUMMARY = "look for faults, and compare the devices bit for bit"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .vyre file, or - for the standard input")
+    common.add_source_argument(parser)
     common.add_launch_options(
         parser, action="append", help="compare with this one; may be repeated (default: sim, and any GPU)"
     )
@@ -33,15 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.file.lower().endswith(common.FOREIGN_SUFFIXES):
-        raise common.UsageError("the reference runs only .vyre programs", "use `vyre-ptx run` for this file")
     from vyre_py.testing.compare import Comparison
 
-    program, config, width = (
-        common.source(options.file),
-        common.config(options),
-        common.subgroup_size(options),
-    )
+    program, config = common.source(options.file), common.config(options)
+    width = common.subgroup_size(options)
     with Comparison(program, config, options.device, width, options.step_limit) as comparison:
         names = comparison.kernels(options.kernel, only_one=bool(options.arguments))
         passed = [_check(comparison, name, options) for name in names]
@@ -56,9 +51,7 @@ def _check(comparison: Comparison, name: str, options: argparse.Namespace) -> bo
     values: Sequence[Any]
     if options.arguments:
         values, grid = buffers.for_signature(signature, options.arguments), options.grid
-        if grid is None and not signature.covers:
-            fix = "say how many workgroups to run, as in --grid 4 or --grid 4,2"
-            raise LaunchError(f"{name} needs a grid, since it is not element-wise", fix)
+        common.check_grid(name, signature, options)
     else:
         values, grid = make_inputs(comparison.descriptor, name, options.seed, options.grid)
     details = _describe(signature, values, grid) + ([] if options.arguments else [f"seed {options.seed}"])

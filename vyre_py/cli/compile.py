@@ -10,13 +10,15 @@ from vyre_py.cli.output import STDOUT, same_file, write_all
 
 SUMMARY = "compile a .vyre file to PTX, LLVM IR or a cubin"
 
+_FORMS_BY_SUFFIX = {".ll": "llvm", ".cubin": "cubin"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .vyre file, or - for the standard input")
+    common.add_source_argument(parser)
+    common.add_target_option(parser, default="80")
     parser.add_argument(
-        "--sm", default="80", metavar="N", help="the target: 90, sm_90 or sm_90a (default: 80)"
+        "--emit", choices=("ptx", "llvm", "cubin"), help="(default: ptx, unless -o ends in .ll or .cubin)"
     )
-    parser.add_argument("--emit", choices=("ptx", "llvm", "cubin"), default="ptx", help="(default: ptx)")
     parser.add_argument(
         "-o", "--output", default=STDOUT, metavar="FILE", help="where to write (default: the standard output)"
     )
@@ -26,22 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.output != STDOUT and same_file(options.file, options.output):
         raise common.UsageError("the output would replace the source", "give -o another path")
-    if options.emit == "cubin" and options.output == STDOUT and sys.stdout and sys.stdout.isatty():
+    form = options.emit or _FORMS_BY_SUFFIX.get(common.suffix(options.output), "ptx")
+    if form == "cubin" and options.output == STDOUT and sys.stdout and sys.stdout.isatty():
         raise common.UsageError("a cubin is not text for a terminal", "add -o FILE")
-    write_all({options.output: _compile(options)})
+    write_all({options.output: _compile(options, form)})
     return 0
 
 
-def _compile(options: argparse.Namespace) -> bytes:
+def _compile(options: argparse.Namespace, form: str) -> bytes:
     from vyre_py import runtime
     from vyre_py.gate.targets import find_target
     from vyre_py.runtime.compiler import Compilation
 
     config, target, width = common.config(options), find_target(options.sm), common.subgroup_size(options)
     compilation = Compilation(common.source(options.file), config, target, width)
-    if options.emit == "llvm":
+    if form == "llvm":
         from vyre_py.emit.pipeline import program_to_llvm
 
         return program_to_llvm(compilation.program, config, target.name, width).encode()
     ptx = compilation.ptx()
-    return runtime.assemble(ptx, target.name).cubin if options.emit == "cubin" else ptx.encode()
+    return runtime.assemble(ptx, target.name).cubin if form == "cubin" else ptx.encode()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from contextlib import suppress
 
-from vyre_py.cli.options import FAILURE, STDIN, UsageError, read_stdin
+from vyre_py.cli.options import FAILURE, STDIN, UsageError, add_source_argument, read_stdin
 from vyre_py.cli.output import STDOUT, complain, read_bytes, show, write_all
 from vyre_py.errors import VyreError, printable
 
@@ -16,7 +16,7 @@ _MARK = "\ufeff"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a .vyre file, or - for the standard input")
+    add_source_argument(parser, "files", nargs="+")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("-w", "--write", action="store_true", help="rewrite the files instead of printing them")
     mode.add_argument("--check", action="store_true", help="list the files that would change; exit 1 if any")

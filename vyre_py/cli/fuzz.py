@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "-o",
-        dest="output",
+        "--output",
         default=STDOUT,
         metavar="FILE",
         help="for the file test (default: the standard output)",

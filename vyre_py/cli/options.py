@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
-from vyre_py.errors import VyreError
+from vyre_py.errors import LaunchError, VyreError, printable
 
 if TYPE_CHECKING:
     from vyre_py.ir.config import DispatchConfig
+    from vyre_py.ir.signature import Signature
     from vyre_py.runtime.compiler import ProgramOrPath
 
 FAILURE = 1
@@ -53,6 +55,35 @@ def _definition(text: str) -> tuple[str, str]:
     return name, value
 
 
+def suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _vyre_file(path: str) -> str:
+    if suffix(path) in FOREIGN_SUFFIXES:
+        message = f"{printable(path[:200])} is not a .vyre program"
+        raise UsageError(
+            message, "give the .vyre source; only `vyre-ptx run` takes .ptx, .cubin and .cu files"
+        )
+    return path
+
+
+def add_source_argument(parser: argparse.ArgumentParser, name: str = "file", **more: Any) -> None:
+    parser.add_argument(
+        name, type=_vyre_file, metavar="FILE", help="a .vyre file, or - for the standard input", **more
+    )
+
+
+def add_target_option(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--sm", default=default, metavar="N", help=f"the target: 90, sm_90 or sm_90a (default: {default})"
+    )
+
+
+def add_kernel_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
+
+
 def add_compiler_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compiler options")
     group.add_argument(
@@ -81,7 +112,7 @@ def add_compiler_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_launch_options(parser: argparse.ArgumentParser, **device: Any) -> None:
-    parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
+    add_kernel_option(parser)
     if device:
         parser.add_argument("--device", metavar="D", **device)
     parser.add_argument("--grid", type=extents(0), metavar="X[,Y[,Z]]", help="the number of workgroups")
@@ -108,6 +139,22 @@ def config(options: argparse.Namespace) -> DispatchConfig:
 
 def subgroup_size(options: argparse.Namespace) -> int:
     return 32 if options.subgroup is None else int(options.subgroup)
+
+
+def chosen_kernel(names: Collection[str], options: argparse.Namespace) -> str:
+    """The one that --kernel names, or else the only one."""
+    if options.kernel is None and len(names) != 1:
+        fix = f"choose one with --kernel: {', '.join(list(names)[:20])}" if names else "define one"
+        raise LaunchError(f"the file has {len(names)} kernels", fix)
+    return next(iter(names)) if options.kernel is None else str(options.kernel)
+
+
+def check_grid(name: str, signature: Signature | None, options: argparse.Namespace) -> None:
+    """As a launch would, but in the words of the command line."""
+    if options.grid is None and not (signature and signature.covers):
+        reason = "it is not element-wise" if signature else "it has no vyre signature"
+        fix = "say how many workgroups to run, as in --grid 4 or --grid 4,2"
+        raise LaunchError(f"{name} needs a grid, since {reason}", fix)
 
 
 def read_stdin() -> bytes:

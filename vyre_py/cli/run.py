@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -17,10 +16,10 @@ from vyre_py.cli import options as common
 from vyre_py.cli.arguments import File
 from vyre_py.cli.options import UsageError
 from vyre_py.cli.output import read_bytes, same_file, write_all
-from vyre_py.errors import LaunchError, printable
+from vyre_py.errors import printable
 
 if TYPE_CHECKING:
-    from vyre_py.runtime import Kernel, Module
+    from vyre_py.runtime import Module
 
 SUMMARY = "launch a kernel of a .vyre, .ptx, .cubin or .cu file"
 
@@ -71,12 +70,12 @@ def run(options: argparse.Namespace) -> int:
     # What a kernel prints is no part of the one line of results.
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         module = stack.enter_context(_load(options))
-        kernel = _choose(module, options.kernel)
+        kernel = module[common.chosen_kernel(module, options)]
         if signature := kernel.signature:
             on_host = buffers.for_signature(signature, given)
         else:
             on_host = buffers.for_raw_kernel(kernel.name, kernel.raw_parameters, given)
-        _check_shape(kernel, options)
+        common.check_grid(kernel.name, signature, options)
 
         def upload(position: int) -> Any:
             if not isinstance(given[position], File):
@@ -104,12 +103,8 @@ def _is_output(argument: arguments.Argument) -> bool:
     return isinstance(argument, File) and argument.access != "in"
 
 
-def _suffix(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
-
-
 def _check_usage(options: argparse.Namespace) -> None:
-    given, suffix = options.arguments, _suffix(options.file)
+    given, suffix = options.arguments, common.suffix(options.file)
     if len(options.rotate_input) > 1:
         raise UsageError("only one input can rotate", "give --rotate-input once")
     inputs = [k for k, argument in enumerate(given) if isinstance(argument, File) and argument.access == "in"]
@@ -122,11 +117,16 @@ def _check_usage(options: argparse.Namespace) -> None:
         if same_file(first, second):
             what = "the program and an output" if first is options.file else "two outputs"
             raise UsageError(f"{printable(second)} is {what} at once", "give each output a file of its own")
+    if suffix in common.FOREIGN_SUFFIXES:
+        _refuse_compiler_options(options, suffix)
+
+
+def _refuse_compiler_options(options: argparse.Namespace, suffix: str) -> None:
     unused = {"--bounds": options.bounds, "--subgroup": options.subgroup, "--ulp-budget": options.ulp_budget}
-    unused["-D"] = options.definitions or None if suffix != ".cu" else None
-    unused["--lineinfo"] = options.lineinfo or None if suffix != ".cu" else None
+    if suffix != ".cu":
+        unused |= {"-D": options.definitions or None, "--lineinfo": options.lineinfo or None}
     for flag, value in unused.items():
-        if suffix in common.FOREIGN_SUFFIXES and value is not None:
+        if value is not None:
             raise UsageError(f"{flag} has no effect on a {suffix} file", "leave it out, or run the source")
 
 
@@ -135,7 +135,7 @@ def _load(options: argparse.Namespace) -> Module:
     from vyre_py.front.files import read_text
 
     path, device, limit = options.file, options.device, options.step_limit
-    match _suffix(path):
+    match common.suffix(path):
         case ".ptx":
             return runtime.load_ptx(read_text(path), device, name=path, step_limit=limit)
         case ".cubin":
@@ -146,19 +146,6 @@ def _load(options: argparse.Namespace) -> Module:
             return runtime.load_cuda(read_text(path), device, options=flags, name=path, step_limit=limit)
     config, width = common.config(options), common.subgroup_size(options)
     return runtime.compile(common.source(path), config, device, width, step_limit=limit)
-
-
-def _choose(module: Module, name: str | None) -> Kernel:
-    if name is None and len(module) != 1:
-        fix = f"choose one with --kernel: {', '.join(list(module)[:20])}" if module else "define one"
-        raise LaunchError(f"the file has {len(module)} kernels", fix)
-    return module[next(iter(module)) if name is None else name]
-
-
-def _check_shape(kernel: Kernel, options: argparse.Namespace) -> None:
-    if options.grid is None and not (kernel.signature and kernel.signature.covers):
-        fix = "say how many workgroups to run, as in --grid 4 or --grid 4,2"
-        raise LaunchError(f"{kernel.name} needs a grid, since it is not known to be element-wise", fix)
 
 
 def _measure(module: Module, launches: Sequence[Callable[[], None]], repeat: int, on_gpu: bool) -> object:

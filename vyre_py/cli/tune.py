@@ -12,10 +12,8 @@ SUMMARY = "cut a huge kernel into chunks that do not spill"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .vyre file, or - for the standard input")
-    parser.add_argument(
-        "--sm", default="90", metavar="N", help="the target: 90, sm_90 or sm_90a (default: 90)"
-    )
+    common.add_source_argument(parser)
+    common.add_target_option(parser, default="90")
     parser.add_argument(
         "--chunk", type=common.whole_number(1), metavar="N", help="operations in a chunk, in place of tuning"
     )
@@ -25,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most that a thread may use",
     )
-    parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
+    common.add_kernel_option(parser)
     parser.add_argument(
         "-o", "--output", required=True, metavar="DIR", help="the folder for the chunks and their manifest"
     )
