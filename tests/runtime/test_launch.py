@@ -14,7 +14,7 @@ from runtime.programs import INCREMENT, POSITIVE, SAXPY, SHOW, build, kernel
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, ValidationError, VyreError
 from vyre_py.front.parser import parse
-from vyre_py.runtime import DeviceArray, reports
+from vyre_py.runtime import DeviceArray, status_record
 
 STORE = "type T = f32; kernel store(v: T, y: out T[]) workgroup(1) { y[0] = v; }"
 COUNT = "kernel count(n: inout u32[]) workgroup(2) { atomic_add(n, 0, 1); }"
@@ -188,7 +188,7 @@ def test_prints_reach_stdout_once(device, capsys):
 
 
 def test_prints_that_do_not_fit_are_lost_with_a_warning(ptx_device, capsys, caplog, monkeypatch):
-    monkeypatch.setattr(reports, "PRINT_WORDS", 10)
+    monkeypatch.setattr(status_record, "PRINT_WORDS", 10)
     kernel(SHOW, ptx_device)(floats(1), grid=5)
     assert capsys.readouterr().out == "x = 1.0, of 1\n" * 3
     assert "lines were lost" in caplog.text

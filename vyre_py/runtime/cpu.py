@@ -8,36 +8,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vyre_py.errors import KernelFault
-from vyre_py.runtime import reports, tensors
+from vyre_py.runtime import status_record, tensors
 from vyre_py.runtime.arguments import Call, check_shared
 from vyre_py.runtime.backend import Backend
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.entries import Entry, RawParameter
+from vyre_py.runtime.entries import Entry, raw_parameters
 from vyre_py.runtime.memory import ALIGNMENT
 
 if TYPE_CHECKING:
     from vyre_py.gate.descriptor import KernelDescriptor
-    from vyre_py.ir.signature import Signature
     from vyre_py.simulator.observing import Observer
-
-
-def _entry(signature: Signature) -> Entry:
-    raw = []
-    for parameter in signature.parameters:
-        if parameter.access:
-            raw += [RawParameter(parameter.name, 8), RawParameter(f"{parameter.name}_count", 8)]
-        else:
-            raw.append(RawParameter(parameter.name, parameter.type.size))
-    raw += [RawParameter(name, 8) for name in signature.hidden]
-    raw += [RawParameter(f"map{k}", tensors.MAP_BYTES) for k in range(len(signature.tensor_maps))]
-    return Entry(signature.name, tuple(raw), signature)
 
 
 class ReferenceBackend(Backend):
     def __init__(
         self, device: Device, descriptor: KernelDescriptor, checks: bool, step_limit: int | None
     ) -> None:
-        super().__init__(device, {name: _entry(k.signature) for name, k in descriptor.kernels.items()})
+        signatures = [kernel.signature for kernel in descriptor.kernels.values()]
+        super().__init__(device, {s.name: Entry(s.name, raw_parameters(s), s) for s in signatures})
         self._descriptor = descriptor
         self._checks = checks
         self._step_limit = step_limit
@@ -62,14 +50,14 @@ class ReferenceBackend(Backend):
                 call.grid,
                 checks=self._checks,
                 step_limit=self._step_limit,
-                on_print=reports.print_line,
+                on_print=status_record.print_line,
             )
         except KernelFault as fault:
             return fault
         return None
 
 
-def aligned_copy(data: reports.Bytes) -> reports.Bytes:
+def aligned_copy(data: status_record.Bytes) -> status_record.Bytes:
     room = np.empty(data.size + ALIGNMENT, np.uint8)
     copy = room[-room.ctypes.data % ALIGNMENT :][: data.size]
     copy[:] = data
@@ -83,7 +71,7 @@ class SimulatorBackend(Backend):
         entries: Mapping[str, Entry],
         ptx: str,
         name: str,
-        spans: reports.SiteSpans | None,
+        spans: status_record.SiteSpans | None,
         step_limit: int | None,
         observer: Observer | None = None,
     ) -> None:
@@ -110,9 +98,9 @@ class SimulatorBackend(Backend):
                 copies += [(buffer.host, data)] if buffer.writable else []
             staged[place] = memory.map(data, buffer.writable)
         signature, record, status = call.entry.signature, None, 0
-        if signature and reports.has_record(signature):
-            record = np.zeros(reports.record_bytes(signature), np.uint8)
-            header = reports.fresh_header(signature)
+        if signature and status_record.has_record(signature):
+            record = np.zeros(status_record.record_bytes(signature), np.uint8)
+            header = status_record.fresh_header(signature)
             record[: header.size] = header
             status = memory.map(record, True)
         crash = None
@@ -134,5 +122,5 @@ class SimulatorBackend(Backend):
         for original, copy in copies:
             original[:] = copy
         if signature and record is not None:
-            return reports.deliver(signature, record, self._spans) or crash
+            return status_record.deliver(signature, record, self._spans) or crash
         return crash

@@ -11,6 +11,8 @@ from vyre_py.ir.signature import Signature, read_signatures
 
 Extent = tuple[int, int, int]
 
+TENSOR_MAP_BYTES = 128
+
 COMMENT_OR_STRING = r'//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*"?'
 IDENTIFIER = r"[A-Za-z_$%][\w$]*"
 
@@ -36,6 +38,19 @@ class Entry(NamedTuple):
     signature: Signature | None = None
     required_block: Extent | None = None
     max_threads: int = 1024
+
+
+def raw_parameters(signature: Signature) -> tuple[RawParameter, ...]:
+    """What the hardware is passed for a kernel that vyre compiled."""
+    raw = []
+    for parameter in signature.parameters:
+        if parameter.access:
+            raw += [RawParameter(parameter.name, 8), RawParameter(f"{parameter.name}_count", 8)]
+        else:
+            raw.append(RawParameter(parameter.name, parameter.type.size))
+    raw += [RawParameter(name, 8) for name in signature.hidden]
+    raw += [RawParameter(f"map{k}", TENSOR_MAP_BYTES) for k in range(len(signature.tensor_maps))]
+    return tuple(raw)
 
 
 def ptx_text(given: object) -> str:
@@ -145,8 +160,6 @@ def _check_signature(entry: Entry) -> None:
             f"the kernel {entry.name} has a hidden parameter {min(unknown)!r} that this vyre cannot pass"
         )
         raise ParseError(message, "upgrade vyre-py, or compile the program again")
-    sizes = [size for p in signature.parameters for size in ((8, 8) if p.access else (p.type.size,))]
-    sizes += [8] * len(signature.hidden) + [128] * len(signature.tensor_maps)
-    if sizes != [parameter.size for parameter in entry.parameters]:
+    if [p.size for p in raw_parameters(signature)] != [p.size for p in entry.parameters]:
         message = f"the parameters of the kernel {entry.name} are not those of its vyre-signature comment"
         raise ParseError(message, "compile the program again, or delete the comment to pass raw arguments")

@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vyre_py.errors import KernelFault, LaunchError, VyreError
-from vyre_py.runtime import driver, memory, reports, shortcuts, streams, tensors
+from vyre_py.runtime import driver, memory, shortcuts, status_record, streams, tensors
 from vyre_py.runtime.arguments import Call, check_shared
 from vyre_py.runtime.backend import Backend, Shortcut
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.entries import Entry
 from vyre_py.runtime.gpu_records import Records
-from vyre_py.runtime.parameters import LaunchBlock, config_bytes
+from vyre_py.runtime.launch_block import LaunchBlock, config_bytes
 
 _PATTERNS_PER_KERNEL = 64
 
@@ -30,7 +30,7 @@ class _Function(NamedTuple):
 
 class GpuBackend(Backend):
     def __init__(
-        self, device: Device, entries: Mapping[str, Entry], handle: Any, spans: reports.SiteSpans | None
+        self, device: Device, entries: Mapping[str, Entry], handle: Any, spans: status_record.SiteSpans | None
     ) -> None:
         super().__init__(device, entries)
         self._gpu = device.require_gpu()
@@ -43,7 +43,7 @@ class GpuBackend(Backend):
         """Emptied on closing. Shortcuts test this, since a reference to `self` would make a cycle."""
         self._unload = weakref.finalize(self, _unload, self._gpu, handle, self._records, self._loans)
         # The end of the process frees everything: only prints and faults are worth waiting for then.
-        self._unload.atexit = any(reports.has_record(entry.signature) for entry in entries.values())
+        self._unload.atexit = any(status_record.has_record(entry.signature) for entry in entries.values())
 
     def _function(self, call: Call) -> Any:
         """The kernel's handle, once it is known that the card has room for this launch."""
@@ -106,7 +106,7 @@ class GpuBackend(Backend):
 
     def _launch_only(self, call: Call, function: Any, stream: int) -> None:
         signature = call.entry.signature
-        if signature and reports.has_record(signature):
+        if signature and status_record.has_record(signature):
             with self._records.standing(signature) as record:
                 self._enqueue(call, function, stream, {}, record.address)
         else:
@@ -125,7 +125,7 @@ class GpuBackend(Backend):
                 # An `out` buffer goes too, since what the kernel does not write keeps its content.
                 memory.upload(staged[place], buffer.host, stream)
             record = None
-            if signature and reports.has_record(signature):
+            if signature and status_record.has_record(signature):
                 record = cleanup.enter_context(self._records.private(signature))
             self._enqueue(call, function, stream, staged, record.address if record else 0)
             for place, buffer in hosts.items():
@@ -172,7 +172,7 @@ class GpuBackend(Backend):
 def _reports_at_once(call: Call) -> bool:
     """Whether a launch waits for its status record. One that only prints does not, if on device arrays."""
     signature = call.entry.signature
-    if signature is None or not reports.has_record(signature) or not call.wait:
+    if signature is None or not status_record.has_record(signature) or not call.wait:
         return False
     return signature.can_trap or not call.buffers
 

@@ -11,26 +11,26 @@ import numpy as np
 
 from vyre_py.errors import KernelFault
 from vyre_py.ir.signature import Signature
-from vyre_py.runtime import driver, memory, reports
+from vyre_py.runtime import driver, memory, status_record
 
 
 class Record:
     """One kernel's status record, which is clean unless a launch has had something to report."""
 
-    def __init__(self, gpu: driver.Gpu, signature: Signature, spans: reports.SiteSpans | None) -> None:
+    def __init__(self, gpu: driver.Gpu, signature: Signature, spans: status_record.SiteSpans | None) -> None:
         self._gpu = gpu
         self._signature = signature
         self._spans = spans
-        self._clean = reports.fresh_header(signature)
+        self._clean = status_record.fresh_header(signature)
         with gpu.housekeeping():
-            self.address = int(driver.call("cuMemAlloc", reports.record_bytes(signature)))
+            self.address = int(driver.call("cuMemAlloc", status_record.record_bytes(signature)))
             self._reset()
 
     def _reset(self) -> None:
         memory.upload(self.address, self._clean, self._gpu.own_stream)
         driver.call("cuStreamSynchronize", self._gpu.own_stream)
 
-    def _read(self, size: int) -> reports.Bytes:
+    def _read(self, size: int) -> status_record.Bytes:
         data = np.empty(size, np.uint8)
         memory.download(data, self.address, self._gpu.own_stream)
         driver.call("cuStreamSynchronize", self._gpu.own_stream)
@@ -42,15 +42,15 @@ class Record:
             data = self._read(self._clean.size)
             if data.tobytes() == self._clean.tobytes():
                 return None
-            data = self._read(reports.used_bytes(self._signature, data))
+            data = self._read(status_record.used_bytes(self._signature, data))
             self._reset()
-        return reports.deliver(self._signature, data, self._spans)
+        return status_record.deliver(self._signature, data, self._spans)
 
 
 class Records:
     """A module's records: one for each launch that is waited for, and one a kernel for all the others."""
 
-    def __init__(self, gpu: driver.Gpu, spans: reports.SiteSpans | None) -> None:
+    def __init__(self, gpu: driver.Gpu, spans: status_record.SiteSpans | None) -> None:
         self._gpu = gpu
         self._spans = spans
         self._all: list[Record] = []

@@ -15,7 +15,7 @@ from vyre_py.runtime.devices import Device, find_device
 from vyre_py.runtime.entries import Entry, ptx_text, read_entries
 from vyre_py.runtime.gpu import GpuBackend
 from vyre_py.runtime.module import Module
-from vyre_py.runtime.reports import SiteSpans
+from vyre_py.runtime.status_record import SiteSpans
 
 
 def compile(

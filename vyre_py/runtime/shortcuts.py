@@ -23,8 +23,8 @@ from vyre_py.runtime.arguments import Call
 from vyre_py.runtime.backend import Shortcut
 from vyre_py.runtime.buffers import Buffer, cupy_stream, torch_stream
 from vyre_py.runtime.device_array import DeviceArray
-from vyre_py.runtime.entries import Extent, RawParameter
-from vyre_py.runtime.parameters import CONFIG_FORMAT, LaunchBlock, config_bytes
+from vyre_py.runtime.entries import TENSOR_MAP_BYTES, Extent, RawParameter
+from vyre_py.runtime.launch_block import CONFIG_FORMAT, LaunchBlock, config_bytes
 
 _STREAMS_REMEMBERED = 64
 
@@ -242,7 +242,7 @@ def _declared(code: _Code, call: Call, signature: Signature) -> None:
     code.reads += shapes
     code.facts += shapes_fit
     for expression in maps:
-        code.pass_value(expression, f"{tensors.MAP_BYTES}s")
+        code.pass_value(expression, f"{TENSOR_MAP_BYTES}s")
     if lengths := [f"n{k}" for k in signature.covers]:
         longest = lengths[0] if len(lengths) == 1 else f"max({', '.join(lengths)})"
         code.covering = f"({longest} + {call.block[0] - 1}) // {call.block[0]}"

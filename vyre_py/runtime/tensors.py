@@ -10,8 +10,8 @@ from vyre_py.errors import LaunchError
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.runtime import driver
 from vyre_py.runtime.buffers import Buffer
+from vyre_py.runtime.entries import TENSOR_MAP_BYTES
 
-MAP_BYTES = 128
 ALIGNMENT = 16
 """Of a tensor, and of each of its rows."""
 MAX_EXTENT = 2**30
@@ -109,7 +109,7 @@ def driver_map(gpu: driver.Gpu, address: int, item_size: int, rows: int, cols: i
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    return ctypes.string_at(made.getPtr(), MAP_BYTES)
+    return ctypes.string_at(made.getPtr(), TENSOR_MAP_BYTES)
 
 
 def simulator_map(address: int, item_size: int, rows: int, cols: int, box_rows: int) -> bytes:
