@@ -145,6 +145,8 @@ def test_a_decorated_kernel(timed):
         ({"THREADS": [0, 2048]}, {}, "mend the faults"),
         ({"THREADS": [32]}, {"kernel": "bum"}, "did you mean `bump`"),
         ({"THREADS": [32]}, {"check": 1}, "tuple"),
+        ({"THREADS": [32]}, {"accept": lambda x, y: None}, "return whether"),
+        ({"THREADS": [32]}, {"accept": lambda x, y: y == x + 1}, "leave these constants out"),
     ],
 )
 def test_mistakes(candidates, options, fix):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from vyre_py import runtime
 from vyre_py.errors import KernelFault, LaunchError, ValidationError, VyreError
@@ -115,7 +116,12 @@ class _Search:
         if accept:
             results = [host_copy(argument, self.device) for argument in arguments]
             kernel(*results, grid=grid)
-            if not accept(*results):
+            verdict = accept(*results)
+            if verdict is None:
+                raise bad_option(
+                    "`accept` returned None", "return whether the results are right, as np.allclose does"
+                )
+            if not np.all(verdict):
                 raise _Mismatch("`accept` refused its results", "leave these constants out")
 
     def key(self, candidates: list[Constants], arguments: Sequence[Any], check: object) -> str:
