@@ -98,7 +98,7 @@ def test_a_damaged_entry_is_rebuilt(cache_folder):
     assert runtime.compile_to_ptx(parse(SAXPY)) == ptx and entry.read_bytes() == good
 
 
-@pytest.mark.parametrize("setting", ["0", "off", "OFF"])
+@pytest.mark.parametrize("setting", ["0", "off", "OFF", "false"])
 def test_the_cache_can_be_turned_off(monkeypatch, tmp_path, setting):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VYRE_CACHE", setting)
@@ -129,6 +129,12 @@ def default_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("VYRE_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     return tmp_path / "xdg" / "vyre-py"
+
+
+@pytest.mark.parametrize("setting", ["1", "on", "True", " "])
+def test_turning_the_cache_on_names_no_folder(default_folder, monkeypatch, setting):
+    monkeypatch.setenv("VYRE_CACHE", setting)
+    assert runtime.cache_info().folder == default_folder
 
 
 def test_where_the_cache_lives(default_folder, monkeypatch, tmp_path):

@@ -24,6 +24,9 @@ _MAGIC = b"vyre-cache 1\n"
 _HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.vyre-(?:(?P<entry>entry)|[0-9a-f]{16}\.partial)")
 _ABANDONED_SECONDS = 3600
+# Whoever sets VYRE_CACHE to one of these means no folder of that name.
+_OFF = ("0", "off", "false", "no")
+_ON = ("", "1", "on", "true", "yes")
 _BINARY = getattr(os, "O_BINARY", 0)
 
 _log = logging.getLogger("vyre_py")
@@ -57,7 +60,11 @@ def make_key(*parts: object) -> str:
 
 
 def is_on() -> bool:
-    return os.environ.get("VYRE_CACHE", "").strip().lower() not in ("0", "off")
+    return _setting() not in _OFF
+
+
+def _setting() -> str:
+    return os.environ.get("VYRE_CACHE", "").strip().lower()
 
 
 def fetch(key: str) -> bytes | None:
@@ -187,8 +194,8 @@ def _claim(path: Path, *, follow_link: bool) -> _Folder | None:
 def _find_folder() -> _Folder | None:
     if not is_on():
         return None
-    if named := os.environ.get("VYRE_CACHE"):
-        return _Folder(Path(os.path.expanduser(named)), named=True)
+    if _setting() not in _ON:
+        return _Folder(Path(os.path.expanduser(os.environ["VYRE_CACHE"])), named=True)
     home = _user_cache_home()
     if home and (folder := _claim(home / "vyre-py", follow_link=True)):
         return folder
