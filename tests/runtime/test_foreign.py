@@ -227,13 +227,14 @@ def test_the_assembler_reports_resources_without_a_gpu(bounds):
     hungry = tight.kernels["hungry"]
     assert hungry.registers <= 32
     assert min(hungry.stack_bytes, hungry.spill_store_bytes, hungry.spill_load_bytes) >= 4 * 32
-    assert runtime.assemble(ptx, 90, max_registers=32) == tight
+    assert runtime.assemble(ptx, 90, max_registers=np.int64(32)) == tight
 
 
 @pytest.mark.parametrize(
     ("ptx", "message"),
     [
         (FILL_PTX.replace("mad.wide", "mud.wide"), "mud"),
+        (".version 8.0\n.target sm_90\n.address_size 64\n.entry k() { ret; }", "assemble it for sm_90"),
         (
             FILL_PTX.replace("// .entry decoy", ".extern .func gone();//").replace("@%p ret", "call gone"),
             "gone",

@@ -8,12 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from vyre_py.errors import DeviceError
-from vyre_py.gate.targets import find_target
+from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import bad_option
 from vyre_py.runtime import cache, versions
 from vyre_py.runtime.entries import (
     ascii_bytes,
     has_line_table,
+    ptx_target,
     ptx_text,
     ptx_version,
     read_entries,
@@ -64,10 +65,11 @@ def assemble(ptx: str, sm: int | str, max_registers: int | None = None) -> Assem
     if has_line_table(ptx):
         options.append("-lineinfo")
     if max_registers is not None:
-        if type(max_registers) is not int or not 16 <= max_registers <= 255:
+        most = as_integer(max_registers)
+        if most is None or not 16 <= most <= 255:
             raise bad_option("max_registers is out of range", "give a whole number from 16 to 255, or None")
-        options.append(f"-maxrregcount={max_registers}")
-        ptx = with_register_limit(ptx, max_registers)
+        options.append(f"-maxrregcount={most}")
+        ptx = with_register_limit(ptx, most)
     entries = read_entries(ptx)
     tool = assembler_version(), versions.library_fingerprint("nvJitLink")
     key = cache.make_key("nvJitLink cubin", ptx, options, tool)
@@ -128,6 +130,8 @@ def _refusal(ptx: str, log: str, version: tuple[int, int]) -> DeviceError:
     fix = "correct the PTX as the log says; if vyre made it, please report that with the saved file"
     if (ptx_version(ptx) or (0, 0)) > newest_ptx(version):
         fix = f"{INSTALL} --upgrade, since this PTX is newer than the assembler"
+    elif "specified by .target" in log:
+        fix = f"assemble it for {ptx_target(ptx)}, or make the PTX for this target"
     return DeviceError(f"the assembler refuses this PTX:\n{log}\n{dump(ptx)}", fix)
 
 
