@@ -208,7 +208,7 @@ def test_after_a_fork_compiling_works_and_launching_explains(any_gpu):
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=launch_in_child, args=(inherited, sender), daemon=True)
-    with x.gpu.current():
+    with runtime.find_device(x.device).gpu.current():
         child.start()
     assert receiver.poll(60) and receiver.recv() == ["cuda:0", 1, True, True]
     child.join()

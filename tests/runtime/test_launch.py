@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+import re
 import struct
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -320,3 +323,13 @@ def test_wrong_arguments_of_compile():
         with pytest.raises(VyreError, match=r"vy\.parse"):
             runtime.compile(wrong, device="sim")
     assert ".target sm_80" in runtime.compile(program, device="sim:sm_80").ptx
+    assert runtime.compile(program, device="sim:80").device == "sim:sm_80"
+
+
+def test_what_users_hold_shows_only_what_the_manual_describes():
+    module = build(SAXPY, "sim")
+    manual = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text("utf-8")
+    for held in (module, module["saxpy"], DeviceArray.zeros(1, "f32", "sim")):
+        names = {name for name in dir(held) if not name.startswith("_")} - set(dir(Mapping))
+        assert [name for name in names if not re.search(rf"\.{name}\b", manual)] == []
+    assert [name for name in runtime.__all__ if getattr(runtime, name).__name__ not in manual] == []

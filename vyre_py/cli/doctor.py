@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from vyre_py.runtime import Diagnosis, diagnose
+    from vyre_py.runtime.doctor import Diagnosis, diagnose
 
     found = [Diagnosis("vyre-py", f"{__version__}, on Python {sys.version.split()[0]}"), *diagnose()]
     width = max(len(diagnosis.subject) for diagnosis in found) + 2

@@ -70,18 +70,10 @@ def _occupancy(found: Data) -> str:
 def _findings(line: Data) -> Iterator[str]:
     rows = []
     for kind, count in line["global"].items():
-        sectors = (
-            "{sectors_per_request:.1f} sectors a request, where {least_sectors_per_request:.1f} would do"
-        )
-        if count["sectors_per_request"] == count["least_sectors_per_request"]:
-            sectors = "{sectors_per_request:.1f} sectors a request, none wasted"
-        rows.append(
-            (
-                f"global {kind}",
-                f"{sectors.format_map(count)} ({_counted(count['requests'], 'request')})",
-                count,
-            )
-        )
+        sectors, least = count["sectors_per_request"], count["least_sectors_per_request"]
+        waste = "none wasted" if sectors == least else f"where {least:.1f} would do"
+        totals = _counted(count["requests"], "request")
+        rows.append((f"global {kind}", f"{sectors:.1f} sectors a request, {waste} ({totals})", count))
     for kind, count in line["shared"].items():
         totals = f"{_counted(count['requests'], 'request')}, {_counted(count['wavefronts'], 'wavefront')}"
         rows.append((f"shared {kind}", f"{_conflict(count['ways'])} ({totals})", count))

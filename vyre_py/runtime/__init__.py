@@ -9,12 +9,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vyre_py.runtime.assembler import Assembly, Resources, assemble
-    from vyre_py.runtime.cache import CacheInfo, cache_info, clear_cache
+    from vyre_py.runtime.assembler import assemble
+    from vyre_py.runtime.cache import cache_info, clear_cache
     from vyre_py.runtime.compiler import compile_to_ptx
     from vyre_py.runtime.device_array import DeviceArray
-    from vyre_py.runtime.devices import Device, find_device
-    from vyre_py.runtime.doctor import Diagnosis, diagnose
+    from vyre_py.runtime.devices import find_device
+    from vyre_py.runtime.doctor import diagnose
     from vyre_py.runtime.driver import gpu_unavailable_reason
     from vyre_py.runtime.loading import compile, load_cubin, load_cuda, load_ptx
     from vyre_py.runtime.module import Kernel, Module
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from vyre_py.runtime.timing import GpuTimer
 
 _HOMES = {
-    "assembler": ("Assembly", "Resources", "assemble"),
-    "cache": ("CacheInfo", "cache_info", "clear_cache"),
+    "assembler": ("assemble",),
+    "cache": ("cache_info", "clear_cache"),
     "compiler": ("compile_to_ptx",),
     "device_array": ("DeviceArray",),
-    "devices": ("Device", "find_device"),
-    "doctor": ("Diagnosis", "diagnose"),
+    "devices": ("find_device",),
+    "doctor": ("diagnose",),
     "driver": ("gpu_unavailable_reason",),
     "loading": ("compile", "load_cubin", "load_cuda", "load_ptx"),
     "module": ("Kernel", "Module"),
@@ -36,15 +36,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "Assembly",
-    "CacheInfo",
-    "Device",
     "DeviceArray",
-    "Diagnosis",
     "GpuTimer",
     "Kernel",
     "Module",
-    "Resources",
     "assemble",
     "cache_info",
     "clear_cache",

@@ -48,7 +48,7 @@ class Backend(ABC):
         self.check_open()
         for buffer in call.buffers:
             if isinstance(buffer.owner, DeviceArray):
-                buffer.owner.storage()  # It may have been closed since a `bind`.
+                buffer.owner._open_storage()  # It may have been closed since a `bind`.
         fault = None if 0 in call.grid else self._run(call)
         if fault is not None and call.wait:
             raise fault

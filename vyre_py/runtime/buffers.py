@@ -149,8 +149,8 @@ def _with_host_bytes(buffer: Buffer, label: str, device: Device) -> Buffer:
 
 
 def _device_array(array: DeviceArray, label: str, device: Device) -> Buffer:
-    storage = array.storage()
-    _check_place(label, device, array.gpu.ordinal if array.gpu else None)
+    storage = array._open_storage()
+    _check_place(label, device, array._gpu.ordinal if array._gpu else None)
     if isinstance(storage, np.ndarray):
         return _numpy(storage, label)._replace(owner=array)
     return Buffer(array.address, array.size, array.nbytes, _dtype_name(array.dtype), True, array)

@@ -47,9 +47,9 @@ class DeviceArray:
     def zeros(cls, shape: Shape, dtype: Any, device: str = "auto", *, stream: object = None) -> Self:
         """As `empty`, filled with zeros."""
         array = cls.empty(shape, dtype, device, stream=stream)
-        if array.gpu is not None and array.nbytes:
-            with array.gpu.housekeeping():
-                queue = array.gpu.own_stream if stream is None else streams.stream_handle(stream)
+        if array._gpu is not None and array.nbytes:
+            with array._gpu.housekeeping():
+                queue = array._gpu.own_stream if stream is None else streams.stream_handle(stream)
                 driver.call("cuMemsetD8Async", array.address, 0, array.nbytes, queue)
                 if stream is None:
                     driver.call("cuStreamSynchronize", queue)
@@ -62,12 +62,12 @@ class DeviceArray:
         self.nbytes = self.size * self.dtype.itemsize
         found = find_device(device)
         self.device = found.name
-        self.gpu = found.require_gpu() if found.kind == "cuda" else None
+        self._gpu = found.require_gpu() if found.kind == "cuda" else None
         self._base: DeviceArray | None = None
         self._views: weakref.WeakSet[DeviceArray] = weakref.WeakSet()
         self._storage: memory.Allocation | NDArray[Any] | None
-        if self.gpu is not None:
-            self._storage = memory.Allocation(self.gpu, self.nbytes, stream)
+        if self._gpu is not None:
+            self._storage = memory.Allocation(self._gpu, self.nbytes, stream)
             self.address = self._storage.address
             return
         try:
@@ -78,7 +78,7 @@ class DeviceArray:
             ) from None
         self.address = self._storage.ctypes.data
 
-    def storage(self) -> memory.Allocation | NDArray[Any]:
+    def _open_storage(self) -> memory.Allocation | NDArray[Any]:
         if self._storage is None:
             raise LaunchError(
                 "this DeviceArray is closed", "use it before close(), or inside its `with` block"
@@ -87,7 +87,7 @@ class DeviceArray:
 
     def __getitem__(self, index: int | slice) -> Self:
         """A view of one row, or of consecutive rows, along the first axis. Nothing is copied."""
-        storage = self.storage()
+        storage = self._open_storage()
         try:
             rows = range(self.shape[0])[index]
         except (IndexError, TypeError, ValueError):
@@ -111,7 +111,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
-        storage = self.storage()
+        storage = self._open_storage()
         if isinstance(storage, np.ndarray):
             return storage.copy()
         host = np.empty(self.shape, self.dtype)
@@ -121,7 +121,7 @@ class DeviceArray:
 
     def copy_from(self, array: ArrayLike) -> None:
         """Replaces the content with a host array of the same shape and type."""
-        storage, host = self.storage(), _host_array(array)
+        storage, host = self._open_storage(), _host_array(array)
         if (host.shape, host.dtype) != (self.shape, self.dtype):
             message = f"cannot copy {host.dtype} of shape {host.shape} into {self!r}"
             raise LaunchError(message, "convert it first, with astype and reshape")
@@ -133,8 +133,8 @@ class DeviceArray:
 
     @contextmanager
     def _transfer(self) -> Iterator[None]:
-        assert self.gpu is not None
-        with self.gpu.current():
+        assert self._gpu is not None
+        with self._gpu.current():
             driver.call("cuCtxSynchronize")
             yield
             driver.call("cuStreamSynchronize", streams.DEFAULT)
@@ -162,10 +162,10 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self.gpu is None:
+        if self._gpu is None:
             raise AttributeError("this DeviceArray is not on a GPU")
-        self.storage()
-        self.gpu.synchronize()
+        self._open_storage()
+        self._gpu.synchronize()
         data = (self.address if self.size else 0, False)
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": None}
 

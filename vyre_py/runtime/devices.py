@@ -40,9 +40,11 @@ def find_device(name: str = "auto") -> Device:
     if match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", text):
         return _cuda(int(match[1]) if match[1] else None)
     if match := re.fullmatch(r"(sim|reference)(?::(\w+))?", text):
-        if match[1] == "sim":
-            return Device(text, "sim", find_target(match[2] or "sm_90"))
-        return Device(text, "reference", find_target(match[2] or "sm_90a"))
+        kind: Literal["sim", "reference"] = "sim" if match[1] == "sim" else "reference"
+        if match[2] is None:
+            return Device(kind, kind, find_target("sm_90" if kind == "sim" else "sm_90a"))
+        target = find_target(match[2])
+        return Device(f"{kind}:{target.name}", kind, target)
     fix = 'choose "auto", "cuda", "cuda:1", "sim", "sim:sm_80" or "reference"'
     raise DeviceError(f"there is no device called {text[:80]!r}", fix)
 

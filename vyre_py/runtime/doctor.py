@@ -89,8 +89,11 @@ def _nvrtc() -> Iterator[Diagnosis]:
 
 def _cache() -> Iterator[Diagnosis]:
     info, fix = cache.cache_info(), "name a folder that you can write to in VYRE_CACHE"
+    if not cache.is_on():
+        yield Diagnosis("cache", "off")
+        return
     if info.folder is None:
-        yield Diagnosis("cache", *(("no private folder is found", fix) if cache.is_on() else ("off", None)))
+        yield Diagnosis("cache", "no private folder is found", fix)
         return
     finding = (
         f"{info.folder}: {info.entries} entries, {info.bytes / 2**20:.1f} of {info.limit_bytes >> 20} MiB"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from vyre_py.errors import LaunchError, VyreError, nearest
@@ -139,9 +138,11 @@ class Loaded:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # The error that ends the block is the one to report.
-        with suppress(*([VyreError] if kind else [])):
+        try:
             self.close()
+        except VyreError:
+            if kind is None:  # Otherwise the error that ends the block is the one to report.
+                raise
 
 
 class Module(Loaded, Mapping[str, Kernel]):
@@ -158,11 +159,6 @@ class Module(Loaded, Mapping[str, Kernel]):
         if callable(self._ptx):
             self._ptx = self._ptx()
         return self._ptx
-
-    @property
-    def backend(self) -> Backend:
-        """For vyre's own layers, which build their launches themselves. Not part of the public API."""
-        return self._backend
 
     def __getitem__(self, name: str) -> Kernel:
         try:

@@ -91,7 +91,7 @@ _LIBRARIES = {
         "{a}.numel()",
     ),
     "cupy": _Library("{a}.device.id == ordinal and {a}.flags.c_contiguous", "{a}.data.ptr", "{a}.size"),
-    "vyre": _Library("{a}.gpu is gpu", "{a}.address", "{a}.size"),
+    "vyre": _Library("{a}._gpu is gpu", "{a}.address", "{a}.size"),
 }
 _STRUCT_CODES = {"bool": "?", "f16": "e", "f32": "f", "f64": "d"} | {
     f"{sign}{bits}": code.upper() if sign == "u" else code

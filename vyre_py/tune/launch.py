@@ -69,7 +69,7 @@ class _PlanBackend(Backend):
         super().__init__(device, {plan.signature.name: Entry(plan.signature.name, (), plan.signature)})
         self._plan = plan
         self._threads = math.prod(plan.signature.workgroup)
-        self._backends = [_load_chunk(plan, chunk, device).backend for chunk in plan.chunks]
+        self._backends = [_load_chunk(plan, chunk, device)._backend for chunk in plan.chunks]
         for chunk, backend in zip(plan.chunks, self._backends, strict=True):
             signature = backend.entries[chunk.name].signature if chunk.name in backend.entries else None
             if signature is None or len(signature.parameters) != len(chunk.arguments):
