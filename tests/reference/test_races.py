@@ -319,7 +319,15 @@ def test_every_reader_must_release_before_the_write(silent):
         "if atomic_add(flag, 0, 1) == 0 && i != 0 { b[0] = 1; } if i == 0 { b[0] = 2; }",
         "if i == 0 { atomic_store(flag, 0, 1); b[0] = 1; }\n"
         "if i == 1 && atomic_load(flag, 0) == 0 { b[0] = 2; }",
+        "let v = b[i]; b[atomic_add(flag, 0, 1)] = v + 1;",
+        "atomic_store(flag, 0, u32(i)); barrier(); if flag[0] != 63 { b[0] = u32(i); }",
+        "atomic_max(flag, 1, atomic_add(flag, 0, 1) ^ u32(i)); barrier(); if flag[1] > 0 { b[0] = u32(i); }",
     ],
 )
 def test_a_race_that_only_another_schedule_reaches(body):
-    fault("race", kernel(body), zeros(1), zeros(1))
+    assert "another order" in fault("race", kernel(body), zeros(64), zeros(2)).fix
+
+
+def test_compaction_into_another_buffer_is_no_race():
+    run(kernel("b[atomic_add(flag, 0, 1)] = u32(i);"), b := zeros(128), zeros(1), grid=2)
+    assert sorted(b) == list(range(128))

@@ -27,7 +27,8 @@ class Assembler:
         self.code.blocks.append(self.block)
         self._constants: dict[tuple[ValueType, str], int] = {}
         self._memory_flow: list[tuple[int | Region, int | Region]] = []
-        self._atomic_results: list[int | Region] = []
+        self._order_dependent: list[int | Region] = []
+        self._offsets: list[tuple[int, Region]] = []
         self._asserted: list[int] = []
 
     def slot(self, size: int) -> int:
@@ -120,8 +121,14 @@ class Assembler:
     def note_assert(self, condition: int) -> None:
         self._asserted.append(condition)
 
+    def note_offsets(self, slot: int, region: Region) -> None:
+        self._offsets.append((slot, region))
+
+    def note_last_one_wins(self, region: Region) -> None:
+        self._order_dependent.append(region)
+
     def note_atomic_result(self, slot: int) -> None:
-        self._atomic_results.append(slot)
+        self._order_dependent.append(slot)
         loop = self.loop
         while loop:
             loop.waits = self.code.waits = True
@@ -129,10 +136,16 @@ class Assembler:
 
     def finish(self) -> Code:
         plan_lifetimes(self.code)
-        self.code.atomics_steer = bool(self._atomic_results) and self._atomics_reach_a_decision()
+        if self._order_dependent:
+            reached = self._reached_by_order()
+            decisions = [*self._asserted, *(block.condition for block in self.code.blocks)]
+            self.code.atomics_steer = not reached.isdisjoint(decisions)
+            for slot, region in self._offsets:
+                region.atomics_index |= slot in reached
         return self.code
 
-    def _atomics_reach_a_decision(self) -> bool:
+    def _reached_by_order(self) -> set[int | Region]:
+        """The slots and regions whose values the order of atomics can change."""
         flows: defaultdict[int | Region, list[int | Region]] = defaultdict(list)
         for source, destination in self._memory_flow:
             flows[source].append(destination)
@@ -140,10 +153,10 @@ class Assembler:
             for _, result, operands, _ in block.steps:
                 for operand in operands:
                     flows[operand].append(result)
-        reached = set(self._atomic_results)
+        reached = set(self._order_dependent)
         pending = list(reached)
         while pending:
             found = set(flows[pending.pop()]) - reached
             reached |= found
             pending += found
-        return not reached.isdisjoint([*self._asserted, *(block.condition for block in self.code.blocks)])
+        return reached

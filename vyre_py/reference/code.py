@@ -42,6 +42,8 @@ class Region:
     only_own_element: bool = True
     """Whether every access is to the one element at `global_id.x`."""
     has_tile_stores: bool = False
+    atomics_index: bool = False
+    """Whether the order of atomics can decide which elements are accessed."""
 
 
 class AccessSite(NamedTuple):
@@ -119,7 +121,7 @@ class Code:
     uses_warpgroups: bool = False
     """Whether it has one of Hopper's builtins, which order threads through the graph of releases."""
     atomics_steer: bool = False
-    """Whether a branch or an assert depends on the result of an atomic."""
+    """Whether the order of atomics can decide a branch or an assert."""
 
 
 def plan_lifetimes(code: Code) -> None:

@@ -218,7 +218,9 @@ class Flattener:
         extent, stride = (place.shape[0], prod(place.shape[1:])) if place.shape else (place.region, 1)
         function = partial(memory.locate, memory.Axis(extent, stride, lanes, self.site(reference, number)))
         operands = (BATCH, index) if place.base is None else (BATCH, index, place.base)
-        return self.out.compute(_OFFSET_BYTES * lanes, function, *operands, cost=4 * lanes)
+        offsets = self.out.compute(_OFFSET_BYTES * lanes, function, *operands, cost=4 * lanes)
+        self.out.note_offsets(offsets, place.region)
+        return offsets
 
     def address(self, reference: t.Reference, lanes: int) -> tuple[Region, Callable[[], int]]:
         """Evaluates the indices. The function returned checks the last one, and gives the offsets."""
@@ -271,6 +273,10 @@ class Flattener:
         self.out.fresh_block().starts_with_atomic = True
         function = partial(memory.atomic, site, node.type.dtype)
         slot = self.out.compute(node.type.size, function, BATCH, offsets, *operands, cost=30)
+        for operand in (offsets, *operands):
+            self.out.note_flow(operand, region)
+        if name in ("atomic_store", "atomic_exchange", "atomic_cas"):
+            self.out.note_last_one_wins(region)
         if is_used:
             self.out.note_atomic_result(slot)
         return slot

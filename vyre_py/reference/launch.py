@@ -70,7 +70,11 @@ def run(
         initial = _copy_written(buffers) if seeds else buffers
         work = launch.run(buffers, None, on_print)
         for seed in seeds:
-            work += launch.run(_copy_written(initial), Schedule(seed), None)
+            try:
+                work += launch.run(_copy_written(initial), Schedule(seed), None)
+            except KernelFault as fault:
+                fault.fix += ". It showed only when workgroups and atomics ran in another order, as they may"
+                raise
             if work > _SCHEDULES_WORK:
                 break
 
@@ -96,9 +100,8 @@ class _Launch:
         if geometry.grid == geometry.workgroup == (1, 1, 1):
             return False
         synchronises = code.acquires and code.releases
-        return code.atomics_steer or (
-            synchronises and any(can_race(r, geometry) for r in code.regions.values())
-        )
+        contested = [region for region in code.regions.values() if synchronises or region.atomics_index]
+        return code.atomics_steer or any(can_race(region, geometry) for region in contested)
 
     def run(
         self,
