@@ -38,6 +38,33 @@ def test_the_report_of_a_missing_barrier():
     assert error.thread == (0, 0, 0)
 
 
+def test_the_report_says_where_a_loop_lacks_its_second_barrier():
+    text = """kernel k(out: inout u32[]) workgroup(64) {
+        shared tile: u32[64];
+        for j in 0u32..2 {
+            tile[local_id.x] = j;
+            barrier();
+            out[local_id.x] += tile[63 - local_id.x];
+        }
+    }"""
+    assert fault("race", text, zeros(64)).fix == "put barrier() after line 6, before line 4 next runs"
+
+
+def test_the_report_names_the_calls_that_lead_to_each_access():
+    text = """fn put(t: inout u32[64]) { t[local_id.x] = 1; }
+    fn get(t: in u32[64]) -> u32 { return t[63 - local_id.x]; }
+    fn twice(t: in u32[64]) -> u32 { return 2 * get(t); }
+    kernel k(out: out u32[]) workgroup(64) {
+        shared tile: u32[64];
+        put(tile);
+        out[local_id.x] = twice(tile);
+    }"""
+    message = fault("race", text, zeros(64)).message
+    assert "reads it on line 2 (called from line 3, from line 7)" in message
+    assert "writes it on line 1 (called from line 6)" in message
+    assert "from line 7" in fault("uninitialised", text.replace("put(tile);", ""), zeros(64)).message
+
+
 @pytest.mark.parametrize(
     ("sync", "distance"),
     [("", 1), ("let s = subgroup_add(1);", 1), ("fence(seq_cst);", 1), ("subgroup_barrier();", 32)],
@@ -226,7 +253,15 @@ def test_a_second_release_publishes_what_came_after_the_first(between):
 
 def test_a_lock_without_ordering():
     text = locked("atomic_cas(flag, 0, 0, 1)", "atomic_store(flag, 0, 0, release)")
-    fault("race", text, zeros(2), zeros(1))
+    assert "read it with acquire" in fault("race", text, zeros(2), zeros(1)).fix
+
+
+def test_a_fence_does_not_release_through_the_atomic_of_another_thread():
+    body = """if i == 1 { b[0] = 1; fence(seq_cst); }
+        barrier();
+        if i == 0 { atomic_store(flag, 0, 1); }
+        if i == 64 && atomic_load(flag, 0, acquire) == 1 { b[1] = b[0]; }"""
+    assert "of its own thread" in fault("race", kernel(body), zeros(2), zeros(1), grid=2).fix
 
 
 LAST_WORKGROUP = """kernel k(x: in u32[], partial: inout u32[], done: inout u32[], out: inout u32[])

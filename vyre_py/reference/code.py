@@ -50,6 +50,8 @@ class AccessSite(NamedTuple):
     region: Region
     kind: AccessKind
     span: Span | None
+    calls: tuple[Span, ...]
+    """Those that lead to it from the kernel, the innermost first."""
     builtin: str | None = None
     """The asynchronous builtin that makes it, if one does."""
 

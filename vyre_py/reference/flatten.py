@@ -41,6 +41,8 @@ class _Frame:
     """One call of a function."""
 
     results: tuple[int, ...]
+    calls: tuple[Span, ...] = ()
+    """This one, and those that it was made in."""
     variables: dict[t.Variable, int] = attrs.Factory(dict)
     places: dict[t.Storage, _Place] = attrs.Factory(dict)
     returns: list[Block] = attrs.Factory(list)
@@ -81,9 +83,11 @@ class Flattener:
         code.results = self.inline(function, arguments)
         return self.out.finish()
 
-    def inline(self, function: t.Function, arguments: list[int | _Place]) -> tuple[int, ...]:
-        caller = self.frame
-        frame = self.frame = _Frame(tuple([self.out.slot(type.size) for type in function.results]))
+    def inline(
+        self, function: t.Function, arguments: list[int | _Place], call: Span | None = None
+    ) -> tuple[int, ...]:
+        caller, results = self.frame, tuple([self.out.slot(type.size) for type in function.results])
+        frame = self.frame = _Frame(results, (call, *caller.calls) if call else caller.calls)
         for parameter, argument in zip(function.parameters, arguments, strict=True):
             if isinstance(parameter, t.Storage) and isinstance(argument, _Place):
                 frame.places[parameter] = argument
@@ -128,7 +132,7 @@ class Flattener:
             arguments = [
                 self.row(arg) if isinstance(arg, t.Reference) else self.value(arg) for arg in node.args
             ]
-            return self.inline(node.function, arguments)
+            return self.inline(node.function, arguments, node.span)
         slot, types = self.value(node), t.result_types(node)
         if len(types) == 1:
             return (slot,)
@@ -193,9 +197,8 @@ class Flattener:
         return self.read_lane(node, vector, self.value(node.index))
 
     def read_lane(self, node: t.Lane, vector: int, index: int) -> int:
-        return self.out.compute(
-            node.type.size, memory.read_lane, vector, self.locate_lane(node, index), cost=3
-        )
+        offsets = self.locate_lane(node, index)
+        return self.out.compute(node.type.size, memory.read_lane, vector, offsets, cost=3)
 
     def locate_lane(self, node: t.Lane, index: int) -> int:
         axis = memory.Axis(node.vector.type.lanes, 1, 1, self.site(node))
@@ -229,9 +232,13 @@ class Flattener:
         index = self.value(reference.indices[last])
         return place.region, partial(self.locate, reference, last, place, index, lanes)
 
+    def access_site(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
+        builtin = node.intrinsic.name if isinstance(node, t.Special) else None
+        return AccessSite(region, kind, node.span, self.frame.calls, builtin)
+
     def access(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
         region.kinds.add(kind)
-        guard_accumulator(self, site := AccessSite(region, kind, node.span))
+        guard_accumulator(self, site := self.access_site(region, kind, node))
         return site
 
     def length(self, node: t.Length) -> int:
@@ -294,7 +301,7 @@ class Flattener:
     def declare_array(self, node: t.DeclareArray) -> None:
         if node.storage.space == "private":
             region = self.out.region(node.storage)
-            guard_accumulator(self, AccessSite(region, "write", node.span))
+            guard_accumulator(self, self.access_site(region, "write", node))
             self.out.perform(partial(memory.clear, region))
 
     def assign(self, node: t.Assign) -> None:
@@ -306,9 +313,8 @@ class Flattener:
             vector, index = self.value(target.vector), self.value(target.index)
             self.frame.previous = partial(self.read_lane, target, vector, index)
             value = self.value(node.value)
-            self.out.assign(
-                vector, memory.replace_lane, vector, self.locate_lane(target, index), value, cost=8
-            )
+            offsets = self.locate_lane(target, index)
+            self.out.assign(vector, memory.replace_lane, vector, offsets, value, cost=8)
         else:
             region, locate = self.address(target.reference, target.type.lanes)
             self.frame.previous = partial(self.load, target, region, locate, None)

@@ -196,9 +196,8 @@ class _Crowd:
             limit = None if newest is None else newest[element]
             unchecked = np.concatenate([np.zeros(0, np.int64), *self._filed[element]])
             for layer in chain([unchecked], self._open_layers(element, askers)):
-                if conflict := self._first_conflict(
-                    layer if limit is None else layer[layer <= limit], askers
-                ):
+                counted = layer if limit is None else layer[layer <= limit]
+                if conflict := self._first_conflict(counted, askers):
                     return conflict
             if limit is None and len(unchecked):
                 del self._filed[element]

@@ -18,7 +18,7 @@ from vyre_py.reference.flatten import flatten
 from vyre_py.reference.races import SHADOW_BYTES, RaceDetector, can_race
 from vyre_py.reference.releases import ReleaseGraph
 from vyre_py.reference.scheduler import Scheduler
-from vyre_py.reference.schedules import Schedule
+from vyre_py.reference.schedules import Schedule, batches_in_order
 from vyre_py.reference.threads import Geometry, Threads, Triple
 from vyre_py.reference.tiles import TileCopies
 from vyre_py.reference.values import Array, bits_of
@@ -137,15 +137,8 @@ class _Launch:
         many = self._workgroups_per_batch()
         few = max(1, min(many, CONTENDED_BATCH_THREADS // size))
         most = few if graph else many
-
-        def in_order() -> Iterator[Array]:
-            start = 0
-            while start < total:
-                workgroups = np.arange(start, min(start + most, total))
-                yield workgroups
-                start += len(workgroups)
-
-        batches = schedule.batches(total, lambda: most) if schedule else in_order()
+        cut = schedule.batches if schedule else batches_in_order
+        batches = cut(total, lambda: most)
         for workgroups in batches:
             nodes = graph.size if graph else 0
             yield workgroups

@@ -69,11 +69,10 @@ class Order:
         return self._geometry.global_id(*divmod(stamp & IDENTITY, 1 << self._workgroup_shift))
 
     def act(self, stamp: int) -> Act:
-        site = self.site(stamp)
-        return Act(site.builtin or site.kind, site.span, self.global_id(stamp))
+        return Act.at(self.site(stamp), self.global_id(stamp))
 
     def act_now(self, site: AccessSite, thread: int) -> Act:
-        return Act(site.builtin or site.kind, site.span, self._threads.global_id(thread))
+        return Act.at(site, self._threads.global_id(thread))
 
     def common_scope(self, one: int, other: int) -> Scope | None:
         distance = (one ^ other) & IDENTITY
@@ -157,9 +156,8 @@ class Order:
     def announce(self, threads: Array, together: int) -> list[int]:
         """Tells each run of `together` threads of an event of its own, and returns their stamps."""
         events = [self.event_after(NOTHING) for _ in threads[::together]]
-        self._known.learn(
-            self._now, threads, np.repeat([node for _, node in events], together)[: len(threads)]
-        )
+        nodes = np.repeat([node for _, node in events], together)
+        self._known.learn(self._now, threads, nodes[: len(threads)])
         return [stamp for stamp, _ in events]
 
     def fence(self, cohort: Array, acquires: bool, releases: bool) -> None:

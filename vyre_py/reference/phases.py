@@ -128,7 +128,7 @@ class Barriers:
         if not barrier.latest_arrival:
             return Standstill("wait", state, fix)
         site, arriver = barrier.latest_arrival
-        arrival = Act(site.builtin or site.kind, site.span, self._batch.threads.global_id(arriver))
+        arrival = Act.at(site, self._batch.threads.global_id(arriver))
         return Standstill("wait", f"{state} (the latest was {arrival})", fix, (arrival,))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vyre_py.errors import KernelFault
 from vyre_py.reference.code import AccessKind, AccessSite, Code, Region
-from vyre_py.reference.hazards import VERBS, element_name, hazard, on_line
+from vyre_py.reference.hazards import Race, element_name, hazard, on_line
 from vyre_py.reference.history import Accesses, Conflict, History
 from vyre_py.reference.ordering import Order
 from vyre_py.reference.releases import NOTHING
@@ -37,11 +37,8 @@ def _racing_kinds(region: Region) -> list[AccessKind]:
 
 def can_race(region: Region, geometry: Geometry) -> bool:
     space = region.storage.space
-    if (
-        space == "global"
-        and region.only_own_element
-        and geometry.grid[1:] == geometry.workgroup[1:] == (1, 1)
-    ):
+    is_one_dimensional = geometry.grid[1:] == geometry.workgroup[1:] == (1, 1)
+    if space == "global" and region.only_own_element and is_one_dimensional:
         return False
     return space in ("global", "shared") and bool(_racing_kinds(region))
 
@@ -72,6 +69,7 @@ class RaceDetector:
         self.order = Order(code, geometry)
         self.unwritten_read: KernelFault | None = None
         self.tiles: dict[Region, TileChecks] = {}
+        self._code = code
         self._geometry = geometry
         self._shared = [region for storage, region in code.regions.items() if storage.space == "shared"]
         self._shadows: dict[Region, _Shadow] = {}
@@ -237,48 +235,15 @@ class RaceDetector:
             return
         first = written.argmin()
         thread, name = self._threads.global_id(threads[first]), element_name(site.region, elements[first])
-        message = f"thread {thread} reads the shared `{name}`, which nothing has written"
+        where = on_line(site.span, site.calls) if site.calls else ""
+        message = f"thread {thread} reads the shared `{name}`{where}, which nothing has written"
         fix = "shared arrays start with no value: store to the element first, then call barrier()"
         self.unwritten_read = KernelFault(message, fix, site.span, kind="uninitialised", thread=thread)
 
     def _report(self, conflict: Conflict | None) -> None:
         if conflict is None:
             return
-        element, *stamps = conflict
-        (earlier, later), (other, thread) = map(self.order.site, stamps), map(self.order.global_id, stamps)
-        if earlier.builtin == "async_copy":
-            copy, access = map(self.order.act, stamps)
-            message = (
-                f"{access} may use `{element_name(later.region, element)}` before the wait for {copy}:"
-                " a thread waits only for its own copies"
-            )
-            raise hazard("not-waited", message, "put barrier() after the async_wait", access, copy)
-        message = (
-            f"race on `{element_name(later.region, element)}`: thread {thread} {VERBS[later.kind]} it"
-            f"{on_line(later.span)} and thread {other} {VERBS[earlier.kind]} it{on_line(earlier.span)},"
-            " and neither happens before the other"
-        )
-        if earlier.span and later.span and earlier.span[:2] != later.span[:2]:
-            # The error itself ends with the later line.
-            message += f"\n{earlier.span}: the access by thread {other}\n{earlier.span.excerpt()}".rstrip()
-            message += f"\n{later.span}: the access by thread {thread}"
-        raise KernelFault(
-            message, self._fix(earlier, later, conflict), later.span, kind="race", thread=thread
-        )
-
-    def _fix(self, earlier: AccessSite, later: AccessSite, conflict: Conflict) -> str:
-        scope = self.order.common_scope(conflict.earlier, conflict.later)
-        if scope == "subgroup":
-            fix = "put barrier() or subgroup_barrier() between the two: lanes do not run in lockstep"
-        elif scope == "workgroup":
-            fix = "put barrier() between the two"
-        else:
-            fix = (
-                "no barrier orders two workgroups: use two launches, or follow the first access with a"
-                " release atomic that an acquire atomic reads before the second"
-            )
-        if "atomic" in earlier.kind or "atomic" in later.kind:
-            return f"make both accesses atomic; or {fix}"
-        if earlier.span and later.span and earlier.span[:2] == later.span[:2]:
-            return f"give each thread an element of its own, or use an atomic such as atomic_add; or {fix}"
-        return fix
+        order, (element, earlier, later) = self.order, conflict
+        first = order.site(earlier), order.global_id(earlier)
+        second = order.site(later), order.global_id(later)
+        raise Race(element, *first, *second, order.common_scope(earlier, later)).fault(self._code)

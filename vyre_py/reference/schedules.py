@@ -13,6 +13,15 @@ _DELAYS_PER_BATCH = 16
 _GROWTH = 8
 
 
+def batches_in_order(workgroups: int, most: Callable[[], int]) -> Iterator[Array]:
+    """Those of the first run. `most` gives the size that the next may have."""
+    start = 0
+    while start < workgroups:
+        end = min(start + most(), workgroups)
+        yield np.arange(start, end)
+        start = end
+
+
 class Schedule:
     """Seed 0 takes workgroups, branches and colliding atomics backwards. Other seeds take them at random,
     but seed 1 starts the workgroups in order."""

@@ -48,7 +48,7 @@ def _async_copy(f: Flattener, node: t.Special, target: t.Reference, source: t.Re
     type = target.storage.type.element.with_lanes(node.count)
     (region, locate), (buffer, locate_source) = f.address(target, node.count), f.address(source, node.count)
     value = f.load(t.Element(node.span, type, source), buffer, locate_source, None)
-    site = f.access(region, "write", node)._replace(builtin=node.intrinsic.name)
+    site = f.access(region, "write", node)
     f.out.perform(_on(Copies, Copies.start, site), locate(), value, cost=8 * node.count)
     f.out.note_flow(value, region)
 
@@ -112,7 +112,7 @@ def _part(f: Flattener, node: t.Special, reference: t.Reference, kind: AccessKin
     """A whole tile, accumulator or barrier, and the slot of its offset."""
     place = f.row(reference)
     offset = f.out.compute(0, lambda: np.zeros(1, np.int64)) if place.base is None else place.base
-    return AccessSite(place.region, kind, node.span, node.intrinsic.name), offset
+    return f.access_site(place.region, kind, node), offset
 
 
 def _tensor(f: Flattener, tensor: t.Reference) -> tuple[Region, list[int]]:
@@ -146,7 +146,7 @@ def _tile_store(
 ) -> None:
     buffer, shape = _tensor(f, tensor)
     buffer.only_own_element, buffer.has_tile_stores = False, True
-    write = f.access(buffer, "write", node)._replace(builtin=node.intrinsic.name)
+    write = f.access(buffer, "write", node)
     corner = f.value(row), f.value(col)
     site, offset = _part(f, node, tile, "read")
     f.out.perform(_on(TileCopies, TileCopies.store, site, write), offset, *corner, *shape)

@@ -114,8 +114,13 @@ class TileChecks:
         load, phase = tile.load
         if (thread := phase.first_unaware(threads)) is not None:
             use = self._order.act_now(site, thread)
+            verb = "uses"
             fix = f"first wait({phase.barrier}, {phase.number}), or synchronise with a thread that has"
-            raise hazard("not-waited", f"{use} uses `{tile.name}` before the wait for {load}", fix, use, load)
+            if site.builtin == "tile_load":
+                verb = "overwrites"
+                fix = "load a tile from one thread, and again only after a wait for its readers' arrivals"
+            message = f"{use} {verb} `{tile.name}` before the wait for {load}"
+            raise hazard("not-waited", message, fix, use, load)
 
     def _require_unused(self, site: AccessSite, tile: _Tile, threads: Array) -> None:
         for reading in tile.readings.values():

@@ -37,6 +37,10 @@ class Tile(NamedTuple):
         rows, cols = self.shape
         return batch.memory[self.region][self.start : self.start + rows * cols].reshape(rows, cols)
 
+    def matrix(self, batch: Batch, is_transposed: bool) -> Array:
+        values = self.bits(batch).view(self.region.storage.type.element.dtype)
+        return values.T if is_transposed else values
+
     def elements(self) -> Array:
         rows, cols = self.shape
         return np.arange(self.start, self.start + rows * cols).reshape(rows, cols)
@@ -203,17 +207,11 @@ class Products:
 
     def _multiply(self, product: _Product, first: int) -> None:
         batch = self._batch
-        a, b = (
-            (tile.bits(batch).T if is_transposed else tile.bits(batch)).view(
-                tile.region.storage.type.element.dtype
-            )
-            for tile, is_transposed in product.factors
-        )
+        a, b = (tile.matrix(batch, is_transposed) for tile, is_transposed in product.factors)
         memory = batch.memory[product.site.region].view(np.float32)
+        by_thread = memory.reshape(-1, FRAGMENT_LANES, batch.threads.count)
         # The axes are the element of a fragment, the block of 16 columns, and the thread.
-        held = memory.reshape(-1, FRAGMENT_LANES, batch.threads.count)[
-            ..., first : first + WARPGROUP
-        ].swapaxes(0, 1)
+        held = by_thread[..., first : first + WARPGROUP].swapaxes(0, 1)
         blocks = products.to_matrices(held.reshape(FRAGMENT_LANES, -1), products.LAYOUT_A)
         before = blocks.reshape(-1, len(a), FRAGMENT).swapaxes(0, 1).reshape(len(a), -1)
         after = products.multiply(a[None], b[None], before[None])[0]

@@ -68,9 +68,8 @@ class Watchdog:
             self._allowance = self._limit - int(self._iterations.max())
             if self._allowance < 0:
                 thread = int(self._iterations.argmax())
-                raise self._too_long(
-                    block, thread, f"passed the step limit of {self._limit:,} loop iterations"
-                )
+                what = f"passed the step limit of {self._limit:,} loop iterations"
+                raise self._too_long(block, thread, what)
 
     def _add_laps(self) -> None:
         if self._laps:
@@ -197,10 +196,8 @@ class Watchdog:
 
     def stranded(self, meeting: Mapping[int, Array]) -> KernelFault:
         """The fault of threads whose group will never arrive."""
-        block, thread = (
-            self._code.blocks[min(meeting)],
-            self._batch.threads.global_id(meeting[min(meeting)][0]),
-        )
+        position = min(meeting)
+        block, thread = self._code.blocks[position], self._batch.threads.global_id(meeting[position][0])
         message = f"deadlock: thread {thread} waits here for threads of its {block.meets} that never arrive"
         fix = f"make every thread of the {block.meets} reach this line equally often"
         return KernelFault(message, fix, block.span, kind="deadlock", thread=thread)
