@@ -25,6 +25,7 @@ from vyre_py.runtime.python_kernel import PythonKernel
 from vyre_py.testing.flow import PRINTS, Flow
 from vyre_py.testing.inputs import make_inputs
 
+_HOPPER = 90
 _PRINTS_THAT_FIT = 2000
 """More lines than this are not compared, since a device may drop some."""
 
@@ -66,7 +67,8 @@ class Comparison:
         if devices is None:
             devices = [_simulator_for(program, config, subgroup_size)]
             devices += [] if runtime.gpu_unavailable_reason() else ["cuda"]
-        found = [runtime.find_device(name) for name in ([devices] if isinstance(devices, str) else devices)]
+        is_one = isinstance(devices, str) or not isinstance(devices, Iterable)
+        found = [runtime.find_device(str(name)) for name in ([devices] if is_one else devices)]
         if not found:
             raise bad_option("there is no device to compare with", 'leave devices out, or name "sim"')
         compilation = Compilation(program, config, found[0].target, subgroup_size)
@@ -122,7 +124,11 @@ class Comparison:
             missing, extra = expected.printed - actual.printed, actual.printed - expected.printed
             who, line = ("the reference", min(missing)) if missing else (device, min(extra))
             found[PRINTS] = f"the printed lines differ on {device}: only {who} prints {line!r}"
-        excuses = Flow(checked.function).allowed_to_vary(self.descriptor.config.ulp_budget) if found else {}
+        if not found:
+            return []
+        other, budget = runtime.find_device(device), self.descriptor.config.ulp_budget
+        as_hopper = other.kind != "cuda" or other.target.sm == _HOPPER
+        excuses = Flow(checked.function).allowed_to_vary(budget, rounds_as_hopper=as_hopper)
         return [Difference(device, f"{kernel}: {text}", excuses.get(where)) for where, text in found.items()]
 
 
@@ -161,6 +167,17 @@ def first_difference(
     return "\n".join(lines)
 
 
+def with_own_options(
+    program: ProgramOrPath | PythonKernel, config: DispatchConfig | None, subgroup_size: int | None
+) -> tuple[ProgramOrPath, DispatchConfig | None, int]:
+    """The program, with what a `@vy.kernel` brings in the place of the options that are not given."""
+    width = 32
+    if isinstance(program, PythonKernel):
+        config, width = config or program.config, program.subgroup_size
+        program = program.program
+    return program, config, width if subgroup_size is None else subgroup_size
+
+
 def assert_matches_reference(
     program: ProgramOrPath | PythonKernel,
     *arguments: Any,
@@ -180,11 +197,7 @@ def assert_matches_reference(
     order of atomics, is a warning unless `strict`. A `@vy.kernel` brings its own config and subgroup size.
     """
     __tracebackhide__ = True
-    width = 32
-    if isinstance(program, PythonKernel):
-        config, width = config or program.config, program.subgroup_size
-        program = program.program
-    subgroup_size = width if subgroup_size is None else subgroup_size
+    program, config, subgroup_size = with_own_options(program, config, subgroup_size)
     with Comparison(program, config, devices, subgroup_size, step_limit) as comparison:
         for name in comparison.kernels(kernel, only_one=bool(arguments)):
             given: tuple[Sequence[Any], Dimensions] = arguments, grid

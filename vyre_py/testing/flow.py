@@ -13,6 +13,7 @@ PRINTS = "prints"
 
 _COMMUTING = {"atomic_sub": "atomic_add"}
 _LAST_ONE_WINS = ("atomic_exchange", "atomic_cas", "atomic_store")
+_WRITING_FIRST_ARGUMENT = ("async_copy", "store_fragment", "tile_load", "tile_store", "mma_async")
 _ACQUIRING = ("acquire", "acq_rel", "seq_cst")
 
 
@@ -26,6 +27,7 @@ class Flow:
         self._pending = [kernel]
         self._atomics: list[t.Atomic] = []
         self._math: list[t.Operation] = []
+        self._products: list[t.Special] = []
         self._loops: set[object] = set()
         self._stored: set[t.Storage] = set()
         self._acquires = False
@@ -55,8 +57,8 @@ class Flow:
                 pending += set(self._aliases.get(storage, ())) - seen
         return dict(found)
 
-    def allowed_to_vary(self, ulp_budget: int | None) -> dict[object, str]:
-        """What the language lets differ between devices, and why."""
+    def allowed_to_vary(self, ulp_budget: int | None, *, rounds_as_hopper: bool = True) -> dict[object, str]:
+        """What the language lets differ between the reference and a device, and why."""
         sums: list[object] = []
         ordered: list[object] = [*self._atomics]
         for storage, names in self.atomics_on().items():
@@ -70,6 +72,9 @@ class Flow:
             ordered += [*self.atomics_on(), *(s for s in self._stored if s.space != "private")]
         causes: dict[str, Iterable[object]] = {
             "the ULP budget allows approximate math": self._math if ulp_budget else (),
+            "tensor cores other than Hopper's may round otherwise": ()
+            if rounds_as_hopper
+            else self._products,
             "it depends on the order of atomics": ordered,
             "float atomics add in any order": sums,
         }
@@ -134,8 +139,21 @@ class Flow:
                 self.grid_axes.add(node.axis)
             case t.Operation() if node.op.group == "math":
                 self._math.append(node)
+            case t.Special():
+                self._special(node, control)
             case t.Call():
                 self._call(node, control)
+
+    def _special(self, node: t.Special, control: object) -> None:
+        if node.intrinsic.name in ("mma", "mma_async"):
+            self._products.append(node)
+        if node.intrinsic.name in _WRITING_FIRST_ARGUMENT:
+            target = node.args[0]
+            assert isinstance(target, t.Reference)
+            self._link([control, node], target.storage)
+            self._stored.add(target.storage)
+        if node.intrinsic.name in ("tile_load", "tile_store"):
+            self._link([corner for corner in node.args if isinstance(corner, t.Expr)], ADDRESSES)
 
     def _call(self, node: t.Call, control: object) -> None:
         function = node.function

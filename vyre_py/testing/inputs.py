@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from vyre_py.errors import LaunchError
 from vyre_py.gate.descriptor import KernelDescriptor
+from vyre_py.gate.targets import as_integer
+from vyre_py.ir.config import bad_option
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.types import ValueType
 from vyre_py.runtime.module import Dimensions
@@ -36,6 +38,8 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
     Integer scalars are small, as sizes are. An integer buffer that decides an index or a loop holds each
     index once. Counters and flags start at zero. Every stated fact holds.
     """
+    if as_integer(seed) is None or seed < 0:
+        raise bad_option(f"seed is {seed!r}", "give a whole number from 0 up")
     checked = descriptor.kernels[kernel]
     signature, flow, random = checked.signature, Flow(checked.function), np.random.default_rng(seed)
     atomics = flow.atomics_on()
@@ -46,6 +50,7 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
     sizes = sorted(int(value) for parameter, value in scalars.items() if parameter.type.is_integer)
     written, others = _lengths(signature, grid, sizes, ragged=descriptor.config.bounds == "zero")
 
+    counters = {storage for storage, names in atomics.items() if names - _NEED_NO_START}
     arguments: list[Any] = []
     for parameter, storage in zip(signature.parameters, checked.function.parameters, strict=True):
         if parameter.access is None:
@@ -57,7 +62,7 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
         length = _round_up(length, parameter.multiple_of)
         if length > _LONGEST:
             raise LaunchError(f"`{parameter.name}` is too long to make up", "give the kernel's arguments")
-        if any(key is storage and not names <= _NEED_NO_START for key, names in atomics.items()):
+        if storage in counters:
             arguments.append(np.zeros(length, type.dtype))
         elif type.is_integer and ADDRESSES in flow.reached_from([storage]):
             arguments.append((random.permutation(length) % min(length, type.max + 1)).astype(type.dtype))

@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vyre_py.errors import VyreError
-from vyre_py.gate.targets import find_target
+from vyre_py.front.python.words import type_named_by
+from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
-from vyre_py.ir.types import SCALARS, ValueType
+from vyre_py.ir.types import SCALARS, VALUE_TYPES, ValueType
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.module import Dimensions
+from vyre_py.runtime.python_kernel import PythonKernel
+from vyre_py.testing.compare import with_own_options
 from vyre_py.testing.flow import ADDRESSES, Flow
 from vyre_py.testing.fuzzing.case import Case
 from vyre_py.testing.fuzzing.choices import Choices
@@ -38,9 +41,9 @@ def programs(size: int = DEFAULT_SIZE) -> st.SearchStrategy[Case]:
 
     A program's length grows with `size`.
     """
-    if type(size) is not int or not 1 <= size <= _LARGEST_SIZE:
+    if as_integer(size) is None or not 1 <= size <= _LARGEST_SIZE:
         raise bad_option(f"size is {size!r}", f"give a whole number from 1 to {_LARGEST_SIZE}")
-    return _programs(size)
+    return _programs(int(size))
 
 
 @st.composite
@@ -50,10 +53,10 @@ def _programs(draw: st.DrawFn, size: int) -> Case:
     return generate(choose, "generated", options, focus, size, has_arrays=choose.chance(50))
 
 
-def values(type: str) -> st.SearchStrategy[Any]:
-    """NumPy scalars of the type with this name, most of them edge values."""
-    scalar = next((scalar for scalar in SCALARS if scalar.name == str(type)), None)
-    if scalar is None:
+def values(type: object) -> st.SearchStrategy[Any]:
+    """NumPy scalars of a type such as "f32", `vy.f32` or `np.float32`, most of them edge values."""
+    scalar = VALUE_TYPES.get(type) if isinstance(type, str) else type_named_by(type)
+    if scalar is None or scalar.lanes > 1:
         raise bad_option(f"there is no scalar type {type!r}", "choose " + ", ".join(map(str, SCALARS)))
     edges, most = edge_bits(scalar), 1 if scalar.kind == "bool" else scalar.unsigned.max
     bits = st.sampled_from(edges[:CORE]) | st.sampled_from(edges) | st.integers(0, most)
@@ -61,18 +64,19 @@ def values(type: str) -> st.SearchStrategy[Any]:
 
 
 def inputs(
-    program: ProgramOrPath,
+    program: ProgramOrPath | PythonKernel,
     kernel: str | None = None,
     *,
     grid: Dimensions = None,
     config: DispatchConfig | None = None,
-    subgroup_size: int = 32,
+    subgroup_size: int | None = None,
 ) -> st.SearchStrategy[Inputs]:
     """Arguments and a grid for a kernel, with edge values among its data.
 
     Every stated fact holds. Sizes, indices and counters stay such that the kernel has real work.
     """
-    descriptor = Compilation(program, config, find_target(90), subgroup_size).descriptor
+    program, config, subgroup_size = with_own_options(program, config, subgroup_size)
+    descriptor = Compilation(program, config, find_target("sm_90a"), subgroup_size).descriptor
     names = list(descriptor.kernels)
     if kernel not in names and (kernel is not None or len(names) > 1):
         message = "the program has several kernels" if kernel is None else f"there is no kernel {kernel!r}"
@@ -80,23 +84,23 @@ def inputs(
     name = kernel or names[0]
     checked = descriptor.kernels[name]
     flow = Flow(checked.function)
-    counters: set[object] = set(flow.atomics_on())
-    is_data = [
-        declared.type.is_float or (declared.access and ADDRESSES not in flow.reached_from([parameter]))
-        for declared, parameter in zip(checked.signature.parameters, checked.function.parameters, strict=True)
+    counters = flow.atomics_on()
+    data = [
+        (position, declared)
+        for position, declared in enumerate(checked.signature.parameters)
+        if (parameter := checked.function.parameters[position]) not in counters
+        and (declared.type.is_float or (declared.access and ADDRESSES not in flow.reached_from([parameter])))
     ]
 
     @st.composite
     def planted(draw: st.DrawFn) -> Inputs:
         made = make_inputs(descriptor, name, draw(st.integers(0, 2**32 - 1)), grid)
         arguments = list(made.arguments)
-        for position, declared in enumerate(checked.signature.parameters):
-            if not is_data[position] or checked.function.parameters[position] in counters:
-                continue
+        for position, declared in data:
             if declared.access:
                 _plant(draw, declared.type, arguments[position])
             elif draw(st.booleans()):
-                arguments[position] = draw(values(declared.type.name))
+                arguments[position] = draw(values(declared.type))
         return Inputs(tuple(arguments), made.grid)
 
     return planted()
@@ -104,5 +108,5 @@ def inputs(
 
 def _plant(draw: st.DrawFn, type: ValueType, array: NDArray[np.generic]) -> None:
     places = st.integers(0, array.size - 1)
-    for place, value in draw(st.lists(st.tuples(places, values(type.name)), max_size=_MOST_PLANTED)):
+    for place, value in draw(st.lists(st.tuples(places, values(type)), max_size=_MOST_PLANTED)):
         array[place] = value

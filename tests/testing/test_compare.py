@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from runtime.conftest import cache_folder, gpu  # noqa: F401
+
+import vyre_py as vy
+from vyre_py.simulator.instructions import matrix
+from vyre_py.testing import assert_matches_reference
+
+PRODUCT = vy.parse("""kernel k(c: out f32[]) workgroup(32) {
+    shared result: f32[16][16];
+    store_fragment(result, 0, 0, mma(f16x8(1.0), f16x8(1.0), f32x8(0.0)));
+    barrier();
+    c[lane_id] = result[0][lane_id % 16];
+}""")
+
+
+@pytest.fixture
+def other_rounding(monkeypatch):
+    """Sets the last bit of every sum that the simulator's tensor cores give, and so the stand-in GPU's."""
+    multiply = matrix.multiply_accumulate
+    monkeypatch.setattr(matrix, "multiply_accumulate", lambda *operands: multiply(*operands) | 1)
+
+
+def test_tensor_cores_of_another_generation_may_round_otherwise(gpu, other_rounding):  # noqa: F811
+    gpu.sm = 80
+    with pytest.warns(UserWarning, match="other than Hopper"):
+        assert_matches_reference(PRODUCT, np.zeros(32, np.float32), grid=1, devices="cuda")
+
+
+@pytest.mark.parametrize("device", ["cuda", "sim:sm_80"])
+def test_hopper_and_the_simulator_may_not(gpu, other_rounding, device):  # noqa: F811
+    with pytest.raises(AssertionError, match="0x41800001"):
+        assert_matches_reference(PRODUCT, np.zeros(32, np.float32), grid=1, devices=device)
+
+
+def test_a_device_that_is_no_name_is_refused():
+    with pytest.raises(vy.DeviceError, match="Fix: "):
+        assert_matches_reference(PRODUCT, devices=0)
