@@ -3,7 +3,6 @@
 from vyre_py.simulator.launcher import launch
 from vyre_py.simulator.loader import parse_ptx
 from vyre_py.simulator.memory import Memory
-from vyre_py.simulator.module import Entry, PtxModule
 from vyre_py.simulator.tensor_map import encode_tensor_map
 
-__all__ = ["Entry", "Memory", "PtxModule", "encode_tensor_map", "launch", "parse_ptx"]
+__all__ = ["Memory", "encode_tensor_map", "launch", "parse_ptx"]

@@ -28,6 +28,11 @@ class Piece(NamedTuple):
     elements: Array
     first: Array
 
+    @property
+    def where(self) -> Array | slice:
+        """Its threads, as an index."""
+        return slice(None) if self.positions is None else self.positions
+
     def pick(self, value: Array) -> Array:
         return value if self.positions is None or len(value) == 1 else value.take(self.positions)
 
@@ -90,8 +95,7 @@ def _locate_apart(
         positions = np.flatnonzero(which == choice)
         some = threads.subset(positions)
         for piece in locate(some, space, address[positions], dtype, count, writing=writing):
-            inner = positions if piece.positions is None else positions[piece.positions]
-            pieces.append(piece._replace(positions=inner))
+            pieces.append(piece._replace(positions=positions[piece.where]))
     return pieces
 
 

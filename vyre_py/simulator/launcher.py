@@ -51,9 +51,8 @@ def launch(
     _check_resources(entry, block, shared_bytes, step_limit)
     parameters = _parameter_regions(entry, params)
     shared = _shared_layout(entry, shared_bytes)
-    addresses: dict[Hashable, int] = {}
-    for places in (module.addresses, {v: start for v, (start, _) in shared.items()}):
-        addresses.update(places.items())
+    addresses: dict[Hashable, int] = dict(module.addresses.items())
+    addresses.update((v, start) for v, (start, _) in shared.items())
     addresses.update((v, region.start) for v, region in zip(entry.parameters, parameters, strict=True))
     shared_size = round_up(max((start + size for start, size in shared.values()), default=0), 128)
     layout = Grid(grid, block, addresses, shared_size, shared_bytes, entry.local_size, entry.most_registers)

@@ -127,11 +127,8 @@ class _Loader:
         functions = list(context.functions.values())
         for function in functions:
             system = SYSTEM_CALLS.get(function.symbol.name)
-            if (
-                not function.defined
-                and system
-                and system[:2] == (function.result_sizes, function.parameter_sizes)
-            ):
+            sizes = function.result_sizes, function.parameter_sizes
+            if not function.defined and system and (system.result_sizes, system.parameter_sizes) == sizes:
                 context.token = function.start.token
                 BodyBuilder(context, function).build_system_call(system.step)
         for function in functions:
@@ -157,15 +154,13 @@ class _Loader:
         if call.callee and not call.callee.defined:
             context.token = call.continuation.token
             raise unsupported(f"the external function {quoted(call.callee.symbol.name)}")
-        callees = (
-            [call.callee]
-            if call.callee
-            else [
-                function
-                for function in context.functions.values()
-                if function.defined and not function.usage.is_entry and call.fits(function)
+        if call.callee:
+            callees = [call.callee]
+        else:
+            defined = [function for function in context.functions.values() if function.defined]
+            callees = [
+                function for function in defined if not function.usage.is_entry and call.fits(function)
             ]
-        )
         call.dispatch.update({context.statics.addresses[callee.symbol]: callee.start for callee in callees})
         return callees
 

@@ -119,10 +119,8 @@ def pure(compute: Compute, result: Type, *operands: Type, wider: bool = False) -
 
 
 def _with_signs(compute: Compute, result: Type, operands: tuple[Type, ...]) -> Compute:
-    dtypes = [type.dtype for type in operands]
-    return lambda *values: compute(*[v.view(d) for v, d in zip(values, dtypes, strict=True)]).view(
-        result.storage
-    )
+    dtypes, storage = [type.dtype for type in operands], result.storage
+    return lambda *values: compute(*[v.view(d) for v, d in zip(values, dtypes, strict=True)]).view(storage)
 
 
 def no_effect(site: Site) -> Step:

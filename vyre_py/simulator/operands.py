@@ -178,9 +178,8 @@ class Site:
             raise malformed(f"{quoted(text)} needs a register of 32 or 64 bits")
         self.reads.append(symbol)
         # The parameters of a function, unlike those of a kernel, live in its frame.
-        return Address(
-            "local" if space == "param" and not self.usage.is_entry else space, _sum(symbol, offset)
-        )
+        is_in_frame = space == "param" and not self.usage.is_entry
+        return Address("local" if is_in_frame else space, _sum(symbol, offset))
 
     def touch(
         self, kind: Kind, address: Address, size: int, takes_part: Callable[[Threads], Array] | None = None
@@ -198,11 +197,9 @@ class Site:
         if isinstance(symbol, Variable) and element is not None:
             return symbol, integer(element) * symbol.type.size
         if not isinstance(symbol, Slot | Variable) or element is not None:
-            raise (
-                unsupported(f"the special register {quoted(name)}")
-                if _OTHER_SPECIAL.match(name)
-                else undeclared(name)
-            )
+            if _OTHER_SPECIAL.match(name):
+                raise unsupported(f"the special register {quoted(name)}")
+            raise undeclared(name)
         return symbol, integer(offset.removeprefix("+")) if offset else 0
 
     def _variable_address(self, variable: Variable, offset: int) -> Callable[[Threads], Array]:
@@ -215,9 +212,8 @@ class Site:
         """An operand that is not a plain register."""
         if text[:1] == "!" and type is PRED:
             predicate = self.source(text.lstrip("! \t"), PRED)
-            return (
-                self.computed(PRED, lambda threads: ~threads[predicate]) if text.count("!") % 2 else predicate
-            )
+            is_negated = text.count("!") % 2
+            return self.computed(PRED, lambda threads: ~threads[predicate]) if is_negated else predicate
         if text in CLOCKS:
             self._check_width(text, TYPES[f"u{CLOCKS[text]}"].storage, type, wider=False)
             self.polls = True

@@ -56,6 +56,7 @@ BITS = ("b16", "b32", "b64")
 UNSIGNED = ("u16", "u32", "u64")
 SIGNED = ("s16", "s32", "s64")
 INTEGERS = UNSIGNED + SIGNED
+WORDS = ("u32", "s32", "u64", "s64")
 FLOATS = ("f16", "bf16", "f32", "f64", "f16x2", "bf16x2")
 
 

@@ -176,11 +176,11 @@ class Batch:
         if self.running:
             np.subtract.at(self.live_lanes, self.threads[WARP][index], self.threads[LANE_BIT][index])
 
-    def state(self, make: Callable[[Batch], _State], key: Hashable = None) -> _State:
+    def state(self, make: Callable[[Batch], _State]) -> _State:
         """State that an instruction family keeps for this batch, made on first use."""
-        if (make, key) not in self._states:
-            self._states[make, key] = make(self)
-        state: _State = self._states[make, key]
+        if make not in self._states:
+            self._states[make] = make(self)
+        state: _State = self._states[make]
         return state
 
     def release(self) -> None:

@@ -38,14 +38,11 @@ class Statics:
         if declaration.run or space not in ("global", "const", "shared"):
             raise unsupported(f"this form of .{space} declaration for {name}")
         earlier = scope.names.get(declared.name)
-        if (
-            isinstance(earlier, Variable)
-            and earlier.space == space
-            and (earlier.external or declared.external)
-        ):
+        if isinstance(earlier, Variable) and earlier.space == space:
             if declared.external:
                 return
-            del scope.names[declared.name]
+            if earlier.external:
+                del scope.names[declared.name]
         scope.define(declared.name, declared)
         if space == "shared" or declared.external:
             if declaration.initialiser:

@@ -87,8 +87,8 @@ def _copy(op: Opcode) -> Binder:
             data = _fetch(threads, threads.each(source.value(threads)), size, wanted).view(row)[:, 0]
             group = threads.each(threads[_COMMITS]).copy()
             for piece in access.locate(threads, "shared", target.value(threads), row, 1, writing=True):
-                thread, *columns = (piece.pick(column) for column in (threads.index, group, data))
-                copies = _Copies(piece.elements, thread, columns[0], piece.first, columns[1])
+                owners, groups, rows = (piece.pick(column) for column in (threads.index, group, data))
+                copies = _Copies(piece.elements, owners, groups, piece.first, rows)
                 threads.batch.state(_in_flight).append(copies)
 
         return step

@@ -15,15 +15,14 @@ from vyre_py.simulator.instructions.movement import SCOPES, SHARED, take_space, 
 from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family
 from vyre_py.simulator.operands import Site
 from vyre_py.simulator.rounding import F32, FORMATS
-from vyre_py.simulator.scalars import FLOATS, Array, Type, junk
+from vyre_py.simulator.scalars import FLOATS, WORDS, Array, Type, junk
 from vyre_py.simulator.state import Step, Threads
 
-_WORDS = ("u32", "s32", "u64", "s64")
 _HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 _TYPES = dict.fromkeys(("and", "or", "xor", "exch"), ("b32", "b64")) | {
-    "add": _WORDS + FLOATS,
-    "min": _WORDS + _HALVES,
-    "max": _WORDS + _HALVES,
+    "add": WORDS + FLOATS,
+    "min": WORDS + _HALVES,
+    "max": WORDS + _HALVES,
     "inc": ("u32",),
     "dec": ("u32",),
     "cas": ("b16", "b32", "b64"),
@@ -139,11 +138,8 @@ def _perform(
     scan: _Scan
     if type.name in _HALVES:
         format = FORMATS[type.name]
-        half = (
-            partial(rounding.add, format, "rn")
-            if name == "add"
-            else partial(extreme, format, name == "min", False)
-        )
+        add, choose = partial(rounding.add, format, "rn"), partial(extreme, format, name == "min", False)
+        half = add if name == "add" else choose
         scan = partial(_scan_in_turn, pairwise(half) if type.bits == 32 else half)
     elif (
         type.name == "f32"
@@ -162,9 +158,8 @@ def _perform(
         scan = partial(_scan_in_turn, _WRAPPING[name])
     else:
         scan = _scan_swap if name == "cas" else lambda queues, initial, new: new
-    return _apply(scan, elements.view(dtype), index, [each.view(dtype) for each in operands]).view(
-        type.storage
-    )
+    found = _apply(scan, elements.view(dtype), index, [each.view(dtype) for each in operands])
+    return found.view(type.storage)
 
 
 @family("atom", "red")
@@ -197,10 +192,9 @@ def _atomic(op: Opcode) -> Binder:
                 if piece.space == "local":
                     message = "uses an atomic operation on local memory"
                     raise threads.fault("bounds", message, "point it at global or shared memory")
-                where = slice(None) if piece.positions is None else piece.positions
                 for k in range(count):
-                    operands = [threads.each(threads[slots[k]])[where] for slots in sources]
-                    found[k, where] = _perform(name, type, piece, piece.first + k, operands, wanted)
+                    operands = [threads.each(threads[slots[k]])[piece.where] for slots in sources]
+                    found[k, piece.where] = _perform(name, type, piece, piece.first + k, operands, wanted)
             threads.update(zip(results, found, strict=False))
 
         return step

@@ -135,9 +135,8 @@ def _barrier(op: Opcode) -> Binder:
             if barriers.idle and len(which) == 1 and not expected.any() and _are_whole_workgroups(threads):
                 if result:
                     group = threads[GROUP]
-                    threads[result] = conclude(np.bincount(group, threads.each(vote)), np.bincount(group))[
-                        group
-                    ]
+                    answers = conclude(np.bincount(group, threads.each(vote)), np.bincount(group))
+                    threads[result] = answers[group]
                 return None
             released, votes, voters = barriers.attempt(threads, which, expected, vote, kind != "arrive")
             if result:

@@ -7,11 +7,10 @@ import numpy as np
 from vyre_py.simulator.literals import integer
 from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
 from vyre_py.simulator.operands import Site
-from vyre_py.simulator.scalars import B32, BITS, INTEGERS, PRED, S32, U32, Array, DType
+from vyre_py.simulator.scalars import B32, BITS, INTEGERS, PRED, S32, U32, WORDS, Array, DType
 from vyre_py.simulator.state import Step, Threads
 
 LOGIC: dict[str, Compute] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-_WORDS = ("u32", "s32", "u64", "s64")
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 # Each mode of prmt is a table of ordinary selectors, indexed by the low two bits of c.
 _PERMUTE_MODES = {
@@ -120,7 +119,7 @@ def _leading_zeros(op: Opcode) -> Binder:
 
 @family("bfind")
 def _find_top_bit(op: Opcode) -> Binder:
-    as_shift, type = op.flag("shiftamt"), op.type(*_WORDS)
+    as_shift, type = op.flag("shiftamt"), op.type(*WORDS)
 
     def find(a: Array) -> Array:
         length = bit_length(np.where(a < 0, ~a, a).view(type.storage))
@@ -154,7 +153,7 @@ def _reverse(op: Opcode) -> Binder:
 
 @family("bfe")
 def _extract(op: Opcode) -> Binder:
-    type = op.type(*_WORDS)
+    type = op.type(*WORDS)
 
     def extract(a: Array, start: Array, length: Array) -> Array:
         start, length = start & 0xFF, length & 0xFF

@@ -8,11 +8,10 @@ import numpy as np
 
 from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
 from vyre_py.simulator.operands import Site
-from vyre_py.simulator.scalars import B32, INTEGERS, S32, SIGNED, TYPES, U32, Array, Type
+from vyre_py.simulator.scalars import B32, INTEGERS, S32, SIGNED, TYPES, U32, WORDS, Array, Type
 from vyre_py.simulator.state import Step, Threads, counter
 
 _CARRY = counter(np.bool_)
-_WORDS = ("u32", "s32", "u64", "s64")
 _PAIRS = ("u16x2", "s16x2")
 
 
@@ -59,7 +58,7 @@ def _add(op: Opcode) -> Binder:
         return pure(pairwise(np.add), B32, B32, B32)
     carries_out, carries_in = op.flag("cc"), op.name.endswith("c")
     if carries_out or carries_in:
-        return _chain(op.type(*_WORDS), None, operation is np.subtract, carries_in, carries_out)
+        return _chain(op.type(*WORDS), None, operation is np.subtract, carries_in, carries_out)
     type = op.type(*INTEGERS)
     if type is S32 and op.flag("sat"):
         return pure(lambda a, b: _saturate(operation(a.astype(np.int64), b)), S32, S32, S32)
@@ -103,7 +102,7 @@ def _multiply(op: Opcode) -> Binder:
     product: Compute = _high_half if part == "hi" else np.multiply
     carries_out = op.name != "mul" and part != "wide" and op.flag("cc")
     if carries_out or (op.name == "madc" and part != "wide"):
-        return _chain(op.type(*_WORDS), product, False, op.name == "madc", carries_out)
+        return _chain(op.type(*WORDS), product, False, op.name == "madc", carries_out)
     result = type = op.type(*INTEGERS)
     if part == "wide":
         if type.bits == 64 or op.name == "madc":

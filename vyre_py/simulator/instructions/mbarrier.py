@@ -51,13 +51,12 @@ def _barriers(batch: Batch) -> dict[int, Barrier]:
 def _places(threads: Threads, address: Address) -> Array:
     places = np.empty(threads.count, np.int64)
     for piece in access.locate(threads, address.space, address.value(threads), B64.storage, 1, writing=False):
-        positions = slice(None) if piece.positions is None else piece.positions
         if piece.space != "shared":
             outside = np.zeros(threads.count, bool)
-            outside[positions] = True
+            outside[piece.where] = True
             message = f"names an mbarrier in {piece.space} memory"
             raise threads.fault("barrier", message, "keep it in shared memory", outside)
-        places[positions] = piece.first
+        places[piece.where] = piece.first
     return places
 
 
@@ -100,9 +99,8 @@ def _initialise(op: Opcode) -> Binder:
 
         def step(threads: Threads) -> None:
             barriers = [Barrier(count, count) for count in _counts(threads, threads[expected], 1)]
-            threads.batch.state(_barriers).update(
-                zip(_places(threads, address).tolist(), barriers, strict=True)
-            )
+            places = _places(threads, address).tolist()
+            threads.batch.state(_barriers).update(zip(places, barriers, strict=True))
 
         return step
 

@@ -48,13 +48,8 @@ def _move(op: Opcode) -> Binder:
             site.usage.moves += pairs
             return lambda threads: threads.update([(d, threads[a]) for a, d in pairs])
         count = len(targets) * len(sources)
-        if (
-            type.kind != "b"
-            or lanes > 1
-            or count not in (2, 4)
-            or count > type.size
-            or len(targets) == len(sources)
-        ):
+        has_parts = type.kind == "b" and lanes == 1 and count in (2, 4) and count <= type.size
+        if not has_parts or len(targets) == len(sources):
             raise malformed(f"these operands cannot be packed into, or unpacked from, a .{type.name}")
         part = TYPES[f"b{type.bits // count}"]
         return (_pack if len(targets) == 1 else _unpack)(site, targets, sources, type, part)

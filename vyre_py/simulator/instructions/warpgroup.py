@@ -162,19 +162,21 @@ def _chunk_addresses(descriptors: Array, first_rows: Array, rows: int, transpose
     return addresses
 
 
-def _in_shared(threads: Threads, slot: Slot, first_rows: Array, rows: int, *flags: bool) -> _Matrices:
+def _in_shared(
+    threads: Threads, slot: Slot, first_rows: Array, rows: int, transposed: bool, negated: bool
+) -> _Matrices:
     descriptors = _of_warps(threads, slot)
     differs = threads[slot] != descriptors.repeat(WARP_SIZE)
     if differs.any():
         message = "gives `wgmma` another matrix descriptor than the rest of its warp"
         raise threads.fault("member-mask", message, "compute it from values that a warpgroup shares", differs)
-    addresses = _chunk_addresses(descriptors, first_rows, rows, flags[0])
+    addresses = _chunk_addresses(descriptors, first_rows, rows, transposed)
     leaders = np.arange(0, threads.count, WARP_SIZE).repeat(addresses[0].size)
     flat = addresses.ravel().view(np.uint64)
     places = np.empty(flat.size, np.int64)
     for piece in access.locate(threads.subset(leaders), "shared", flat, _CHUNK_TYPE, 1, writing=False):
-        places[slice(None) if piece.positions is None else piece.positions] = piece.first
-    return _Matrices(piece.elements, places.reshape(addresses.shape), *flags)
+        places[piece.where] = piece.first
+    return _Matrices(piece.elements, places.reshape(addresses.shape), transposed, negated)
 
 
 def _in_registers(threads: Threads, slots: list[Slot], negated: bool) -> _Matrices:

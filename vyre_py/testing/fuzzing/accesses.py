@@ -152,10 +152,8 @@ def _new_exchange(d: Draft) -> Memory:
     else:
         if form == "rows":
             columns = d.choose.pick([n for n in (1, 2, 3, 4, 5, 8) if d.threads % n == 0])
-            shape, own = (
-                (d.threads // columns, columns * each),
-                f"{name}[me / {columns}], me % {columns} * {each}",
-            )
+            shape = d.threads // columns, columns * each
+            own = f"{name}[me / {columns}], me % {columns} * {each}"
         d.line(f"shared {name}: {type}{_extents(shape)};")
     return Memory(name, type, shape, start=start, rewritten_by=Varies.NEVER, own=own)
 

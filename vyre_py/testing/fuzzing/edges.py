@@ -47,17 +47,8 @@ def _float_edges(type: ValueType) -> list[int]:
         return to_bits(type, round_to(type, value))
 
     sign, one, infinity, normal = 1 << type.bits - 1, bits(1.0), bits(math.inf), 1 << type.precision - 1
-    edges = [
-        0,
-        sign,
-        one,
-        sign | one,
-        infinity,
-        sign | infinity,
-        infinity | normal >> 1,
-        1,
-        sign | normal - 1,
-    ]
+    quiet_nan, greatest_subnormal = infinity | normal >> 1, normal - 1
+    edges = [0, sign, one, sign | one, infinity, sign | infinity, quiet_nan, 1, sign | greatest_subnormal]
     edges += [normal, infinity - 1, one + 1, bits(1.5), bits(-2.5), bits(0.5) - 1, bits(3.0)]
     magnitudes = [*edges, infinity + 1, one - 1, *map(bits, (0.1, 0.5, 3.5, math.pi, 127.5, 255.5, 1e4))]
     boundaries = [2.0**power for power in (*_WIDTHS, type.precision - 1)]
@@ -92,9 +83,8 @@ def rich_values(type: ValueType, count: int, random: np.random.Generator) -> NDA
     ordinary = ordinary_values(type, count, random)
     kinds = [random.choice(edge_values(type, CORE), count), random.choice(edge_values(type), count)]
     shares = (0.15, 0.15, 0.15, 0.55) if type.is_float else (0.15, 0.15, 0.45, 0.25)
-    values: NDArray[Any] = np.stack([*kinds, noise, ordinary])[
-        random.choice(4, count, p=shares), range(count)
-    ]
+    chosen = random.choice(4, count, p=shares)
+    values: NDArray[Any] = np.stack([*kinds, noise, ordinary])[chosen, range(count)]
     return values
 
 

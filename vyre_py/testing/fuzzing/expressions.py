@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
-from vyre_py.ir.ops import AXIS_BUILTINS, OPS, Op, allowed_orders, role_type
+from vyre_py.ir.ops import OPS, Op, allowed_orders, role_type
 from vyre_py.ir.types import BOOL, F32, I16, INTEGERS, SCALARS, U32, U64, VALUE_TYPES, ValueType
 from vyre_py.testing.fuzzing.draft import Draft, Memory, Variable, Varies
 from vyre_py.testing.fuzzing.edges import CORE, edge_bits, literal
@@ -106,10 +106,8 @@ def _builtin(d: Draft, varies: Varies) -> str:
         axis for axis, *sizes in zip("xyz", d.workgroup, d.grid, strict=True) if sizes != [1, 1]
     )
     axis = d.choose.pick("xyz" if d.choose.chance(10) else axes)
-    names = {f"{name}.{axis}": 1 for name in AXIS_BUILTINS[2:]} | {
-        f"workgroup_id.{axis}": 3,
-        "subgroup_size": 1,
-    }
+    names = {f"workgroup_id.{axis}": 3, f"workgroup_size.{axis}": 1, f"num_workgroups.{axis}": 1}
+    names["subgroup_size"] = 1
     if varies >= Varies.BY_SUBGROUP:
         names["subgroup_id"] = 4
     if varies is Varies.BY_LANE:

@@ -109,13 +109,9 @@ def _without_statements(node: Any) -> Iterator[Any]:
 
 
 def _is_mentioned(item: n.Node, later: Sequence[n.Node]) -> bool:
-    names = (
-        item.names
-        if isinstance(item, n.Declare)
-        else (item.name,)
-        if isinstance(item, (n.Function, n.Const))
-        else ()
-    )
+    if not isinstance(item, (n.Declare, n.Function, n.Const)):
+        return False
+    names = item.names if isinstance(item, n.Declare) else (item.name,)
     return any(
         isinstance(node, (n.Name, n.Call)) and node.name in names for root in later for node in n.walk(root)
     )
