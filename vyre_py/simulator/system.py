@@ -56,8 +56,10 @@ class _Formatter:
         if letter == "%":
             return "%"
         width, precision = self._number(width_text), self._number(precision_text)
+        if precision is not None and precision < 0:
+            precision = None
         layout = f"%{flags}{width or ''}"
-        exact = layout if precision is None or precision < 0 else f"{layout}.{precision}"
+        exact = layout if precision is None else f"{layout}.{precision}"
         if letter == "s":
             address = self._argument("u8")
             return f"{exact}s" % (_string(self._thread, address) if address else "(null)")
@@ -74,7 +76,26 @@ class _Formatter:
         value = self._argument("u8" if bits == 64 else "u4") % 2**bits
         if letter in "di" and value >> (bits - 1):
             value -= 2**bits
-        return str(f"{exact}{letter}" % value).replace("0o", "0")
+        return _integer_text(value, letter, flags + "-" * ((width or 0) < 0), abs(width or 0), precision)
+
+
+def _integer_text(value: int, letter: str, flags: str, width: int, precision: int | None) -> str:
+    """Python's `%` differs from C's on zeros, on the signs of unsigned values, and on octal."""
+    digits = format(abs(value), letter if letter in "oxX" else "d")
+    if precision is not None:
+        digits = digits.lstrip("0").zfill(precision)
+    prefix = ""
+    if letter in "di":
+        prefix = "-" if value < 0 else next((sign for sign in "+ " if sign in flags), "")
+    elif "#" in flags and letter == "o" and not digits.startswith("0"):
+        prefix = "0"
+    elif "#" in flags and letter in "xX" and value:
+        prefix = f"0{letter}"
+    if "-" in flags:
+        return (prefix + digits).ljust(width)
+    if "0" in flags and precision is None:
+        return prefix + digits.zfill(width - len(prefix))
+    return (prefix + digits).rjust(width)
 
 
 def _vprintf(threads: Threads) -> None:
