@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vyre_py import runtime
+from vyre_py.errors import DeviceError
 from vyre_py.gate.targets import SUBGROUP_SIZES
 from vyre_py.testing.fuzzing import recording
 from vyre_py.testing.fuzzing.case import Options
@@ -145,24 +146,20 @@ class Campaign:
         if job.part == "shrink":
             if not isinstance(result, Lost):
                 self.save(self.path(job.items[0]), result)
-        elif isinstance(result, Lost) and len(job.items) > 1:
-            self.retry(job, job.items)
+        elif (isinstance(result, Lost) or is_spoilt(result)) and len(job.items) > 1:
+            # One at a time, to find the kernel at fault.
+            self.jobs.extendleft(job._replace(items=[item]) for item in job.items)
         elif isinstance(result, Lost):
             case = make_case(job.items[0])
             self.fail(Failure(case, job.devices[-1], result.kind, "the worker gave no answer"), cut=False)
         elif job.part == "record":
             self.recorded.append(result)
             self.tallies[job.part].agreed += len(job.items)
-        elif is_spoilt(result) and len(job.items) > 1:
-            self.retry(job, job.items)
         else:
             tally = self.tallies[job.part]
             for earlier, failure in enumerate(result.failures, len(tally.failures)):
                 self.fail(failure, cut=earlier < MOST_SHRUNK_OF_A_PART)
             tally.add(result)
-
-    def retry(self, job, items):
-        self.jobs.extendleft(job._replace(items=[item]) for item in items)
 
     def fail(self, failure, *, cut):
         self.failures += 1
@@ -222,14 +219,17 @@ def main():
     parser.add_argument("--record", type=Path, help="save the last device's results on edge values here")
     options = parser.parse_args()
     options.device = options.device or ["sim", "cuda"]
-    for name in options.device:
-        runtime.find_device(name)
+    try:
+        for name in options.device:
+            runtime.find_device(name)
+    except DeviceError as error:
+        sys.exit(str(error))
     os.environ.update(VYRE_CACHE="0", CUDA_CACHE_DISABLE="1", OPENBLAS_NUM_THREADS="1")
 
     campaign = Campaign(options)
     campaign.run()
     campaign.summarize()
-    return 0 if all(map(campaign.is_complete, campaign.planned)) else 1
+    return 0 if not campaign.failures and all(map(campaign.is_complete, campaign.planned)) else 1
 
 
 if __name__ == "__main__":
