@@ -187,6 +187,45 @@ def test_unsigned_ranges_do_not_wrap(device):
     same(walk, device, range(6), range(6), type=vy.u32)
 
 
+def test_plain_integers_go_below_zero(device):
+    @vy.function
+    def plain(a: vy.u64, b: vy.u64) -> int:
+        k = 0
+        k -= 1
+        total = 100 if k < 0 else 200
+        while k > -3:
+            k -= 1
+        for j in range(b % 4):
+            total += PRIMES[j - 1] * k + (j - 2) // 2
+        if a < len(PRIMES) - 6 or a == k:
+            total = -total
+        return total + int(k % (a | 1) % 7) + int(k // (a | 1)) + ((1 if a > 1 else 2) - 3 >> 1)
+
+    same(plain, device, [0, 1, 5, 2**63, 2**64 - 3], range(4), type=vy.u64, result=vy.i64)
+
+
+def test_differences_of_ids_go_below_zero(device):
+    @vy.function
+    def row(x: vy.In[int], n: vy.u64, y: vy.Out[int]) -> None:
+        i = vy.global_id.x
+        total = x[max(i - 2, 0)] + 10 * x[(i - 1) % n] + 100 * abs(i - 2) + 1000 * int(float(-i) < 0)
+        for j in range(i - 1, i + 2):
+            if 0 <= j < n:
+                total += 10_000 * x[j]
+        y[i] = total
+
+    @vy.kernel(workgroup=4)
+    def rows(x: vy.In[int], n: vy.u64, y: vy.Out[int]):
+        row(x, n, y)
+
+    x, y, expected = [1, 2, 3, 4], np.zeros(4, np.int64), [0] * 4
+    rows(np.int64(x), 4, y, device=device)
+    for i in range(4):
+        ids = types.SimpleNamespace(global_id=types.SimpleNamespace(x=i))
+        types.FunctionType(row.__code__, {"vy": ids})(x, 4, expected)
+    assert y.tolist() == expected
+
+
 def test_effects_keep_their_order_and_are_lazy(device):
     @vy.function
     def tick(log: vy.InOut[int], mark: int) -> int:

@@ -42,22 +42,66 @@ RULES = {
     ],
 }
 
+# The same, for variables that are given no type. Only `n` is declared, as a u64.
+PLAIN_FILE = """\
+import vyre_py as vy
+primes = (2, 3, 5, 7)
+@vy.function
+def f(m: vy.InOut[int], n: vy.u64) -> int:
+    a, b, c = 0, len(m), 3
+{body}
+    return (a * 1009 + b) * 1009 + c
+@vy.kernel(workgroup=1)
+def k(m: vy.InOut[int], n: vy.u64, y: vy.Out[int]):
+    y[0] = f(m, n)
+"""
+PLAIN_RULES = RULES | {
+    "E": [
+        *("V", "V", "V", "2", "-1", "(E + E)", "(E - E)", "(E - 3)", "(E * 3)", "(-E)", "(~E)", "abs(E)"),
+        *("(E // (E | 1))", "(E % (E | 1))", "(E >> E % 9)", "(1 << E % 5)", "(E & E)", "min(E, E)"),
+        *("max(E, E)", "(E if C else E)", "(1 if C else 2)", "primes[E % 8 - 4]", "len(m)"),
+    ],
+    "C": [*RULES["C"], "E < 0", "V - len(m) < n", "n <= V - len(m)", "V - len(m) != n", "float(E) < 0.5"],
+    "S": [
+        *("V = E", "V = E", "V -= E", "V += E", "V //= E | 1", "V, V = E, E", "if C: return E"),
+        *("m[E % 8 - 4] = E", "m[0] += E", "m[1] += int(max(V - len(m), n)) + int(min(n, V - len(m)))"),
+        "m[2] += int((V - len(m)) % n) + int((V - len(m)) // n)",
+        *("if C:\nB\nelse:\nB", "if C:\nB\n    w = E\nelse:\n    w = E\nV += w"),
+        *("for V in range(E % 4 - 2, E % 5 - 1):\nB", "for V in range(E % 4, E % 5 - 3, -1):\nB"),
+        *("for i in range(len(m) - 5 + E % 4):\n    V += i - 1", "for i in range(V % 3 - 2, n):\n    V -= i"),
+    ],
+}
 
-def expand(letter, choose, depth):
+
+def expand(rules, letter, choose, depth):
     if letter == "B":
-        return textwrap.indent(expand("S", choose, depth), "    ")
-    if letter not in RULES:
+        return textwrap.indent(expand(rules, "S", choose, depth), "    ")
+    if letter not in rules:
         return letter
-    rule = RULES[letter][0] if depth > 3 and letter != "V" else choose(RULES[letter])
-    return "".join(expand(part, choose, depth + 1) for part in rule)
+    rule = rules[letter][0] if depth > 3 and letter != "V" else choose(rules[letter])
+    return "".join(expand(rules, part, choose, depth + 1) for part in rule)
+
+
+def generate(file, rules, source, folder):
+    path = folder / "generated.py"
+    path.write_text(file.format(body="\n".join(expand(rules, "B", source.choice, 0) for _ in range(4))))
+    return path, runpy.run_path(str(path))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_plain_integers_agree_with_python(seed, tmp_path):
+    path, names = generate(PLAIN_FILE, PLAIN_RULES, random.Random(seed), tmp_path)
+    for n in (1, 3):
+        memory = [3, -4, 5, 9]
+        m, y = np.array(memory, np.int64), np.zeros(1, np.int64)
+        names["k"](m, n, y, grid=1, device="reference")
+        assert (y[0], m.tolist()) == (names["f"](memory, n), memory), path.read_text()
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_agrees_with_python(seed, tmp_path):
     source = random.Random(seed)
-    path = tmp_path / "generated.py"
-    path.write_text(FILE.format(body="\n".join(expand("B", source.choice, 0) for _ in range(4))))
-    names = runpy.run_path(str(path))
+    path, names = generate(FILE, RULES, source, tmp_path)
     for _ in range(3):
         a, b, memory = source.randint(-9, 9), source.randint(-9, 9), [3, -4, 5, 9]
         m, y = np.array(memory, np.int64), np.zeros(1, np.int64)

@@ -31,6 +31,19 @@ def test_saxpy_is_the_text():
         }""")
 
 
+def test_an_index_from_an_id_is_the_text():
+    @vy.kernel(workgroup=32)
+    def edges(x: vy.In[vy.f32], y: vy.Out[vy.f32]):
+        i = vy.global_id.x
+        y[i] = x[i - 1] + x[len(x) - 1 - i] + vy.load_or(x, i - 2, 1.0)
+
+    assert edges.program == vy.parse("""
+        kernel edges(x: in f32[], y: out f32[]) workgroup(32) {
+            let i = global_id.x;
+            y[i] = x[i - 1] + x[len(x) - 1 - i] + load_or(x, i - 2, 1.0);
+        }""")
+
+
 def test_declarations_are_the_text():
     @vy.function
     def clear(m: Annotated[vy.Out[vy.f32], vy.shape(2, 4)]) -> None:
@@ -145,7 +158,7 @@ def test_an_override_cannot_miss_what_python_computed():
 
 PRELUDE = """\
 import math, numpy as np, vyre_py as vy
-TEXT, RAGGED, THING, EMPTY = "a", [[1], [2, 3]], object(), ()
+TEXT, RAGGED, THING, EMPTY, TENTHS = "a", [[1], [2, 3]], object(), (), (0.1, 0.2)
 def plain(v): return v
 @vy.function
 def again(v: vy.f32) -> vy.f32: return again(v)
@@ -163,7 +176,15 @@ REFUSED = {
     "for i in range(n): pass\ny[§i] = f": "give `i` a value before",
     "for i in range(n):\n    y[0] = §v\n    v = f": "give `v` a value before",
     "s = 0\n§s += f": r"s = vy.f32\(0\)",
-    "s = 0\n§s = -1": r"s = vy.i64\(0\)",
+    "s = vy.u64(0)\n§s = -1": r"s = vy.i64\(0\)",
+    "s = 0\ns -= 1\n§s = vy.u64(u)": r"s = vy.u64\(0\)",
+    "s = 0\nfor i in range(4):\n    v = §s - 1\n    s += vy.u64(u)": r"vy.u64\(0\) wraps",
+    "s = len(x) & (1 << 64) - 1\nv = §s - 1": r"vy.u64\(0\) wraps",
+    "v = §max(u - 1, 0)": "signed",
+    "v = §abs(u - 1)": "signed",
+    "s = 0.0\ns += 0.1\nv = §float(s)": "x: float = ",
+    "v = §vy.f64(TENTHS[n])": "NumPy array",
+    "for i in range(u): v = §vy.max(0, i - 1)": "signed",
     "if §u - 1 >= 0: pass": "signed",
     "v = §-u": "signed",
     "v = §n << -1": "other way",

@@ -108,7 +108,7 @@ class PythonKernel:
             return version
         with _lock:
             try:
-                types = GateTypes(self.subgroup_size)
+                types = functools.partial(GateTypes, self.subgroup_size)
                 translation = translate(self._definition, self._attributes, self._constants, types)
             except ValidationError as error:
                 raise in_python(error) from None

@@ -6,10 +6,13 @@ import ast
 
 import attrs
 
-from vyre_py.front.python import hints, operators
+from vyre_py.front.python import hints, integers, operators
 from vyre_py.front.python.context import Context, Variable, type_name
 from vyre_py.front.python.expressions import SYMBOLS, expression, operands
+from vyre_py.front.python.origins import Origin
+from vyre_py.front.python.unit import Learnt, Lesson
 from vyre_py.ir import nodes as n
+from vyre_py.ir.types import I64, U64
 
 
 def assign(
@@ -87,39 +90,92 @@ def store(
         # Python evaluates the value before the indices, and vyre after them.
         if needed or cx.has_effect(place) or (cx.has_effect(value) and not _has_pure_indices(cx, place)):
             value = cx.pin(value)
+        if memory := cx.types.memory(place.base):
+            value = integers.fitted(cx, value, memory.element)
         cx.out += [*needed, n.Assign(place, None, value, span)]
         return
     if cx.types.memory(value):
         fix = "use it by its own name, or pass it to a @vy.function"
         raise cx.refuse(target, "a buffer, array or row cannot be given another name", fix)
-    known, variable = cx.types.value(value), cx.variables.get(target.id)
-    if variable is None:
-        name = introduce(cx, target.id)
-        if known.constant is not None and target.id not in later:
-            cx.declare(n.Const(name, type, value, span))
-        else:
-            cx.declare(n.Declare("var" if target.id in later else "let", (name,), type, value, span))
+    if type:
+        value = integers.fitted(cx, value, cx.resolved(type))
+    if target.id in cx.variables:
+        _reassign(cx, target, value, type)
         return
-    if variable.awaited is not None and known.untyped and not type:
+    value, origin = _first_value(cx, target, value, type)
+    is_constant = cx.types.value(value).constant is not None
+    name = introduce(cx, target.id)
+    if is_constant and target.id not in later:
+        cx.declare(n.Const(name, type, value, span), origin)
+    else:
+        cx.declare(n.Declare("var" if target.id in later else "let", (name,), type, value, span), origin)
+
+
+def _reassign(cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | None) -> None:
+    span, variable = cx.span(target), cx.variables[target.id]
+    place = n.Name(variable.name, span)
+    if variable.awaited == []:
+        value, cx.origins.names[variable.name] = _first_value(cx, target, value, type)
+    if variable.awaited is not None and cx.types.value(value).untyped and not type:
+        _learn(cx, target, place, value)
         variable.awaited.append(value)
     else:
-        cx.settle(variable, type or type_name(known.type, span))
-        _require_same_type(cx, target, n.Name(variable.name, span), value)
+        given = integers.alike(cx, [value, *(variable.awaited or ())])
+        cx.settle(variable, type or type_name(cx.types.common(given), span))
+        _learn(cx, target, place, value)
+        value = _as_variable(cx, target, place, value)
         if type:
-            _require_same_type(cx, target, n.Name(variable.name, span), n.Call(type.name, (value,), span))
-    cx.out.append(n.Assign(n.Name(variable.name, span), None, value, span))
+            _as_variable(cx, target, place, n.Call(type.name, (value,), span))
+    cx.out.append(n.Assign(place, None, value, span))
     if cx.assigned is not None:
         cx.assigned.add(target.id)
 
 
-def _require_same_type(cx: Context, target: ast.Name, variable: n.Expr, value: n.Expr) -> None:
+def _first_value(
+    cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | None
+) -> tuple[n.Expr, Origin]:
+    """A variable's first value and its origin, given what its later assignments have shown."""
+    if type:
+        return value, Origin.TYPED
+    origin, lesson = cx.origins.of(value), cx.unit.lessons.get((cx.definition, target.id), Lesson())
+    if lesson.is_signed and origin <= Origin.ID and cx.types.value(value).type is U64:
+        value = integers.converted(cx, value, I64)
+    return value, max(origin, lesson.origin)
+
+
+def _learn(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> None:
+    """A variable that starts as a plain number must be able to hold every value that it is given."""
+    present = cx.origins.names.get(variable.name, Origin.TYPED)
+    if present > Origin.ID:
+        return
+    given, origin = cx.types.value(value).type, min(cx.origins.of(value), Origin.UNCLEAR)
+    if given not in (I64, U64):
+        # No earlier use has to change for it.
+        cx.origins.names[variable.name] = max(present, origin)
+        return
+    key = cx.definition, target.id
+    is_settled = cx.variables[target.id].awaited is None
+    lacks_sign = is_settled and given is I64 and cx.types.value(variable).type is U64
+    old = cx.unit.lessons.get(key, Lesson())
+    new = Lesson(max(old.origin, origin), old.is_signed or lacks_sign)
+    if new != old and (lacks_sign or origin > present):
+        cx.unit.lessons[key] = new
+        raise Learnt
+
+
+def _as_variable(cx: Context, target: ast.Name, variable: n.Expr, value: n.Expr) -> n.Expr:
+    """`value`, which must have the variable's type."""
     if cx.types.memory(variable):
         raise cx.refuse(target, f"`{target.id}` is a buffer or array", f"assign an element: {target.id}[i]")
-    has, given = cx.types.value(variable).type, cx.types.value(value)
+    has = cx.types.value(variable).type
+    if has is I64 or cx.origins.of(variable) is Origin.TYPED:
+        value = integers.fitted(cx, value, has)
+    given = cx.types.value(value)
     misfits = has.is_integer and (given.type.is_float or (given.type.is_signed and not has.is_signed))
     if misfits if given.untyped else given.type is not has:
         fix = f"convert the value with vy.{has}(...), or start with `{target.id} = vy.{given.type}(0)`"
         raise cx.refuse(target, f"`{target.id}` is {has}, and cannot become {given.type}", fix)
+    return value
 
 
 def _element(cx: Context, target: ast.expr) -> n.Index:
@@ -141,22 +197,39 @@ def _pinned_place(cx: Context, place: n.Expr) -> n.Expr:
 
 
 def update(cx: Context, node: ast.AugAssign) -> None:
-    span, target = cx.span(node), node.target
     if type(node.op) not in SYMBOLS:
         raise cx.refuse(node, "a kernel has no `@=`", "write a loop, or use vy.mma")
-    symbol = SYMBOLS[type(node.op)]
-    place: n.Expr = cx.read(target) if isinstance(target, ast.Name) else _element(cx, target)
+    if isinstance(node.target, ast.Name):
+        _update_variable(cx, node, node.target, SYMBOLS[type(node.op)])
+    else:
+        _update_element(cx, node, SYMBOLS[type(node.op)])
+
+
+def _update_variable(cx: Context, node: ast.AugAssign, target: ast.Name, symbol: str) -> None:
+    span, variable, value = cx.span(node), cx.read(target), expression(cx, node.value)
+    if symbol not in ("<<", ">>", "**", "/"):
+        known = cx.types.value(value)
+        are_wide = not cx.types.memory(variable) and {known.type, cx.types.value(variable).type} <= {I64, U64}
+        if known.type.is_float or not (known.untyped or are_wide):
+            _as_variable(cx, target, variable, value)
+    result = operators.binary(cx, symbol, variable, value, span)
+    _learn(cx, target, variable, result)
+    result = _as_variable(cx, target, variable, result)
+    if isinstance(result, n.Binary) and result.left is variable:
+        cx.out.append(n.Assign(variable, result.symbol, result.right, span))
+    else:
+        cx.out.append(n.Assign(variable, None, result, span))
+
+
+def _update_element(cx: Context, node: ast.AugAssign, symbol: str) -> None:
+    span, element = cx.span(node), _element(cx, node.target)
     with cx.aside() as needed:
         value = expression(cx, node.value)
-        if isinstance(target, ast.Name) and symbol not in ("<<", ">>", "**", "/"):
-            known = cx.types.value(value)
-            if known.type.is_float or not known.untyped:
-                _require_same_type(cx, target, place, value)
-        result = operators.binary(cx, symbol, place, value, span)
+        result = operators.binary(cx, symbol, element, value, span)
     if not needed and isinstance(result, n.Binary):
-        cx.out.append(n.Assign(place, result.symbol, value, span))
+        cx.out.append(n.Assign(element, result.symbol, result.right, span))
         return
-    place = _pinned_place(cx, place)
+    place = _pinned_place(cx, element)
     before = cx.pin(place) if needed else place
     cx.out += needed
     cx.out.append(n.Assign(place, None, operators.binary(cx, symbol, before, value, span), span))

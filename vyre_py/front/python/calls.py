@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from vyre_py.errors import Span
 from vyre_py.front.builder.calls import BUILTINS
-from vyre_py.front.python import operators
+from vyre_py.front.python import integers, operators
 from vyre_py.front.python.context import Context
 from vyre_py.front.python.expressions import expression, operands, type_word
 from vyre_py.front.python.source import Definition, definition_of
@@ -18,6 +19,7 @@ from vyre_py.front.python.unit import number
 from vyre_py.front.python.words import NAMES, Word
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
+from vyre_py.ir.types import F32, F64
 
 _WHOLE: dict[Any, str] = {round: "round", math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
 _MATH: dict[Any, str] = {
@@ -25,6 +27,7 @@ _MATH: dict[Any, str] = {
     **{math.isnan: "is_nan", math.isinf: "is_inf", math.isfinite: "is_finite"},
     **{math.fabs: "abs", math.fmod: "%"},
 }
+_ACCESSES = {"load", "load_or", "store", *(name for name, op in NAMED_OPS.items() if op.group == "atomic")}
 _PLACES = {
     "shared": "assign it to a name: tile = vy.shared(vy.f32, 32)",
     "private": "assign it to a name: sums = vy.private(vy.f32, 8)",
@@ -90,6 +93,9 @@ def _conversion(cx: Context, node: ast.Call, callee: Any, type: str) -> n.Expr:
         case [ast.Constant(str(word))] if callee is float and word.lower().lstrip("+-") in ("inf", "nan"):
             return number("this", float(word), span)
     args = operands(cx, node.args)
+    if len(args) == 1 and cx.resolved(n.TypeName(type)) is F64 and integers.is_plain(cx, args[0], F32):
+        fix = "start the variable as `x: float = 0.1` to keep them all, or make the table a NumPy array"
+        raise cx.refuse(node, "this Python float is held in an f32, and has lost digits", fix)
     folded = operators.fold(cx, callee, args, span) if callee in (int, float) and len(args) == 1 else None
     return folded or n.Call(type, tuple(args), span)
 
@@ -112,6 +118,9 @@ def _function(cx: Context, node: ast.Call, definition: Definition) -> n.Expr:
     args = [
         arg if isinstance(arg, n.Expr) else number(name, arg, span) for name, arg in bound.arguments.items()
     ]
+    for position, parameter in enumerate(function.parameters):
+        if parameter.access is None and not parameter.type.extents:
+            args[position] = integers.fitted(cx, args[position], cx.resolved(parameter.type))
     return n.Call(function.name, tuple(args), span)
 
 
@@ -123,7 +132,24 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
         raise cx.refuse(node, f"`vy.{name}` takes its arguments in order", "leave their names out")
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
     args = cx.in_order([partial(_argument, cx, name, arg) for arg in given])
-    return n.Call(name, tuple(args), cx.span(node))
+    return _applied(cx, name, args, cx.span(node))
+
+
+def _applied(cx: Context, name: str, args: list[n.Expr], span: Span) -> n.Expr:
+    """The call of a builtin, with the plain integers among its arguments fitted to the others."""
+    op = NAMED_OPS.get(name)
+    if name in _ACCESSES and len(args) > 1 and (memory := cx.types.memory(args[0])):
+        values = args[2:] if name == "load" else [integers.fitted(cx, v, memory.element) for v in args[2:]]
+        args = [args[0], operators.address(cx, args[1]), *values]
+    elif op and op.group != "atomic" and len(args) == len(op.operands):
+        if name in ("min", "max") and cx.types.common(args).is_integer:
+            return operators.integer_extreme(cx, name, args[0], args[1], span)
+        if name == "abs":
+            operators.require_sign(cx, args[0], span)
+        generic = [arg for arg, role in zip(args, op.operands, strict=True) if role == "T"]
+        alike = iter(integers.alike(cx, generic, may_wrap=name == "select"))
+        args = [next(alike) if role == "T" else arg for arg, role in zip(args, op.operands, strict=True)]
+    return n.Call(name, tuple(args), span)
 
 
 def _argument(cx: Context, callee: str, node: ast.expr) -> n.Expr:
@@ -166,7 +192,7 @@ def _extreme(name: str, cx: Context, node: ast.Call) -> n.Expr:
 
 
 def _same(name: str, cx: Context, node: ast.Call) -> n.Expr:
-    return n.Call(name, tuple(operands(cx, node.args)), cx.span(node))
+    return _applied(cx, name, operands(cx, node.args), cx.span(node))
 
 
 def _pow(cx: Context, node: ast.Call) -> n.Expr:

@@ -13,6 +13,7 @@ import attrs
 from vyre_py.errors import Span, ValidationError, nearest
 from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.front.python import flow
+from vyre_py.front.python.origins import Origin, Origins
 from vyre_py.front.python.source import MISSING, Definition, refusal
 from vyre_py.front.python.unit import Unit, free_name
 from vyre_py.front.python.words import NAMES, Type, Word
@@ -48,6 +49,7 @@ class Context:
         self.unit = unit
         self.definition = definition
         self.types = unit.types.for_function()
+        self.origins = Origins(unit, self.types)
         self.out: list[n.Stmt] = []
         self.variables: dict[str, Variable] = {}
         self.assigned: set[str] | None = set()
@@ -133,6 +135,9 @@ class Context:
         callee = self.outer(node.func) if isinstance(node, ast.Call) else None
         return callee.value.name if callee and isinstance(callee.value, Word) else None
 
+    def resolved(self, type: n.TypeName) -> ValueType:
+        return self.types.value(n.Call(type.name, (n.Literal(0, None, type.span),), type.span)).type
+
     # Statements that an expression needs before it.
 
     @contextmanager
@@ -144,13 +149,15 @@ class Context:
         finally:
             self.out = outer
 
-    def declare(self, statement: n.Declare | n.Const) -> None:
+    def declare(self, statement: n.Declare | n.Const, origin: Origin = Origin.TYPED) -> None:
         self.types.declare(statement)
+        names = statement.names if isinstance(statement, n.Declare) else (statement.name,)
+        self.origins.names.update(dict.fromkeys(names, origin))
         self.out.append(statement)
 
     def temporary(self, value: n.Expr, keyword: str = "let", wanted: str = "value") -> n.Name:
         name = self.fresh(wanted)
-        self.declare(n.Declare(keyword, (name,), None, value, value.span))
+        self.declare(n.Declare(keyword, (name,), None, value, value.span), self.origins.of(value))
         return n.Name(name, value.span)
 
     def is_pure(self, node: n.Expr) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from vyre_py.errors import Span
-from vyre_py.front.python import operators
+from vyre_py.front.python import integers, operators
 from vyre_py.front.python.context import Context, Outer, type_name
 from vyre_py.front.python.unit import number
 from vyre_py.front.python.words import Word, type_named_by
@@ -50,7 +50,7 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
         case ast.UnaryOp(ast.UAdd(), operand):
             return expression(cx, operand)
         case ast.UnaryOp(ast.Invert(), operand):
-            return n.Unary("~", expression(cx, operand), span)
+            return integers.signed(cx, n.Unary("~", expression(cx, operand), span))
         case ast.UnaryOp(ast.Not(), operand):
             return n.Unary("!", condition(cx, operand), span)
         case ast.BinOp(left, op, right) if type(op) in SYMBOLS:
@@ -165,11 +165,13 @@ def _conditional(cx: Context, node: ast.IfExp) -> n.Expr:
         chosen = expression(cx, node.body)
     with cx.aside() as otherwise:
         other = expression(cx, node.orelse)
+    chosen, other = integers.alike(cx, [chosen, other], may_wrap=True)
     both = n.Call("select", (test, chosen, other), span)
     if not then and not otherwise and cx.is_pure(chosen) and cx.is_pure(other):
         return both
     result = n.Name(cx.fresh("chosen"), span)
-    cx.declare(n.Declare("var", (result.name,), type_name(cx.types.value(both).type, span), None, span))
+    type = type_name(cx.types.value(both).type, span)
+    cx.declare(n.Declare("var", (result.name,), type, None, span), cx.origins.of(both))
     arm = n.Arm(test, (*then, n.Assign(result, None, chosen, span)), span)
     cx.out.append(n.If((arm,), (*otherwise, n.Assign(result, None, other, span)), span))
     return result

@@ -7,13 +7,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from vyre_py.errors import Span
+from vyre_py.errors import Span, ValidationError
+from vyre_py.front.python import integers
 from vyre_py.front.python.context import Context
+from vyre_py.front.python.origins import Origin
 from vyre_py.front.python.source import refusal
 from vyre_py.front.python.unit import number
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
-from vyre_py.ir.types import U64, ValueType
+from vyre_py.ir.ops import BINARY_OPS
+from vyre_py.ir.types import BOOL, I64, U64, ValueType
 
 _LARGEST_EXPONENT = 16
 
@@ -32,6 +35,22 @@ _FLOAT_BODIES = {
     "first_min": "return select(b < a, b, a);",
     "first_max": "return select(b > a, b, a);",
 }
+# For a plain integer {s} that may be negative, and a {u} that is declared u64. Neither type holds both.
+_MIXED_RESULTS = {
+    "floor_div": (I64, "select({s} < 0, ~i64(u64(~{s}) / {u}), i64(u64({s}) / {u}))"),
+    "floor_mod": (U64, "select({s} < 0, {u} - 1 - u64(~{s}) % {u}, u64({s}) % {u})"),
+    "min": (I64, "select({s} < 0, {s}, i64(min(u64({s}), {u})))"),
+    "max": (U64, "max(u64(max({s}, 0)), {u})"),
+    "lt": (BOOL, "({s} < 0) | (u64({s}) < {u})"),
+    "le": (BOOL, "({s} < 0) | (u64({s}) <= {u})"),
+    "ne": (BOOL, "({s} < 0) | (u64({s}) != {u})"),
+    "gt": (BOOL, "({s} >= 0) & (u64({s}) > {u})"),
+    "ge": (BOOL, "({s} >= 0) & (u64({s}) >= {u})"),
+    "eq": (BOOL, "({s} >= 0) & (u64({s}) == {u})"),
+}
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"} | {
+    name: name for name in ("min", "max", "eq", "ne")
+}
 
 
 def _call(
@@ -47,6 +66,20 @@ def _call(
     wanted = "_".join([name, *dict.fromkeys(type.name for type in types)])
     text = cx.unit.with_own_names(f"({parameters}) -> {result} {{ {body} }}", "a b rest up near whole")
     return n.Call(cx.unit.operator(wanted, text, span), tuple(args), span)
+
+
+def _mixed(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr | None:
+    """One of `_MIXED_RESULTS`, if these are its operands."""
+    if integers.is_plain(cx, left, I64) and integers.is_typed_u64(cx, right):
+        result, text = _MIXED_RESULTS[name]
+        plain, types, text = left, [I64, U64], text.format(s="a", u="b")
+    elif name in _MIRRORED and integers.is_plain(cx, right, I64) and integers.is_typed_u64(cx, left):
+        result, text = _MIXED_RESULTS[_MIRRORED[name]]
+        plain, types, text = right, [U64, I64], text.format(s="b", u="a")
+    else:
+        return None
+    call = _call(cx, name, types, result, f"return {text};", [left, right], span)
+    return cx.origins.mark(call, cx.origins.of(plain) if result is I64 else Origin.TYPED)
 
 
 def fold(cx: Context, function: Callable[..., Any], operands: list[n.Expr], span: Span) -> n.Expr | None:
@@ -75,8 +108,12 @@ def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) ->
     if symbol in ("//", "%"):
         return _floored(cx, symbol, left, right, span)
     if symbol in ("<<", ">>"):
-        return _shift(cx, symbol, left, right, span)
-    return _power(cx, left, right, span) if symbol == "**" else n.Binary(symbol, left, right, span)
+        return cx.origins.mark(_shift(cx, symbol, left, right, span), cx.origins.of(left))
+    if symbol == "**":
+        return _power(cx, left, right, span)
+    left, right = integers.alike(cx, [left, right], may_wrap=True)
+    result = n.Binary(symbol, left, right, span)
+    return integers.signed(cx, result) if symbol == "-" else result
 
 
 def _divide(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
@@ -90,6 +127,10 @@ def _divide(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
 
 
 def _floored(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    name = "floor_div" if symbol == "//" else "floor_mod"
+    if mixed := _mixed(cx, name, left, right, span):
+        return mixed
+    left, right = integers.alike(cx, [left, right])
     plain = n.Binary("/" if symbol == "//" else "%", left, right, span)
     type = cx.types.common([left, right])
     known = [cx.types.value(left), cx.types.value(right)]
@@ -99,7 +140,6 @@ def _floored(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) 
         return plain
     if folded := fold(cx, operator.floordiv if symbol == "//" else operator.mod, [left, right], span):
         return folded
-    name = "floor_div" if symbol == "//" else "floor_mod"
     body = (_FLOAT_BODIES if type.is_float else _INTEGER_BODIES)[name]
     return _call(cx, name, [type, type], type, body, [left, right], span)
 
@@ -143,37 +183,67 @@ def _power(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     raise refusal("`**` cannot take these integers", fix, span)
 
 
+def integer_extreme(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    for value, limit in ((left, right), (right, left)):
+        if name == "max" and _is_zero(limit):
+            require_sign(cx, value, span)
+    return _mixed(cx, name, left, right, span) or n.Call(name, tuple(integers.alike(cx, [left, right])), span)
+
+
+def require_sign(cx: Context, value: n.Expr, span: Span) -> None:
+    """`max(a - b, 0)` and `abs(a - b)` are written for a difference that can be negative."""
+    if integers.is_unsigned_difference(cx, value) and integers.wraps(cx, value):
+        raise _never_negative(cx.types.value(value).type, span)
+
+
+def _is_zero(node: n.Expr) -> bool:
+    return isinstance(node, n.Literal) and node.value == 0
+
+
+def _never_negative(type: ValueType, span: Span) -> ValidationError:
+    fix = "make it signed before anything is subtracted, as in vy.i64(n) - 1"
+    return refusal(f"a {type} is never negative: below 0 it wraps", fix, span)
+
+
 def extreme(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     """Python's `min` and `max` keep their first operand unless the second beats it, NaN or not."""
     type = cx.types.common([left, right])
     if not type.is_float:
-        return n.Call(name, (left, right), span)
+        return integer_extreme(cx, name, left, right, span)
     folded = fold(cx, min if name == "min" else max, [left, right], span)
     body = _FLOAT_BODIES[f"first_{name}"]
     return folded or _call(cx, f"first_{name}", [type, type], type, body, [left, right], span)
 
 
 def compare(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
-    if symbol not in ("==", "!="):
-        value, limit = (left, right) if symbol in ("<", ">=") else (right, left)
-        if isinstance(limit, n.Literal) and limit.value == 0:
-            known = cx.types.value(value)
-            if known.type.kind == "unsigned" and known.constant is None:
-                fix = "make it signed before anything is subtracted, as in vy.i64(i) - 1"
-                raise refusal(f"a {known.type} is never negative: below 0 it wraps", fix, span)
+    value, limit = (left, right) if symbol in ("<", ">=") else (right, left)
+    if symbol not in ("==", "!=") and _is_zero(limit):
+        known = cx.types.value(value)
+        if known.type.kind == "unsigned" and known.constant is None and integers.wraps(cx, value):
+            raise _never_negative(known.type, span)
+    if mixed := _mixed(cx, BINARY_OPS[symbol].name, left, right, span):
+        return mixed
+    left, right = integers.alike(cx, [left, right])
     return n.Binary(symbol, left, right, span)
 
 
 def negate(cx: Context, operand: n.Expr, span: Span) -> n.Expr:
-    known = cx.types.value(operand)
-    if known.type.kind == "unsigned" and not (known.untyped and known.constant is not None):
+    result = integers.signed(cx, n.Unary("-", operand, span))
+    known = cx.types.value(result)
+    if known.type.kind == "unsigned" and not known.untyped and known.constant != 0:
         fix = "make it signed first, as in -vy.i64(x), or write `0 - x` to wrap"
         raise refusal(f"a {known.type} cannot be negative", fix, span)
-    return n.Unary("-", operand, span)
+    return result
+
+
+def address(cx: Context, position: n.Expr) -> n.Expr:
+    """As in text, what a thread at an edge computes from its id is out of range below zero."""
+    return integers.fitted(cx, position, U64) if cx.origins.of(position) is Origin.ID else position
 
 
 def index(cx: Context, base: n.Expr, position: n.Expr, span: Span) -> n.Expr:
-    """`base[position]`, where a negative position counts from the end."""
+    """`base[position]`, where a negative position counts from the end, unless it comes from an id."""
+    position = address(cx, position)
     known = cx.types.value(position)
     if not known.type.is_signed or known.type.lanes > 1 or (known.constant or 0) > 0 or known.constant == 0:
         return n.Index(base, position, span)

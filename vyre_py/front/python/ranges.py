@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vyre_py.errors import Span
+from vyre_py.front.python import integers
 from vyre_py.front.python.context import Context
 from vyre_py.front.python.expressions import expression, operands
+from vyre_py.front.python.origins import Origin
 from vyre_py.ir import nodes as n
 from vyre_py.ir.types import I64, U64
 
@@ -41,17 +43,23 @@ def count(cx: Context, node: ast.expr) -> Count:
         raise cx.refuse(node, "the step of a `range` cannot be 0", "give a positive or negative one")
     if step and (step.type.is_signed if step.constant is None else step.constant < 0):
         return _either_way(cx, start, stop, rest[0], span)
-    return Count(start, _not_below_zero(cx, stop), rest[0] if rest else None)
+    return _upwards(cx, start, stop, rest)
 
 
-def _is_unsigned_difference(cx: Context, bound: n.Binary) -> bool:
-    known = cx.types.value(bound)
-    return bound.symbol == "-" and known.type.kind == "unsigned" and not known.untyped
+def _upwards(cx: Context, start: n.Expr, stop: n.Expr, step: list[n.Expr]) -> Count:
+    first = cx.types.value(start).type
+    if first is I64 and cx.origins.of(start) <= Origin.ID:
+        stop, *step = [_signed(cx, b) if integers.is_typed_u64(cx, b) else b for b in (stop, *step)]
+    elif first is U64 and integers.is_plain(cx, stop, I64):
+        zero = n.Literal(0, None, stop.span)
+        stop = integers.converted(cx, n.Call("max", (stop, zero), stop.span), U64)
+    start, stop, *step = integers.alike(cx, [start, _not_below_zero(cx, stop), *step])
+    return Count(start, stop, step[0] if step else None)
 
 
 def _not_below_zero(cx: Context, stop: n.Expr) -> n.Expr:
     """`range(n - 1)` is empty for an unsigned `n` of 0, and must not wrap to a loop without end."""
-    if isinstance(stop, n.Binary) and _is_unsigned_difference(cx, stop):
+    if isinstance(stop, n.Binary) and integers.is_unsigned_difference(cx, stop):
         if cx.types.value(stop).constant is not None:
             return n.Binary("-", n.Call("max", (stop.left, stop.right), stop.span), stop.right, stop.span)
         return n.Call("sub_sat", (_not_below_zero(cx, stop.left), stop.right), stop.span)
@@ -59,22 +67,25 @@ def _not_below_zero(cx: Context, stop: n.Expr) -> n.Expr:
 
 
 def _signed(cx: Context, bound: n.Expr) -> n.Expr:
-    if isinstance(bound, n.Binary) and _is_unsigned_difference(cx, bound):
+    if isinstance(bound, n.Binary) and integers.is_unsigned_difference(cx, bound):
         return n.Binary("-", _signed(cx, bound.left), _signed(cx, bound.right), bound.span)
     return n.Call("i64", (bound,), bound.span)
 
 
 def _either_way(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Span) -> Count:
     """Counts the distance from `start`, as an i64."""
-    known = [cx.types.value(bound) for bound in (start, stop, step)]
-    type = next((each.type for each in known if not each.untyped), U64)
-    if not type.is_signed and (known[2].constant is None or (known[1].constant or 0) < -1):
+    bounds, origin = (start, stop, step), cx.origins.of(start)
+    written = [cx.types.value(bound).type for bound in bounds if cx.origins.of(bound) is Origin.TYPED]
+    type, last = next(iter(written), U64), cx.types.value(stop)
+    may_pass_zero = last.type.is_signed if last.constant is None else last.constant < -1
+    if not type.is_signed and (may_pass_zero or cx.types.value(step).constant is None):
         type = I64
-    first, end, stride = [cx.pin(_signed(cx, bound), variables_too=True) for bound in (start, stop, step)]
+    first, end, stride = [cx.pin(_signed(cx, bound), variables_too=True) for bound in bounds]
     direction = n.Call("sign", (stride,), span)
 
     def item(counter: n.Expr) -> n.Expr:
-        return n.Call(type.name, (n.Binary("+", first, n.Binary("*", counter, direction, span), span),), span)
+        value = n.Binary("+", first, n.Binary("*", counter, direction, span), span)
+        return cx.origins.mark(n.Call(type.name, (value,), span), origin)
 
     distance = n.Binary("*", n.Binary("-", end, first, span), direction, span)
     return Count(n.Literal(0, None, span), distance, n.Call("abs", (stride,), span), item)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from vyre_py.front.python import assignments, flow, hints, ranges
+from vyre_py.front.python import assignments, flow, hints, integers, ranges
 from vyre_py.front.python.calls import text_of
 from vyre_py.front.python.context import Context, Variable, type_name
 from vyre_py.front.python.expressions import condition, expression, operands
@@ -32,9 +33,9 @@ def _on_every_path(paths: Sequence[set[str] | None]) -> set[str] | None:
 
 
 class Statements:
-    def __init__(self, cx: Context, has_results: bool) -> None:
+    def __init__(self, cx: Context, results: tuple[n.TypeName, ...]) -> None:
         self._cx = cx
-        self._has_results = has_results
+        self._result_types = [cx.resolved(result) for result in results]
         self._breaks: list[set[str] | None] = []
         """What is assigned at each `break` of the innermost loop."""
 
@@ -61,6 +62,8 @@ class Statements:
         names = sorted((flow.bound([node]) & live) - set(cx.variables))
         ahead = {name: Variable(cx.spelling[name], awaited=[]) for name in names}
         cx.variables.update(ahead)
+        for variable in ahead.values():
+            cx.origins.names.pop(variable.name, None)
         with cx.aside() as statements:
             if isinstance(node, ast.If):
                 self._if(node)
@@ -123,10 +126,13 @@ class Statements:
         value = node.value
         if value is None or (isinstance(value, ast.Constant) and value.value is None):
             return ()
-        if not self._has_results:
+        if not self._result_types:
             fix = "give a @vy.function its result's type, as in `-> vy.f32`; a kernel writes to a buffer"
             raise self._cx.refuse(node, "this function is not declared to return a value", fix)
-        return tuple(operands(self._cx, value.elts if isinstance(value, ast.Tuple) else [value]))
+        values = operands(self._cx, value.elts if isinstance(value, ast.Tuple) else [value])
+        if len(values) != len(self._result_types):
+            return tuple(values)
+        return tuple(map(partial(integers.fitted, self._cx), values, self._result_types))
 
     def _if(self, node: ast.If) -> None:
         cx, span = self._cx, self._cx.span(node)
@@ -182,6 +188,7 @@ class Statements:
             counter = assignments.introduce(cx, target.id) if is_direct else cx.fresh("turn")
             type = cx.types.common([count.start, count.stop, *([count.step] if count.step else [])])
             cx.types.declare(n.Parameter(counter, None, type_name(type, span), (), span))
+            cx.origins.names[counter] = cx.origins.of(count.start)
             if not is_direct:
                 turn = n.Name(counter, span)
                 assignments.store(cx, target, count.item(turn) if count.item else turn, changed)

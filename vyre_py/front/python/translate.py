@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vyre_py.errors import nearest
@@ -13,7 +14,7 @@ from vyre_py.front.python.captures import Captures
 from vyre_py.front.python.context import Context
 from vyre_py.front.python.source import Definition, refusal
 from vyre_py.front.python.statements import Statements
-from vyre_py.front.python.unit import Types, Unit, free_name
+from vyre_py.front.python.unit import Learnt, Lesson, Types, Unit, free_name
 from vyre_py.ir import nodes as n
 from vyre_py.ir.config import bad_option
 
@@ -54,10 +55,19 @@ def _plain(name: str, value: Any) -> tuple[int, ...]:
 
 
 def translate(
-    definition: Definition, attributes: Mapping[str, ast.expr], overrides: Mapping[str, Any], types: Types
+    definition: Definition,
+    attributes: Mapping[str, ast.expr],
+    overrides: Mapping[str, Any],
+    new_types: Callable[[], Types],
 ) -> Translation:
-    unit, tree = Unit(types, overrides, _function), definition.tree
-    cx = Context(unit, definition)
+    lessons: dict[tuple[Definition, str], Lesson] = {}
+    while True:
+        with suppress(Learnt):
+            return _kernel(Unit(new_types(), overrides, _function, lessons), definition, attributes)
+
+
+def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.expr]) -> Translation:
+    cx, tree = Context(unit, definition), definition.tree
     span = cx.span(tree)
     if tree.args.defaults:
         raise cx.refuse(
@@ -68,13 +78,13 @@ def translate(
     try:
         calls = [n.Call(name, hints.sizes(cx, node), cx.span(node)) for name, node in attributes.items()]
         parameters = _parameters(cx)
-        body = _body(cx, parameters, has_results=False)
+        body = _body(cx, parameters, results=())
     except RecursionError:
         raise refusal(
             "this kernel is nested too deeply", "name parts of its long expressions", span
         ) from None
     constants = sorted(unit.overridable)
-    for name in overrides:
+    for name in unit.overrides:
         if name not in constants:
             near = nearest(name, constants)
             fix = f"did you mean `{near}`?" if near else f"choose among those it has: {', '.join(constants)}"
@@ -90,9 +100,7 @@ def translate(
 def _function(unit: Unit, definition: Definition, name: str) -> n.Function:
     cx = Context(unit, definition)
     parameters, results = _parameters(cx), hints.results(cx, definition.tree.returns)
-    return n.Function(
-        name, parameters, results, _body(cx, parameters, bool(results)), cx.span(definition.tree)
-    )
+    return n.Function(name, parameters, results, _body(cx, parameters, results), cx.span(definition.tree))
 
 
 def _arguments(tree: ast.FunctionDef) -> list[ast.arg]:
@@ -106,7 +114,7 @@ def _parameters(cx: Context) -> tuple[n.Parameter, ...]:
     return tuple(hints.parameter(cx, argument) for argument in _arguments(tree))
 
 
-def _body(cx: Context, parameters: tuple[n.Parameter, ...], has_results: bool) -> n.Block:
+def _body(cx: Context, parameters: tuple[n.Parameter, ...], results: tuple[n.TypeName, ...]) -> n.Block:
     tree = cx.definition.tree
     cx.locals, changed = set(cx.spelling), flow.changed(tree.body)
     for argument, parameter in zip(_arguments(tree), parameters, strict=True):
@@ -115,5 +123,5 @@ def _body(cx: Context, parameters: tuple[n.Parameter, ...], has_results: bool) -
         if parameter.access is None and argument.arg in changed:
             name = cx.temporary(n.Name(name, parameter.span), "var", name).name
         assignments.introduce(cx, argument.arg, name)
-    Statements(cx, has_results).block(tree.body)
+    Statements(cx, results).block(tree.body)
     return tuple(cx.out)

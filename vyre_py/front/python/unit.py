@@ -12,6 +12,7 @@ from vyre_py.errors import Span, ValidationError
 from vyre_py.front.builder import spelling
 from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.front.python.captures import Captures
+from vyre_py.front.python.origins import Origin
 from vyre_py.front.python.source import Definition, refusal
 from vyre_py.front.python.words import LAYOUTS, type_named_by
 from vyre_py.ir import nodes as n
@@ -45,29 +46,44 @@ class Types(Protocol):
         """The type that these take as operands of one operation."""
 
 
+class Lesson(NamedTuple):
+    """What a later assignment shows of a variable that starts as a plain integer."""
+
+    origin: Origin = Origin.PLAIN
+    is_signed: bool = False
+
+
+class Learnt(Exception):
+    """Starts the translation again, since a new `Lesson` changes what is already translated."""
+
+
 class Unit:
     def __init__(
         self,
         types: Types,
         overrides: Mapping[str, Any],
         translate: Callable[[Unit, Definition, str], n.Function],
+        lessons: dict[tuple[Definition, str], Lesson],
     ) -> None:
         self.types = types
+        self.lessons = lessons
         self.captures = Captures()
         self.items: list[n.Const | n.TypeAlias | n.Function] = []
         self.top_names: set[str] = set()
         self.local_names: set[str] = set()
         self.operators: set[str] = set()
         """The names of the functions that stand for Python's operators, which have no effects."""
+        self.plain_names: set[str] = set()
+        """The constants and tables that hold Python's numbers, not NumPy's."""
         self.overridable: set[str] = set()
-        self._overrides = overrides
+        self.overrides = overrides
         self._translate = translate
         self._names: dict[Hashable, str] = {}
         self._open: set[Definition] = set()
 
     def overridden(self, name: str, value: Any) -> Any:
         self.overridable.add(name)
-        return self._overrides.get(name, value)
+        return self.overrides.get(name, value)
 
     def function(self, definition: Definition, span: Span) -> n.Function:
         if definition in self._open:
@@ -119,7 +135,10 @@ class Unit:
         def make(name: str) -> n.Const:
             given = self.overridden(wanted, value)
             if is_table and getattr(value, "shape", None) != ():
-                return _table(name, given, getattr(value, "dtype", None), span)
+                table = _table(name, given, getattr(value, "dtype", None), span)
+                if not isinstance(value, np.ndarray) and _is_plain(given):
+                    self.plain_names.add(name)
+                return table
             default, chosen = number(name, value, span), number(name, given, span)
             if isinstance(default, n.Literal) and type(given) in (int, float):
                 # A plain number keeps the kind of the one that it replaces.
@@ -127,6 +146,8 @@ class Unit:
                 chosen = number(name, round_to(F64, given) if is_float else given, span)
                 if isinstance(chosen, n.Literal):
                     chosen = n.Literal(chosen.value, default.suffix, span)
+            if isinstance(chosen, n.Literal) and not chosen.suffix:
+                self.plain_names.add(name)
             return n.Const(name, None, chosen, span)
 
         is_number = isinstance(value, (int, float, np.generic))
@@ -167,6 +188,12 @@ def number(name: str, value: Any, span: Span) -> n.Expr:
         raise refusal(
             f"`{name:.80}` is a {type(value).__name__} that a kernel cannot use", fix, span
         ) from None
+
+
+def _is_plain(table: Any) -> bool:
+    return (
+        all(map(_is_plain, table)) if isinstance(table, (list, tuple, range)) else type(table) in (int, float)
+    )
 
 
 def _table(name: str, value: Any, dtype: Any, span: Span) -> n.Const:

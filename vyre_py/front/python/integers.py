@@ -1,0 +1,98 @@
+"""Moves Python's own integers between `u64` and `i64`, so that they go below zero as they do in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from vyre_py.errors import Span
+from vyre_py.front.python.context import Context
+from vyre_py.front.python.origins import Origin
+from vyre_py.front.python.source import refusal
+from vyre_py.ir import nodes as n
+from vyre_py.ir.types import I64, U64, ValueType
+
+
+def is_plain(cx: Context, node: n.Expr, type: ValueType) -> bool:
+    """Whether it is one of Python's own, and held as `type`."""
+    if cx.origins.of(node) > Origin.ID:
+        return False
+    known = cx.types.value(node)
+    return known.type is type and not known.untyped
+
+
+def wraps(cx: Context, unsigned: n.Expr) -> bool:
+    """Whether it may have gone below zero. A plain u64 would have become an i64 first."""
+    return cx.origins.of(unsigned) > Origin.ID or cx.types.value(unsigned).type is not U64
+
+
+def is_typed_u64(cx: Context, node: n.Expr) -> bool:
+    return cx.origins.of(node) is Origin.TYPED and cx.types.value(node).type is U64
+
+
+def is_unsigned_difference(cx: Context, node: n.Expr) -> bool:
+    if not (isinstance(node, n.Binary) and node.symbol == "-"):
+        return False
+    known = cx.types.value(node)
+    return known.type.kind == "unsigned" and not known.untyped
+
+
+def converted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
+    """A conversion that the author did not write, and that so keeps the origin."""
+    return cx.origins.mark(n.Call(type.name, (node,), node.span), cx.origins.of(node))
+
+
+def fitted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
+    """`node` for a place of `type`. Any other mismatch is left for the gate to refuse."""
+    if type is I64 and is_plain(cx, node, U64):
+        return converted(cx, node, I64)
+    return _wrapped(cx, node) if type is U64 and is_plain(cx, node, I64) else node
+
+
+def _wrapped(cx: Context, node: n.Expr) -> n.Expr:
+    """The same bits as a `u64`, spelt as text would: `i - 1`, not `u64(i64(i) - 1)`."""
+    match node:
+        case n.Call("i64", (inner,)) if is_plain(cx, inner, U64):
+            return inner
+        case n.Binary("+" | "-" | "*" as symbol, left, right):
+            known = map(cx.types.value, (left, right))
+            if not any(each.untyped and each.type is I64 for each in known):
+                return n.Binary(symbol, fitted(cx, left, U64), fitted(cx, right, U64), node.span)
+    return converted(cx, node, U64)
+
+
+def alike(cx: Context, nodes: Sequence[n.Expr], *, may_wrap: bool = False) -> list[n.Expr]:
+    """The operands of one operation. With `may_wrap`, a negative one takes the type of a written `u64`."""
+    if all(cx.origins.of(node) > Origin.ID for node in nodes):
+        return list(nodes)
+    if any(is_typed_u64(cx, node) for node in nodes):
+        return [fitted(cx, node, U64) if may_wrap else node for node in nodes]
+    is_signed = any(cx.types.value(node).type is I64 for node in nodes)
+    return [fitted(cx, node, I64) if is_signed else node for node in nodes]
+
+
+def signed(cx: Context, result: n.Unary | n.Binary) -> n.Expr:
+    """A difference, negation or complement, as an `i64` if Python's may be negative."""
+    origin, span = cx.origins.of(result), result.span
+    if origin is Origin.TYPED:
+        return result
+    known = cx.types.value(result)
+    is_natural = known.constant is not None and (known.untyped or known.constant <= I64.max)
+    if known.type is not U64 or is_natural:
+        return result
+    if origin is Origin.UNCLEAR:
+        fix = "give it a type where it starts: vy.u64(0) wraps below zero, and vy.i64(0) does not"
+        raise refusal("this may be negative in Python, but it is held in a u64", fix, span)
+    if known.untyped:
+        return _open_and_signed(result, span)
+    if isinstance(result, n.Unary):
+        return n.Unary(result.symbol, fitted(cx, result.operand, I64), span)
+    return n.Binary("-", fitted(cx, result.left, I64), fitted(cx, result.right, I64), span)
+
+
+def _open_and_signed(result: n.Unary | n.Binary, span: Span | None) -> n.Expr:
+    """`(1 if c else 2) - 3` still takes its context's type. With none, the -1 makes it an `i64`."""
+    if isinstance(result, n.Binary):
+        left, right = result.left, result.right
+    else:
+        left, right = n.Literal(-1 if result.symbol == "~" else 0, None, span), result.operand
+    return n.Binary("+", left, n.Binary("*", right, n.Literal(-1, None, span), span), span)
