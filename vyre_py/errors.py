@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 _EXCERPT_WIDTH = 120
 _FINDINGS_SHOWN = 100
+_SHOWN_WIDTH = 80
 
 
 class Source:
@@ -54,6 +55,15 @@ class Span(NamedTuple):
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text.replace("\t", "    "))
+
+
+def shown(value: object) -> str:
+    """A short spelling of whatever a caller passed."""
+    try:
+        text = repr(value)
+    except ValueError:  # Python spells no integer of thousands of digits.
+        return "a huge number"
+    return text if len(text) <= _SHOWN_WIDTH else text[: _SHOWN_WIDTH - 3] + "..."
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
@@ -110,10 +120,10 @@ class ValidationError(VyreError):
         super().__init__(first.message, first.fix, first.span)
 
     def __str__(self) -> str:
-        shown = [str(finding) for finding in self.findings[:_FINDINGS_SHOWN]]
-        if hidden := len(self.findings) - len(shown):
-            shown.append(_render(f"{hidden} more findings are not shown", "mend those above first", None))
-        return "\n\n".join(shown)
+        texts = [str(finding) for finding in self.findings[:_FINDINGS_SHOWN]]
+        if hidden := len(self.findings) - len(texts):
+            texts.append(_render(f"{hidden} more findings are not shown", "mend those above first", None))
+        return "\n\n".join(texts)
 
 
 class LaunchError(VyreError):

@@ -53,11 +53,32 @@ def test_bad_override(constants):
         {"ulp_budget": 1.5},
         {"constants": [1]},
         {"constants": {"N": None}},
+        {"constants": {"N": [1 << 5000]}},
     ],
 )
 def test_bad_config(options):
     with pytest.raises(vy.ValidationError, match=r"error\[bad-option\]"):
         vy.DispatchConfig(**options)
+
+
+@pytest.mark.parametrize("odd", [-(10**5000), [10**5000], np.array([32, 32]), "x" * 999], ids=type)
+def test_any_wrong_option_gets_a_short_message(odd):
+    for attempt in (
+        lambda: vy.program_to_ptx_for_sm(PROGRAM, None, odd),
+        lambda: vy.program_to_ptx_for_sm_and_subgroup(PROGRAM, None, 80, odd),
+        lambda: vy.DispatchConfig(bounds=odd),
+        lambda: vy.DispatchConfig(ulp_budget=odd),
+        lambda: vy.DispatchConfig(lineinfo=odd),
+        lambda: vy.kernel(workgroup=1, subgroup_size=odd),
+        lambda: vy.function(odd),
+    ):
+        with pytest.raises(vy.ValidationError) as caught:
+            attempt()
+        assert len(caught.value.message) < 120
+
+
+def test_a_type_overrides_as_its_name_does():
+    assert vy.DispatchConfig(constants={"T": vy.bf16}) == vy.DispatchConfig(constants={"T": "bf16"})
 
 
 def test_arguments_of_the_wrong_kind():

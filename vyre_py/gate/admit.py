@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vyre_py.errors import ValidationError
+from vyre_py.errors import ValidationError, shown
 from vyre_py.gate import targets
 from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
 from vyre_py.gate.expressions import Environment
@@ -80,6 +80,6 @@ def _width(subgroup_size: int, findings: Findings) -> int:
     width = targets.as_integer(subgroup_size)
     if width is not None and width in targets.SUBGROUP_SIZES:
         return width
-    message = f"a subgroup cannot have {subgroup_size!r} lanes"
+    message = f"a subgroup cannot have {shown(subgroup_size)} lanes"
     findings.add("bad-subgroup-size", message, "choose 1, 2, 4, 8, 16 or 32", None)
     return targets.SUBGROUP_SIZES[-1]

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from vyre_py.errors import Finding, ValidationError
+from vyre_py.errors import Finding, ValidationError, shown
 
 MAX_WORKGROUP_THREADS = 1024
 MAX_WORKGROUP_EXTENTS = (1024, 1024, 64)
@@ -101,13 +101,16 @@ TARGETS = {
 
 def as_integer(value: Any) -> int | None:
     """`value` if it is a Python or NumPy integer."""
-    return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else None
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
 
 
 def find_target(sm: int | str) -> Target:
     """The target spelt 90, "90", "sm_90" or "sm_90a"."""
-    name = sm.removeprefix("sm_") if isinstance(sm, str) else as_integer(sm)
+    name = sm.removeprefix("sm_") if isinstance(sm, str) else shown(as_integer(sm))
     if target := TARGETS.get(f"sm_{name}"):
         return target
     fix = "choose one of " + ", ".join(str(row[0]) for row in _ROWS) + ", or a name such as sm_90a"
-    raise ValidationError([Finding("unknown-target", f"there is no target sm {sm!r}", fix)])
+    raise ValidationError([Finding("unknown-target", f"there is no target sm {shown(sm)}", fix)])

@@ -9,8 +9,9 @@ from typing import Any
 
 import attrs
 
-from vyre_py.errors import Finding, ValidationError
-from vyre_py.ir.types import ValueType
+from vyre_py.errors import Finding, ValidationError, shown
+from vyre_py.ir.limits import MAX_CONSTANT_BITS
+from vyre_py.ir.types import VALUE_TYPES
 
 BOUNDS_MODES = ("zero", "trap", "unchecked")
 
@@ -22,10 +23,12 @@ def bad_option(message: str, fix: str) -> ValidationError:
 
 
 def _constant(name: str, value: Any) -> ConstantValue:
-    if isinstance(value, ValueType):
-        return value.name
+    if isinstance(type_name := getattr(value, "name", None), str) and type_name in VALUE_TYPES:
+        return type_name
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
+    if isinstance(value, int) and value.bit_length() > MAX_CONSTANT_BITS:
+        raise bad_option(f"the constant {name} has more than {MAX_CONSTANT_BITS} bits", "give a smaller one")
     if isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, (list, tuple, range)):
@@ -47,19 +50,19 @@ def _budget(given: int | None) -> int | None:
     if given is None:
         return None
     if isinstance(given, bool) or not isinstance(given, numbers.Integral) or given < 0:
-        raise bad_option(f"ulp_budget is {given!r}", "give a whole number of ULP from 0 up, or None")
+        raise bad_option(f"ulp_budget is {shown(given)}", "give a whole number of ULP from 0 up, or None")
     return int(given)
 
 
 def _bounds(given: str) -> str:
-    if given not in BOUNDS_MODES:
-        raise bad_option(f"bounds is {given!r}", "choose " + ", ".join(map(repr, BOUNDS_MODES)))
+    if not isinstance(given, str) or given not in BOUNDS_MODES:
+        raise bad_option(f"bounds is {shown(given)}", "choose " + ", ".join(map(repr, BOUNDS_MODES)))
     return given
 
 
 def _lineinfo(given: bool) -> bool:
     if not isinstance(given, bool):
-        raise bad_option(f"lineinfo is {given!r}", "give True or False")
+        raise bad_option(f"lineinfo is {shown(given)}", "give True or False")
     return given
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import attrs
 
-from vyre_py.errors import ValidationError
+from vyre_py.errors import ValidationError, shown
 from vyre_py.front.python.source import Definition
 from vyre_py.front.python.translate import Translation, link_attributes, translate
-from vyre_py.gate.targets import SUBGROUP_SIZES
+from vyre_py.gate.targets import SUBGROUP_SIZES, as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.nodes import Program, walk
 from vyre_py.runtime.device_array import DeviceArray
@@ -193,8 +193,8 @@ def kernel(
         )
     if not isinstance(config, (DispatchConfig, type(None))):
         raise bad_option(f"config is a {type(config).__name__}", "pass a vy.DispatchConfig or None")
-    if subgroup_size not in SUBGROUP_SIZES:
-        raise bad_option(f"subgroup_size is {subgroup_size!r}", "choose 1, 2, 4, 8, 16 or 32")
+    if as_integer(subgroup_size) not in SUBGROUP_SIZES:
+        raise bad_option(f"subgroup_size is {shown(subgroup_size)}", "choose 1, 2, 4, 8, 16 or 32")
     given: dict[str, Any] = {"workgroup": workgroup}
     if min_workgroups is not None:
         given["min_workgroups"] = min_workgroups

@@ -7,7 +7,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from vyre_py.errors import Span, nearest
+from vyre_py.errors import Span, nearest, shown
 from vyre_py.front.builder import blocks, calls, spelling
 from vyre_py.front.builder.assemble import assemble
 from vyre_py.front.builder.blocks import With
@@ -345,7 +345,7 @@ class Builder:
 
 def _spelt(type: object) -> str:
     if not isinstance(type, (str, ValueType, Type)):
-        raise misuse(f"{type!r} is not a type", 'give a name such as "f32", or b.f32')
+        raise misuse(f"{shown(type)} is not a type", 'give a name such as "f32", or b.f32')
     return str(type)
 
 

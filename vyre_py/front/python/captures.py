@@ -37,6 +37,8 @@ class Captures:
 
 
 def _is_same_number(a: object, b: object) -> bool:
+    if type(a) is int and type(b) is int:
+        return a == b
     # By spelling, since Python takes 0.0 and -0.0 for equal.
     return type(a) is type(b) and isinstance(a, _PLAIN) and repr(a) == repr(b)
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from functools import partial
 
-from vyre_py.errors import Span
+from vyre_py.errors import Span, shown
 from vyre_py.front.python import integers, operators
 from vyre_py.front.python.context import Context, Outer, type_name
 from vyre_py.front.python.unit import number
@@ -129,7 +129,7 @@ def _captured(cx: Context, node: ast.expr, outer: Outer) -> n.Expr:
     if name := type_word(cx, node):
         return n.Name(name, span)
     if outer.name is None and not isinstance(value, (tuple, list)) and not getattr(value, "ndim", 0):
-        return number(ast.unparse(node), value, span)
+        return number(shown(value) if isinstance(node, ast.Constant) else ast.unparse(node), value, span)
     return n.Name(cx.unit.constant(outer.name or "table", value, span), span)
 
 

@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
-from vyre_py.errors import Finding, Source, Span, ValidationError
+from vyre_py.errors import Finding, Source, Span, ValidationError, shown
 from vyre_py.front.builder.caller import span_at
 
 MISSING: Any = object()
@@ -31,7 +31,7 @@ class Definition:
     def __init__(self, function: object, frame: FrameType) -> None:
         if not isinstance(function, FunctionType) or function.__code__.co_name == "<lambda>":
             fix = "put the decorator directly on a `def`, and give its options by name"
-            raise refusal(f"{function!r:.80} is not a function made by `def`", fix, None)
+            raise refusal(f"{shown(function)} is not a function made by `def`", fix, None)
         self.function = function
         code = function.__code__
         self.source, self.tree = _find(function)

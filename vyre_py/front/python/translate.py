@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from vyre_py.errors import nearest
+from vyre_py.errors import nearest, shown
 from vyre_py.front.python import assignments, flow, hints
 from vyre_py.front.python.captures import Captures
 from vyre_py.front.python.context import Context
@@ -51,7 +51,7 @@ def _plain(name: str, value: Any) -> tuple[int, ...]:
         return tuple(map(operator.index, value if isinstance(value, (tuple, list)) else [value]))
     except TypeError:
         fix = "write @vy.kernel(workgroup=256) or @vy.kernel(workgroup=(16, 16), min_workgroups=2)"
-        raise bad_option(f"{name} is {value!r:.80}", fix) from None
+        raise bad_option(f"{name} is {shown(value)}", fix) from None
 
 
 def translate(

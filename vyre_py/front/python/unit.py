@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from vyre_py.errors import Span, ValidationError
+from vyre_py.errors import Span, ValidationError, shown
 from vyre_py.front.builder import spelling
 from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.front.python.captures import Captures
@@ -122,7 +122,9 @@ class Unit:
             given = self.overridden(wanted, type)
             chosen = VALUE_TYPES.get(given) if isinstance(given, str) else type_named_by(given)
             if chosen is None:
-                raise refusal(f"`{name}` cannot be set to {given!r:.80}", 'give a type, such as "bf16"', span)
+                raise refusal(
+                    f"`{name}` cannot be set to {shown(given)}", 'give a type, such as "bf16"', span
+                )
             return n.TypeAlias(name, n.TypeName(chosen.name, span=span), span)
 
         return self._item((wanted, type), wanted, make)
@@ -150,10 +152,7 @@ class Unit:
                 self.plain_names.add(name)
             return n.Const(name, None, chosen, span)
 
-        is_number = isinstance(value, (int, float, np.generic))
-        return self._item(
-            (wanted, type(value).__name__, repr(value) if is_number else id(value)), wanted, make
-        )
+        return self._item((wanted, type(value).__name__, _identity(value)), wanted, make)
 
     def _item(
         self, key: Hashable, wanted: str, make: Callable[[str], n.Const | n.TypeAlias | n.Function]
@@ -166,6 +165,13 @@ class Unit:
             self.items.append(item)
             self._names[key] = name
         return self._names[key]
+
+
+def _identity(value: object) -> Hashable:
+    if isinstance(value, int):
+        return value
+    # By spelling, since Python takes 0.0 and -0.0 for equal.
+    return repr(value) if isinstance(value, (float, np.generic)) else id(value)
 
 
 def free_name(wanted: str, *taken: set[str]) -> str:
@@ -182,12 +188,9 @@ def number(name: str, value: Any, span: Span) -> n.Expr:
     try:
         return spelling.number(value, span)
     except ValidationError:
-        fix = (
-            "capture numbers, tuples, lists and NumPy arrays of them, and types; pass other data as arguments"
-        )
-        raise refusal(
-            f"`{name:.80}` is a {type(value).__name__} that a kernel cannot use", fix, span
-        ) from None
+        message = f"a kernel cannot use the {type(value).__name__} `{name:.80}`"
+        fix = "capture numbers, types, and tuples, lists or NumPy arrays; pass other data as arguments"
+        raise refusal(message, fix, span) from None
 
 
 def _is_plain(table: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any, Generic, NoReturn, TypeVar
 
 import attrs
@@ -10,7 +11,7 @@ from vyre_py.errors import Finding, ValidationError
 from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
-from vyre_py.ir.types import VALUE_TYPES, ValueType
+from vyre_py.ir.types import LANE_COUNTS, VALUE_TYPES, ValueType
 
 _T = TypeVar("_T")
 
@@ -48,9 +49,9 @@ class Word:
         if self.name in (*FACTS, *LAYOUTS, "shape") and not named:
             return Applied(self, arguments)
         if self.name == "vec" and len(arguments) == 2 and isinstance(arguments[0], Type):
-            name = arguments[0].name + ("" if arguments[1] == 1 else f"x{arguments[1]}")
-            if name in VALUE_TYPES:
-                return Type(name)
+            element, lanes = VALUE_TYPES[arguments[0].name], arguments[1]
+            if element.lanes == 1 and isinstance(lanes, Integral) and lanes in (1, *LANE_COUNTS):
+                return Type(element.with_lanes(int(lanes)).name)
         raise _outside(_RESPELT.get(self.name, self.name))
 
     def __repr__(self) -> str:
