@@ -92,6 +92,14 @@ def test_every_finding_comes_at_once():
     assert found == expected.split()
 
 
+def test_a_loop_that_counts_down_is_not_silent(caplog):
+    text = "kernel k(n: u64) workgroup(1) {{ for i in {}..0 step -1 {{ }} }}"
+    check(vy.parse(text.format(10)))
+    assert "<string>:1:53: a loop with a negative step runs no iteration. Fix: count up" in caplog.text
+    with pytest.raises(vy.ValidationError, match="Fix: count up"):
+        check(vy.parse(text.format("n")))
+
+
 def test_a_limit_is_the_targets_own():
     program = vy.parse("kernel k() workgroup(1) { shared s: u8[200000]; }")
     assert check(program, None, 90, 32).kernels["k"].signature.dynamic_shared_bytes == 200000

@@ -16,6 +16,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.limits import MAX_BLOCK_DEPTH, MAX_UNROLL
 from vyre_py.ir.ops import BINARY_OPS
 from vyre_py.ir.types import BOOL, ValueType
+from vyre_py.stages import logger
 
 
 class Statements:
@@ -178,6 +179,8 @@ class Statements:
         if not type.is_integer or type.lanes > 1:
             fix = "count with an integer, and convert it inside the loop"
             raise refuse("type-mismatch", f"a `for` cannot count in {type}", fix, node.span)
+        if node.step and isinstance(given[2], Untyped) and given[2].value < 0:
+            _counts_down(node.step, type)
         bounds = [*given, Untyped(1, node.span)][:3]
         start, stop, step = [checker.coerce(bound, type, "a bound or step of this loop") for bound in bounds]
         loop = t.For(node.span, t.Variable(node.name, type, False, node.span), start, stop, step, ())
@@ -235,6 +238,15 @@ _RULES: dict[type, Callable[[Statements, Any], t.Stmt | None]] = {
     n.Continue: Statements._jump,
     n.Return: Statements._return,
 }
+
+
+def _counts_down(step: n.Expr, type: ValueType) -> None:
+    """A negative step is valid where it fits, but a written one is surely meant to count down."""
+    fix = "count up, as in `for k in 0..n { let i = n - 1 - k; }`"
+    if not type.is_signed:
+        raise refuse("does-not-fit", f"a negative step does not fit {type}", fix, step.span)
+    if isinstance(step, n.Literal):
+        logger.warning("%s: a loop with a negative step runs no iteration. Fix: %s", step.span, fix)
 
 
 def _assignable(target: object, node: n.Expr) -> t.Read | t.Lane | t.Element:
