@@ -39,11 +39,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
             data = file.read(MAX_SOURCE_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        if "{" in name and "\n" in name:
-            raise ParseError(
-                "expected a path, but found source text", "to compile text, use vy.parse"
-            ) from None
         fix = "to compile text, use vy.parse" if "{" in name else "check the path and its permissions"
+        if "{" in name and "\n" in name:
+            raise ParseError("expected a path, but found source text", fix) from None
         raise ParseError(f"cannot read {printable(name[:200])}: {reason}", fix) from None
     return decode(data, name)
 

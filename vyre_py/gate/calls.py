@@ -65,11 +65,8 @@ def _function_call(checker: Expressions, node: n.Call, function: t.Function) -> 
 def _by_reference(parameter: t.Storage, reference: t.Reference, what: str) -> t.Reference:
     wanted, given = parameter.type, reference.type
     fits = given.rank == 1 if wanted.shape is None else given.shape == wanted.shape
-    if (given.element, given.layout, given.arrivals) != (
-        wanted.element,
-        wanted.layout,
-        wanted.arrivals,
-    ) or not fits:
+    fits &= (given.element, given.layout, given.arrivals) == (wanted.element, wanted.layout, wanted.arrivals)
+    if not fits:
         fix = "give the parameter and the argument the same type"
         raise refuse("type-mismatch", f"{what} must be {wanted}, but is {given}", fix, reference.span)
     if wanted.access != "out":

@@ -92,9 +92,8 @@ def unmet_needs(kernel: t.Function, signature: Signature, usage: Usage, target: 
     # One finding for each builtin is enough.
     for use, name, needs in {use[1]: use for use in uses[::-1]}.values():
         if not (target.has_hopper_instructions if needs == "sm_90a" else target.has_tensor_cores):
-            fix = (
-                f'compile for {needs}{" or later" * (needs == "sm_80")}, or simulate on device="sim:{needs}"'
-            )
+            targets = "sm_80 or later" if needs == "sm_80" else needs
+            fix = f'compile for {targets}, or simulate on device="sim:{needs}"'
             yield refuse("target-limit", f"`{name}` needs {needs}, not {target.name}", fix, use.span)
         elif signature.subgroup_size != 32:
             message = f"`{name}` needs subgroups of 32, not {signature.subgroup_size}"

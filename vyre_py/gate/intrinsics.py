@@ -118,10 +118,8 @@ def _tensor_block(
 ) -> tuple[t.Expr | t.Reference, ...]:
     tensor = memory_argument(checker.check(args[0]), args[0])
     storage = tensor.storage
-    if storage.space != "global" or storage.type.access not in (
-        access,
-        "inout" if access == "out" else access,
-    ):
+    allowed = ("out", "inout") if access == "out" else ("in",)
+    if storage.space != "global" or storage.type.access not in allowed:
         fix = f"name a parameter of the kernel, declared like `x: {access} bf16[] tensor(rows, cols)`"
         raise refuse("access", f"`{storage.name}` is not an `{access}` tensor", fix, tensor.span)
     if storage.type.element is not tile.type.element:

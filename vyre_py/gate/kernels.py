@@ -15,6 +15,7 @@ from vyre_py.gate.usage import GLOBAL_X, Usage
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.limits import MAX_EXPANDED_NODES
+from vyre_py.ir.numbers import round_up
 from vyre_py.ir.signature import Parameter, Signature, Site
 
 ARRAY_ALIGNMENT = 16
@@ -24,6 +25,8 @@ _MAX_ALIGN = 256
 _ATTRIBUTES = {"workgroup": (1, 2, 3), "min_workgroups": (1,)}
 _FACTS = {"align": (1,), "multiple_of": (1,), "tensor": (2,)}
 _ASSEMBLER_NAMES = re.compile(r"_|__.*|WARP_SZ|function_name|inlined_at|A7")
+
+_Sites = dict[tuple[t.Node, int], Site]
 
 
 def check_kernel(
@@ -42,10 +45,8 @@ def check_kernel(
     declared = zip(node.parameters, function.parameters, strict=True)
     parameters = tuple(_parameter(checker, written, typed, function) for written, typed in declared)
     shared, broadcast_offset, shared_bytes = _shared_layout(usage)
-    sites = dict(_sites(usage, bounds))
-    # Unchecked accesses fault on the reference alone, so they ask nothing of a launch.
-    reported = tuple(site for site in sites.values() if site.kind != "bounds" or bounds == "trap")
-    sites = dict(sorted(sites.items(), key=lambda item: item[1].kind == "bounds" and bounds != "trap"))
+    reported, unchecked = _sites(usage, bounds)
+    sites = reported | unchecked
     maps = hopper.tensor_maps(function, usage)
     distinct_maps = tuple(dict.fromkeys(maps.values()))
     has_tiles = any(array.type.layout == "tile" for array in shared)
@@ -57,7 +58,7 @@ def check_kernel(
         subgroup_size,
         shared_bytes if has_tiles or shared_bytes > targets.MAX_STATIC_SHARED_BYTES else 0,
         _covered(function, usage) if y == z == 1 else (),
-        reported,
+        tuple(reported.values()),
         ("status",) if reported else (),
         distinct_maps,
     )
@@ -133,7 +134,7 @@ def _parameter(
 
 
 def _aligned(size: int) -> int:
-    return size + -size % ARRAY_ALIGNMENT
+    return round_up(size, ARRAY_ALIGNMENT)
 
 
 def _shared_layout(usage: Usage) -> tuple[dict[t.Storage, int], int | None, int]:
@@ -146,19 +147,24 @@ def _shared_layout(usage: Usage) -> tuple[dict[t.Storage, int], int | None, int]
     return offsets, end if usage.broadcast_bytes else None, end + _aligned(usage.broadcast_bytes)
 
 
-def _sites(usage: Usage, bounds: str) -> Iterator[tuple[tuple[t.Node, int], Site]]:
+def _sites(usage: Usage, bounds: str) -> tuple[_Sites, _Sites]:
+    """Those that a launch reports, and the unchecked accesses, which fault on the reference alone."""
+    reported: _Sites = {}
+    unchecked: _Sites = {}
+    accesses = reported if bounds == "trap" else unchecked
     for node in usage.reporters:
         line = node.span.line if node.span else 0
         if isinstance(node, t.Assert):
-            yield (node, 0), Site("assert" if node.condition else "trap", line, (node.text,))
+            reported[node, 0] = Site("assert" if node.condition else "trap", line, (node.text,))
         elif isinstance(node, t.Print):
-            yield (node, 0), Site("print", line, node.pieces, tuple(arg.type for arg in node.args))
+            reported[node, 0] = Site("print", line, node.pieces, tuple(arg.type for arg in node.args))
         elif bounds != "zero" and isinstance(node, t.Lane):
             name = node.vector.variable.name if isinstance(node.vector, t.Read) else node.vector.type.name
-            yield (node, 0), Site("bounds", line, (name,), (node.index.type,))
+            accesses[node, 0] = Site("bounds", line, (name,), (node.index.type,))
         elif bounds != "zero" and isinstance(node, t.Reference):
             for axis, index in enumerate(node.indices):
-                yield (node, axis), Site("bounds", line, (node.storage.name,), (index.type,))
+                accesses[node, axis] = Site("bounds", line, (node.storage.name,), (index.type,))
+    return reported, unchecked
 
 
 def _covered(function: t.Function, usage: Usage) -> tuple[int, ...]:
@@ -172,9 +178,9 @@ def parameter_bytes(signature: Signature) -> int:
     end = 0
     for parameter in signature.parameters:
         size = 8 if parameter.access else parameter.type.size
-        end += -end % size + (16 if parameter.access else size)
-    end += -end % 8 + 8 * len(signature.hidden)
-    return end + -end % 64 + 128 * len(signature.tensor_maps) if signature.tensor_maps else end
+        end = round_up(end, size) + (16 if parameter.access else size)
+    end = round_up(end, 8) + 8 * len(signature.hidden)
+    return round_up(end, 64) + 128 * len(signature.tensor_maps) if signature.tensor_maps else end
 
 
 def _passed_limits(
@@ -187,25 +193,15 @@ def _passed_limits(
         message = f"`{name}` has more than {MAX_EXPANDED_NODES:,} nodes once it is inlined and unrolled"
         yield refuse("too-large", message, "turn repeated calls or unrolled loops into plain loops", span)
     private = sum(_aligned(array.type.size) for array in usage.arrays if array.space == "private")
-    needs = [
-        (
-            "threads in a workgroup",
-            math.prod(workgroup),
-            targets.MAX_WORKGROUP_THREADS,
-            "shrink the workgroup",
-        ),
-        ("threads on the z axis", workgroup[2], targets.MAX_WORKGROUP_EXTENTS[2], "move threads to x or y"),
+    threads, depth = math.prod(workgroup), workgroup[2]
+    parameters = parameter_bytes(kernel.signature) if whole else 0
+    for what, needed, limit, fix in (
+        ("threads in a workgroup", threads, targets.MAX_WORKGROUP_THREADS, "shrink the workgroup"),
+        ("threads on the z axis", depth, targets.MAX_WORKGROUP_EXTENTS[2], "move threads to x or y"),
         ("bytes of shared memory", kernel.shared_bytes, target.max_shared_bytes, "shrink its shared arrays"),
         ("bytes of `var` arrays", private, targets.MAX_PRIVATE_BYTES, "move large arrays to a buffer"),
-        (
-            "bytes of parameters",
-            parameter_bytes(kernel.signature) if whole else 0,
-            targets.MAX_PARAMETER_BYTES,
-            "merge buffers",
-        ),
-    ]
-    for what, needed, limit, fix in needs:
+        ("bytes of parameters", parameters, targets.MAX_PARAMETER_BYTES, "merge buffers"),
+    ):
         if needed > limit:
-            yield refuse(
-                "target-limit", f"`{name}` needs {needed} {what}; {target.name} has {limit}", fix, span
-            )
+            message = f"`{name}` needs {needed} {what}; {target.name} has {limit}"
+            yield refuse("target-limit", message, fix, span)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 import attrs
@@ -12,10 +11,8 @@ from vyre_py.gate.findings import Findings, Halted, Refused, refuse
 from vyre_py.gate.untyped import Untyped
 from vyre_py.ir import typed as t
 from vyre_py.ir.limits import MAX_EXPRESSION_DEPTH
-from vyre_py.ir.nodes import RESERVED
+from vyre_py.ir.nodes import NAME, RESERVED
 from vyre_py.ir.types import VALUE_TYPES, ValueType
-
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 Symbol = t.Variable | t.Storage | t.Function | ValueType | Untyped | t.Constant | t.Vector
 
@@ -50,7 +47,7 @@ class Scope:
 
     def check_new(self, name: str, span: Span | None) -> bool:
         """Reports a name that cannot be declared here."""
-        if name in RESERVED or not _NAME.fullmatch(name):
+        if name in RESERVED or not NAME.fullmatch(name):
             fix = "use ASCII letters, digits and _, and no keyword or type name"
             self._findings.add("bad-name", f"`{printable(name)}` cannot be a name", fix, span)
         elif name in self._local or name in self._top:
@@ -67,11 +64,10 @@ class Scope:
             self._spans[name] = span
             self._blocks[-1].append(name)
 
-    def declare_top(self, name: str, resolve: Callable[[], Symbol], span: Span | None) -> bool:
-        if is_new := self.check_new(name, span):
+    def declare_top(self, name: str, resolve: Callable[[], Symbol], span: Span | None) -> None:
+        if self.check_new(name, span):
             self._top[name] = Deferred(resolve)
             self._spans[name] = span
-        return is_new
 
     def find(self, name: str, span: Span | None) -> Symbol | None:
         """What the program or the type table means by `name`, or None if neither has it."""

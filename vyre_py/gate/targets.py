@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Finding, ValidationError, shown
+from vyre_py.ir.numbers import round_up
 
 MAX_WORKGROUP_THREADS = 1024
 MAX_WORKGROUP_EXTENTS = (1024, 1024, 64)
@@ -18,6 +19,7 @@ MAX_PRIVATE_BYTES = 496 << 10
 MAX_PARAMETER_BYTES = 32764
 REGISTERS_PER_SM = 65536
 SUBGROUP_SIZES = (1, 2, 4, 8, 16, 32)
+_WARP = 32
 
 
 @attrs.frozen
@@ -46,11 +48,11 @@ class Target:
 
     def most_resident(self, threads: int, wanted: int) -> int:
         """`wanted` workgroups, or as many as the threads of one multiprocessor allow."""
-        return max(1, min(wanted, self.workgroups_per_sm, self.threads_per_sm // (threads + -threads % 32)))
+        return max(1, min(wanted, self.workgroups_per_sm, self.threads_per_sm // round_up(threads, _WARP)))
 
     def registers_for(self, threads: int, workgroups: int) -> int:
         """The most registers a thread with which so many workgroups are resident."""
-        resident = (threads + -threads % 32) * self.most_resident(threads, workgroups)
+        resident = round_up(threads, _WARP) * self.most_resident(threads, workgroups)
         return min(REGISTERS_PER_SM // resident, 255) // 8 * 8
 
     @property

@@ -64,6 +64,13 @@ class Usages:
         return self.of[function]
 
 
+def _body_copies(loop: t.For) -> int:
+    if loop.unrolled is not None:
+        return len(loop.unrolled)
+    # A loop that is unrolled in part has one more, for the remainder.
+    return loop.factor + 1 if loop.factor > 1 else 1
+
+
 def _zeroing_stores(node: t.Node) -> int:
     if not isinstance(node, t.DeclareArray) or node.storage.space != "private":
         return 0
@@ -92,11 +99,7 @@ class _Survey:
                 continue
             if isinstance(node, t.For):
                 self._visit((node.start, node.stop, node.step), copies)
-                repeats = (
-                    (node.factor + 1 if node.factor > 1 else 1)
-                    if node.unrolled is None
-                    else len(node.unrolled)
-                )
+                repeats = _body_copies(node)
                 usage.nodes += copies * repeats
                 self._visit(node.body, copies * repeats)
                 continue

@@ -6,6 +6,7 @@ use no recursion, since an expression may be thousands of levels deep.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import zip_longest
@@ -21,6 +22,7 @@ KEYWORDS = frozenset(
     | {"break", "continue", "return", "true", "false"}
 )
 RESERVED = KEYWORDS | frozenset(VALUE_TYPES)
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class Node:

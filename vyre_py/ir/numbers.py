@@ -33,6 +33,10 @@ def round_to(type: ValueType, value: Number | Fraction) -> float:
     return sign * math.ldexp(steps, quantum)
 
 
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
 def wrap(type: ValueType, value: int) -> int:
     """The low bits of `value`, read as an integer type."""
     return (value - type.min) % (1 << type.bits) + type.min

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -14,7 +13,6 @@ from vyre_py.ir.limits import MAX_CONSTANT_BITS, MAX_NAME_LENGTH
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import SCALARS, VALUE_TYPES
 
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _MAX_TYPE_NODES = 100
 _Node = TypeVar("_Node", bound=n.Node)
 
@@ -22,7 +20,7 @@ _Node = TypeVar("_Node", bound=n.Node)
 def name(given: object) -> str:
     if not isinstance(given, str):
         raise misuse(f"a name is a str, not a {type(given).__name__}", 'put the name first: b.let("i", ...)')
-    if not _NAME.fullmatch(given) or len(given) > MAX_NAME_LENGTH:
+    if not n.NAME.fullmatch(given) or len(given) > MAX_NAME_LENGTH:
         fix = f"use up to {MAX_NAME_LENGTH} ASCII letters, digits and `_`, and no digit first"
         raise misuse(f"{given[:80]!r} is not a name", fix)
     return str(given)
