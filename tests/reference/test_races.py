@@ -366,3 +366,26 @@ def test_a_race_that_only_another_schedule_reaches(body):
 def test_compaction_into_another_buffer_is_no_race():
     run(kernel("b[atomic_add(flag, 0, 1)] = u32(i);"), b := zeros(128), zeros(1), grid=2)
     assert sorted(b) == list(range(128))
+
+
+def queue(slots, credit, producer_first):
+    arms = [
+        f"""if i == 0 {{ for j in 0u32..100 {{
+            while j - atomic_load(flag, 1, acquire) >= {credit} {{ }}
+            b[j % {slots}] = j;
+            atomic_store(flag, 0, j + 1, release);
+        }} }}""",
+        f"""if i == 32 {{ for j in 0u32..100 {{
+            while atomic_load(flag, 0, acquire) <= j {{ }}
+            b[{slots}] += b[j % {slots}];
+            atomic_store(flag, 1, j + 1, release);
+        }} }}""",
+    ]
+    return kernel("\n".join(arms[:: 1 if producer_first else -1]))
+
+
+@pytest.mark.parametrize(("slots", "producer_first"), [(4, False), (32, True)])
+def test_a_producer_may_run_as_far_ahead_as_it_is_allowed(slots, producer_first):
+    run(queue(slots, slots, producer_first), b := zeros(slots + 1), zeros(2))
+    assert b[slots] == sum(range(100))
+    fault("race", queue(slots, slots + 1, producer_first), zeros(slots + 1), zeros(2))

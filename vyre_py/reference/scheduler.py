@@ -140,7 +140,8 @@ class Scheduler:
             position = self._batch.schedule.choose(list(self._delayed))
             self._add(self._ready, position, self._delayed.pop(position))
         elif self._yielded and self._watchdog:
-            self._next_round(self._watchdog)
+            if not self._give_head_start():
+                self._next_round(self._watchdog)
         elif self._set_aside and self._watchdog:
             self._watchdog.stop_following()
             for position in list(self._set_aside):
@@ -161,6 +162,18 @@ class Scheduler:
             if self._batch.unit(obstacle).passable(cohort).any():
                 self._add(self._ready, position, self._held.pop(position))
         return bool(self._queue)
+
+    def _give_head_start(self) -> bool:
+        """Starts a round for only some threads. The watchdog would take it for a deadlock."""
+        schedule = self._batch.schedule
+        held = schedule.held_back(self._yielded, self._threads) if schedule and self._code.waits else None
+        if held is None:
+            return False
+        looping, self._yielded = self._yielded, {}
+        for position, cohort in looping.items():
+            if len(ahead := self._suspend(self._yielded, position, cohort, held[cohort])):
+                self._add(self._ready, position, ahead)
+        return True
 
     def _next_round(self, watchdog: Watchdog) -> None:
         looping, self._yielded = self._yielded, {}
