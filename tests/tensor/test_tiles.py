@@ -1,5 +1,7 @@
 """Tiles, tensors, phase barriers and warpgroup products, on every device that has them."""
 
+import re
+
 import numpy as np
 import pytest
 from tensor.launching import (
@@ -12,6 +14,8 @@ from tensor.launching import (
     small_integers,
     wide_floats,
 )
+
+import vyre_py as vy
 
 LOAD = """
 type T = bf16;
@@ -298,3 +302,50 @@ def test_warpgroups_pass_ordinary_data_through_phases_and_trade_registers(hopper
     run(hopper, text, x, y, grid=3)
     expected = sum(3 ** (4 - s) * x[s, ::-1] for s in range(5))
     assert_same_bits(y, np.array([[expected, expected + 3**5]] * 3))
+
+
+CROWDED = """
+const LAPS = 64;
+const STAGES = 8;
+kernel k(rows: u32, x: in u32[] tensor(rows, 32), far: in u32[], sums: out u32[]) workgroup(256) {
+    shared tiles: tile(u32, 32, 32)[STAGES];
+    shared full: phase_barrier(1)[STAGES];
+    shared empty: phase_barrier(1)[STAGES];
+    if subgroup_id > 1 {
+        for line in local_id.x..16384 step 256 { prefetch(far, (line * 128 + workgroup_id.x) * 32); }
+    }
+    if subgroup_id == 1 && lane_id == 0 {
+        for lap in 0u32..LAPS {
+            wait(empty[lap % STAGES], lap / STAGES);
+            tile_load(tiles[lap % STAGES], x, lap * 32, 0, full[lap % STAGES]);
+        }
+    }
+    if subgroup_id == 0 {
+        var sum = u32x4(0);
+        for lap in 0u32..LAPS {
+            wait(full[lap % STAGES], lap / STAGES + 1);
+            var held: u32[8][4];
+            unroll for part in 0..8 { store(held[part], 0, load(tiles[lap % STAGES][lane_id], 4 * part, 4)); }
+            subgroup_barrier();
+            if lane_id == 0 { arrive(empty[lap % STAGES]); }
+            unroll for part in 0..8 { sum += load(held[part], 0, 4); }
+        }
+        sums[workgroup_id.x * 32 + lane_id] = sum[0] + sum[1] + sum[2] + sum[3];
+    }
+}
+"""
+
+
+def test_a_load_does_not_overtake_the_reads_that_released_its_tile(hopper):
+    """On a GPU the prefetches hold the reads up, but not the arrival that follows them."""
+    grid = 128 if hopper == "cuda" else 1
+    x, sums = numbered((2048, 32), "u32"), np.zeros((grid, 32), np.uint32)
+    run(hopper, CROWDED, len(x), x, np.zeros(grid**2 << 12, np.uint32), sums, grid=grid)
+    assert (sums == x.reshape(64, 32, 32).sum(axis=(0, 2))).all()
+
+
+def test_the_loading_thread_fences_off_the_reads_that_it_has_waited_for():
+    ptx = vy.program_to_ptx_for_sm(vy.parse(CROWDED), None, "sm_90a")
+    steps = " ".join(re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|cp\.async\.bulk", ptx))
+    assert steps.count("fence.proxy.async cp.async.bulk") == steps.count("cp.async.bulk") > 0
+    assert "mbarrier.try_wait fence.proxy.async" in steps

@@ -70,6 +70,8 @@ def _panels(w: Writer, tile: View, row: Value, col: Value) -> list[tuple[str, Va
 
 def tile_load(w: Writer, tile: View, tensor_map: str, row: Value, col: Value, barrier: View) -> None:
     signal, size = _pointer(w, barrier), math.prod(_shape(tile)) * tile.element.size
+    # An arrival can overtake the reads before it, and the copy engine would overwrite what they are to read.
+    async_fence(w)
     w.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", [], signal, effects=True)
     text = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     text += " [$0], [$1, {$2, $3}], [$4];"
