@@ -33,6 +33,10 @@ def round_to(type: ValueType, value: Number | Fraction) -> float:
     return sign * math.ldexp(steps, quantum)
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
 

@@ -181,6 +181,8 @@ PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol 
 """How tightly each binary operator binds. All group to the left, but comparisons do not chain."""
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
+ACQUIRING = ("acquire", "acq_rel", "seq_cst")
+RELEASING = ("release", "acq_rel", "seq_cst")
 AXIS_BUILTINS = ("global_id", "local_id", "workgroup_id", "workgroup_size", "num_workgroups")
 PLAIN_BUILTINS = ("lane_id", "subgroup_id", "subgroup_size", "warpgroup_id")
 

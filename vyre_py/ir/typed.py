@@ -367,6 +367,17 @@ def walk(*roots: Node) -> Iterator[Node]:
         pending += children(node)[::-1]
 
 
+def reached_nodes(function: Function) -> Iterator[Node]:
+    """The nodes of a function, and of every function that it reaches."""
+    pending, seen = [function], {function}
+    while pending:
+        for node in walk(*pending.pop().body):
+            yield node
+            if isinstance(node, Call) and node.function not in seen:
+                seen.add(node.function)
+                pending.append(node.function)
+
+
 def blocks(statement: Stmt) -> list[Block]:
     """The blocks directly inside a statement."""
     if isinstance(statement, If):

@@ -15,6 +15,7 @@ from vyre_py.errors import Span
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.limits import deep_recursion
+from vyre_py.ir.ops import ACQUIRING, RELEASING
 from vyre_py.ir.signature import Site
 from vyre_py.ir.types import BOOL, U64, ValueType
 from vyre_py.reference import conversions, effects, meanings, memory
@@ -23,8 +24,6 @@ from vyre_py.reference.code import BATCH, AccessKind, AccessSite, Block, Code, R
 from vyre_py.reference.library import apply_library
 from vyre_py.reference.specials import flatten_special, guard_accumulator
 
-_ACQUIRING = ("acquire", "acq_rel", "seq_cst")
-_RELEASING = ("release", "acq_rel", "seq_cst")
 _OFFSET_BYTES = 8
 
 
@@ -272,8 +271,8 @@ class Flattener:
         if name == "atomic_cas":
             region.kinds.add("atomic read")
         access = self.access(region, "atomic read" if name == "atomic_load" else "atomic write", node)
-        acquires = node.order in _ACQUIRING and name != "atomic_store"
-        releases = node.order in _RELEASING and name != "atomic_load"
+        acquires = node.order in ACQUIRING and name != "atomic_store"
+        releases = node.order in RELEASING and name != "atomic_load"
         code.acquires |= acquires
         code.releases |= releases
         site = memory.AtomicSite(access, name, meanings.atomic(name, node.type), acquires, releases, is_used)
@@ -391,7 +390,7 @@ class Flattener:
         self.out.perform(partial(effects.barrier, node.scope))
 
     def fence(self, node: t.Fence) -> None:
-        code, acquires, releases = self.out.code, node.order in _ACQUIRING, node.order in _RELEASING
+        code, acquires, releases = self.out.code, node.order in ACQUIRING, node.order in RELEASING
         code.acquires |= acquires
         code.has_acquire_fence |= acquires
         code.releases |= releases

@@ -7,6 +7,7 @@ from collections import defaultdict
 import attrs
 import numpy as np
 
+from vyre_py.ir.numbers import ceil_div
 from vyre_py.report import costs
 from vyre_py.report.listing import Listing, Place
 from vyre_py.simulator.observing import Access, Lanes
@@ -98,7 +99,7 @@ class Counters:
         count.lone += int(np.count_nonzero(fewer == 1))
 
     def _spend(self, lanes: Lanes) -> None:
-        self._events += -(-len(lanes.lane) // _THREADS_IN_AN_EVENT)
+        self._events += ceil_div(len(lanes.lane), _THREADS_IN_AN_EVENT)
         if self._most_events is not None and self._events > self._most_events:
             raise SampleIsFull
 

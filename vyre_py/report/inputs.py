@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,8 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
 
     length = max(_ELEMENTS_PER_THREAD * threads, side * max(side, threads) if integers else 0)
     if not any(
-        isinstance(node, t.Length) and not node.reference.type.shape for node in _nodes(checked.function)
+        isinstance(node, t.Length) and not node.reference.type.shape
+        for node in t.reached_nodes(checked.function)
     ):
         # A length that the kernel never asks for makes no work, and keeps constant strides in range.
         length = max(length, _AMPLE)
@@ -60,14 +60,3 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
 def _size(parameter: Parameter, side: int) -> int:
     step, size = parameter.multiple_of, min(side, (parameter.type.max + 1) // 2)
     return min(size + -size % step, parameter.type.max // step * step)
-
-
-def _nodes(kernel: t.Function) -> Iterator[t.Node]:
-    """Those of the kernel, and of every function that it reaches."""
-    pending, seen = [kernel], {kernel}
-    while pending:
-        for node in t.walk(*pending.pop().body):
-            yield node
-            if isinstance(node, t.Call) and node.function not in seen:
-                seen.add(node.function)
-                pending.append(node.function)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vyre_py.gate.targets import REGISTERS_PER_SM, Target
+from vyre_py.ir.numbers import ceil_div, round_up
 
 WARP_SIZE = 32
 _REGISTER_UNIT = 8
@@ -30,14 +31,14 @@ class Occupancy(NamedTuple):
 
 
 def occupancy(target: Target, threads: int, registers: int | None, shared_bytes: int) -> Occupancy:
-    warps, most_warps = _units(threads, WARP_SIZE), target.threads_per_sm // WARP_SIZE
+    warps, most_warps = ceil_div(threads, WARP_SIZE), target.threads_per_sm // WARP_SIZE
     limits = {"threads": most_warps // warps, "workgroups": target.workgroups_per_sm}
     if registers:
-        per_warp = _units(registers, _REGISTER_UNIT) * _REGISTER_UNIT * WARP_SIZE
+        per_warp = round_up(registers, _REGISTER_UNIT) * WARP_SIZE
         limits["registers"] = REGISTERS_PER_SM // _PARTITIONS // per_warp * _PARTITIONS // warps
     if shared_bytes:
         unit = _shared_unit(target)
-        allocated = _units(shared_bytes + target.reserved_shared_bytes, unit) * unit
+        allocated = round_up(shared_bytes + target.reserved_shared_bytes, unit)
         limits["shared"] = target.shared_bytes_per_sm // allocated
     workgroups = min(limits.values())
     return Occupancy(workgroups, workgroups * warps, most_warps, limits)
@@ -45,7 +46,7 @@ def occupancy(target: Target, threads: int, registers: int | None, shared_bytes:
 
 def registers_that_fit(threads: int, workgroups: int) -> int:
     """The most registers a thread with which so many workgroups are resident."""
-    warps = _units(workgroups * _units(threads, WARP_SIZE), _PARTITIONS) * _PARTITIONS
+    warps = round_up(workgroups * ceil_div(threads, WARP_SIZE), _PARTITIONS)
     return REGISTERS_PER_SM // (warps * WARP_SIZE) // _REGISTER_UNIT * _REGISTER_UNIT
 
 
@@ -56,7 +57,3 @@ def shared_bytes_that_fit(target: Target, workgroups: int) -> int:
 
 def _shared_unit(target: Target) -> int:
     return 128 if target.sm >= 80 else 256
-
-
-def _units(amount: int, unit: int) -> int:
-    return -(-amount // unit)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from vyre_py.errors import LaunchError, nearest
 from vyre_py.gate.targets import MAX_GRID, MAX_WORKGROUP_EXTENTS, MAX_WORKGROUP_THREADS
+from vyre_py.ir.numbers import ceil_div
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.runtime import streams, tensors
 from vyre_py.runtime.buffers import Buffer, StreamSource, describe, library_stream, numpy_name
@@ -216,7 +217,7 @@ def _covering_grid(entry: Entry, values: Sequence[Any]) -> Extent:
         fix = "say how many workgroups to run, as in grid=4 or grid=(4, 2)"
         raise LaunchError(f"{entry.name} needs a grid, since {reason}", fix)
     longest = max(values[position].count for position in signature.covers)
-    return -(-longest // signature.workgroup[0]), 1, 1
+    return ceil_div(longest, signature.workgroup[0]), 1, 1
 
 
 def _declared_block(signature: Signature, options: Options) -> tuple[Extent, int]:

@@ -8,7 +8,7 @@ import pickle
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
-from vyre_py.errors import Source, Span
+from vyre_py.errors import Source, Span, shown
 from vyre_py.front.files import read_text
 from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
@@ -35,7 +35,7 @@ class Compilation:
             raise bad_option(message, fix)
         width = as_integer(subgroup_size)
         if width is None:
-            raise bad_option(f"subgroup_size is {subgroup_size!r}", "choose 1, 2, 4, 8, 16 or 32")
+            raise bad_option(f"subgroup_size is {shown(subgroup_size)}", "choose 1, 2, 4, 8, 16 or 32")
         self._given = _read(program) if isinstance(program, (str, os.PathLike)) else _checked(program)
         self._config = config or DispatchConfig()
         self._target = target

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from vyre_py.ir import typed as t
+from vyre_py.ir.ops import ACQUIRING
 
 ADDRESSES = "addresses"
 """Stands for every index and loop bound."""
@@ -14,7 +15,6 @@ PRINTS = "prints"
 _COMMUTING = {"atomic_sub": "atomic_add"}
 _LAST_ONE_WINS = ("atomic_exchange", "atomic_cas", "atomic_store")
 _WRITING_FIRST_ARGUMENT = ("async_copy", "store_fragment", "tile_load", "tile_store", "mma_async")
-_ACQUIRING = ("acquire", "acq_rel", "seq_cst")
 
 
 class Flow:
@@ -105,7 +105,7 @@ class Flow:
                     if isinstance(statement.target, t.Element):
                         self._stored.add(statement.target.reference.storage)
                 case t.Fence():
-                    self._acquires |= statement.order in _ACQUIRING
+                    self._acquires |= statement.order in ACQUIRING
                 case t.Print():
                     self._link([statement], PRINTS)
                 case t.If():
@@ -133,7 +133,7 @@ class Flow:
                 self._link(node.indices, ADDRESSES)
             case t.Atomic():
                 self._atomics.append(node)
-                self._acquires |= node.order in _ACQUIRING
+                self._acquires |= node.order in ACQUIRING
                 self._link([control, node.reference, *node.args], node.reference.storage)
             case t.Builtin(name="global_id" | "workgroup_id"):
                 self.grid_axes.add(node.axis)

@@ -12,6 +12,7 @@ from vyre_py.errors import LaunchError
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.gate.targets import as_integer
 from vyre_py.ir.config import bad_option
+from vyre_py.ir.numbers import round_up
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.types import ValueType
 from vyre_py.runtime.module import Dimensions
@@ -59,7 +60,7 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
         type = parameter.type
         extents = [size if isinstance(size, int) else int(by_name[size]) for size in parameter.tensor]
         length = math.prod(extents) if extents else written if parameter.is_written else others
-        length = _round_up(length, parameter.multiple_of)
+        length = round_up(length, parameter.multiple_of)
         if length > _LONGEST:
             raise LaunchError(f"`{parameter.name}` is too long to make up", "give the kernel's arguments")
         if storage in counters:
@@ -106,7 +107,7 @@ def _scalar(parameter: Parameter, signature: Signature, random: np.random.Genera
     elif step > 1:
         # Such a kernel may count on whole tiles, so the small grid must fit inside.
         least = most = max(2 * step, 2 * width if height > 1 else least)
-    value = _round_up(int(random.integers(least, most, endpoint=True)), step)
+    value = round_up(int(random.integers(least, most, endpoint=True)), step)
     return type.dtype.type(min(value, type.max // step * step))
 
 
@@ -121,7 +122,7 @@ def _lengths(signature: Signature, grid: Dimensions, sizes: list[int], *, ragged
     if signature.covers:
         rows = min(threads * largest, _LONGEST_CHOSEN)
         return threads - spare, max(threads - spare, matrix, rows) if sizes else threads - spare
-    length = max(_round_up(matrix, width), min(_ELEMENTS_PER_THREAD * threads, _LONGEST_CHOSEN) - spare)
+    length = max(round_up(matrix, width), min(_ELEMENTS_PER_THREAD * threads, _LONGEST_CHOSEN) - spare)
     return length, length
 
 
@@ -130,7 +131,3 @@ def _count(grid: Any) -> int:
         return 3 if grid is None else max(1, math.prod(map(int, np.ravel(grid))))
     except (TypeError, ValueError, OverflowError):
         return 1  # The launch will say what is wrong with it.
-
-
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step

@@ -84,16 +84,12 @@ def on_reference(descriptor: KernelDescriptor, case: Case) -> list[Any]:
 
 def operation_pairs(kernel: t.Function) -> set[tuple[str, str]]:
     """The operations and scalar types that the gate found in a kernel and its functions."""
-    pairs, pending, seen = set(), [kernel], {kernel}
-    while pending:
-        for node in t.walk(*pending.pop().body):
-            if isinstance(node, t.Operation):
-                pairs.add((node.op.name, node.operand_type.element.name))
-            elif isinstance(node, t.Atomic):
-                pairs.add((node.op.name, node.type.name))
-            elif isinstance(node, t.Call) and node.function not in seen:
-                seen.add(node.function)
-                pending.append(node.function)
+    pairs = set()
+    for node in t.reached_nodes(kernel):
+        if isinstance(node, t.Operation):
+            pairs.add((node.op.name, node.operand_type.element.name))
+        elif isinstance(node, t.Atomic):
+            pairs.add((node.op.name, node.type.name))
     return pairs
 
 
