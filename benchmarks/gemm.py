@@ -9,7 +9,7 @@ from timing import card, gpu_times, headline
 
 import vyre_py as vy
 from vyre_py.kernels import gemm
-from vyre_py.kernels.gemm import launch, tilings
+from vyre_py.kernels.gemm import launch
 
 LARGE = [(4096, 4096, 4096), (8192, 8192, 8192), (2048, 768, 3072), (4096, 1536, 3072), (2048, 768, 512)]
 SIDE = 4096
@@ -97,7 +97,7 @@ def without_hopper_kernels():
     """What a card from sm_80 on gets: the same card, with only the `mma` kernels to choose from."""
     shape = LARGE[0]
     launch.planned.cache_clear()
-    with mock.patch.object(tilings, "TILINGS", [t for t in tilings.TILINGS if t.family == "mma"]):
+    with mock.patch.object(launch, "_families", return_value=["mma"]):
         cells = [cell(shape, *compare(*pair)) for pair in pairs(*shape, torch.bfloat16).values()]
     launch.planned.cache_clear()
     print(f"\nmma alone at {shape}: | {' | '.join(cells)} |")

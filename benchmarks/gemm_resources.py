@@ -19,9 +19,7 @@ LAYOUTS = [(True, False), (True, True), (False, False)]
 def kernels():
     for sm, layout, aligned, type in itertools.product(TARGETS, LAYOUTS, (True, False), ("f32", "bf16")):
         target, accumulate = find_target(sm), not layout[0]
-        families = ["plain"]
-        if type == "bf16" and target.has_tensor_cores:
-            families += ["mma", "hopper", "hopper_slim"] if aligned and sm == "sm_90a" else ["mma"]
+        families = ["plain", "hopper_plain"] if type == "f32" else ["plain", "mma", "hopper", "hopper_slim"]
         variant = tilings.Variant(
             type, type, "f32" if accumulate else type, *layout, *[aligned] * 3, accumulate
         )

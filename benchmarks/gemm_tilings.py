@@ -1,8 +1,11 @@
-"""Times every GEMM tiling on the large shapes beside cuBLAS, and the one that the cost model picks.
+"""Times each of Hopper's GEMM tilings beside cuBLAS, and the one that the cost model picks.
 
-Where the pick is not the quickest, adjust the rates in `kernels/gemm/tilings.py`.
+    python benchmarks/gemm_tilings.py [M,K,N ...]
+
+Where the pick is not the quickest, adjust the rates and overheads in `kernels/gemm/tilings.py`.
 """
 
+import sys
 from unittest import mock
 
 import torch
@@ -12,19 +15,23 @@ from timing import card
 from vyre_py.kernels.gemm import launch, tilings
 
 
-def ratio_with(table, pair):
+def ratios(pair):
+    """For the model's pick, and then for each tiling that it had to choose from."""
     launch.planned.cache_clear()
-    with mock.patch.object(tilings, "TILINGS", table):
+    with mock.patch.object(tilings, "candidates", wraps=tilings.candidates) as asked:
         peer, ours = compare(*pair)
-    return peer / ours
+    yield f"picked {peer / ours:.2f}"
+    for tiling in tilings.candidates(*asked.call_args.args):
+        launch.planned.cache_clear()
+        with mock.patch.object(tilings, "TILINGS", [tiling]):
+            peer, ours = compare(*pair)
+        yield f"{tiling.rows}x{tiling.cols}x{tiling.depth} {peer / ours:.2f}"
 
 
 if __name__ == "__main__":
     torch.backends.cuda.matmul.allow_tf32 = False
     print(card())
-    for type, family in ((torch.float32, "plain"), (torch.bfloat16, "hopper")):
-        table = [tiling for tiling in tilings.TILINGS if tiling.family == family and tiling.rows >= 32]
-        for shape in LARGE:
+    for type in (torch.float32, torch.bfloat16):
+        for shape in [tuple(map(int, text.split(","))) for text in sys.argv[1:]] or LARGE:
             for function, pair in pairs(*shape, type).items():
-                each = (f"{t.rows}x{t.cols} {ratio_with([t], pair):.2f}" for t in table)
-                print(family, shape, function, f"picked {ratio_with(table, pair):.2f}", *each, sep=" | ")
+                print(type, shape, function, *ratios(pair), sep=" | ", flush=True)

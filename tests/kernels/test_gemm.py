@@ -130,7 +130,7 @@ def test_a_nan_stays_in_its_row_and_column(device, type, tensor_cores):
 
 
 def variant_for(tiling, function):
-    type, accumulate = "f32" if tiling.family == "plain" else "bf16", function == "backward_dw"
+    type, accumulate = "f32" if tiling.is_plain else "bf16", function == "backward_dw"
     return tilings.Variant(
         type, type, "f32" if accumulate else type, *LAYOUTS[function], True, True, True, accumulate
     )
@@ -138,8 +138,8 @@ def variant_for(tiling, function):
 
 def run_with(tiling, function, device):
     """One product of ragged size, with several tiles for each persistent workgroup."""
-    (m, k, n), variant = (136 if tiling.rows > 16 else 24, 328, 136), variant_for(tiling, function)
-    type = np.float32 if tiling.family == "plain" else BF16
+    m, k, n = min(tiling.rows + 8, 136), 264 if tiling.is_plain else 328, 136
+    variant, type = variant_for(tiling, function), np.float32 if tiling.is_plain else BF16
     product = launch.Product(m, k, n, *LAYOUTS[function], variant.accumulate, 1024, type is BF16)
     a, b = normal((136, k), type, 1)[:m], normal((k, n), type, 2)
     c = normal((136, n), np.float32 if variant.accumulate else type, 3)[:m]
@@ -156,7 +156,16 @@ def results_on_the_reference():
 
 
 def tiling_name(tiling):
-    return f"{tiling.family}-{tiling.rows}x{tiling.cols}"
+    return f"{tiling.family}-{tiling.rows}x{tiling.cols}x{tiling.depth}"
+
+
+@pytest.mark.parametrize("family", sorted({tiling.family for tiling in tilings.TILINGS}))
+def test_the_reference_finds_no_fault_in_a_kernel_that_reuses_its_stages(results_on_the_reference, family):
+    fitting = [t for t in tilings.TILINGS if t.family == family and t.suits(variant_for(t, "forward"))]
+    tiling = min(fitting, key=lambda t: abs(t.rows - 16))._replace(stages=2)
+    found = run_with(tiling, "forward", "reference")
+    expected = results_on_the_reference["plain" if tiling.is_plain else "hopper", "forward"]
+    assert_same_bits(found, expected[: len(found)])
 
 
 @pytest.mark.parametrize("device", ["sim:sm_90a", GPU])
@@ -165,7 +174,7 @@ def test_every_kernel_of_a_tier_gives_the_same_bits(results_on_the_reference, ti
     for function in LAYOUTS:
         if tiling.suits(variant_for(tiling, function)):
             found = run_with(tiling, function, device)
-            expected = results_on_the_reference["plain" if tiling.family == "plain" else "hopper", function]
+            expected = results_on_the_reference["plain" if tiling.is_plain else "hopper", function]
             assert_same_bits(found, expected[: len(found)])
 
 
@@ -173,10 +182,10 @@ def test_every_kernel_of_a_tier_gives_the_same_bits(results_on_the_reference, ti
 def test_kernels_assemble_without_spills(sm):
     """Each tiling in one layout a target; benchmarks/gemm_resources.py goes through all of them."""
     target = find_target(sm)
-    families = ["plain", *["mma"] * target.has_tensor_cores, *["hopper", "hopper_slim"] * (sm == "sm_90a")]
-    function = list(LAYOUTS)[target.sm % 3]
-    for tiling in tilings.candidates(families, variant_for(tilings.TILINGS[0], function), target):
-        config = programs.configuration(tiling, variant_for(tiling, function))
+    for tiling in (tiling for tiling in tilings.TILINGS if tiling.runs_on(target)):
+        variants = [variant_for(tiling, function) for function in np.roll(list(LAYOUTS), -target.sm)]
+        variant = next(filter(tiling.suits, variants))
+        config = programs.configuration(tiling, variant)
         ptx = vy.program_to_ptx_for_sm(programs.program(tiling.family), config, sm)
         used = assemble(ptx, sm).kernels["gemm"]
         assert (used.stack_bytes, used.spill_store_bytes) == (0, 0), tiling

@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 from vyre_py.errors import LaunchError
+from vyre_py.ir.numbers import ceil_div
 from vyre_py.kernels.gemm import arrays, launch, order, programs
 from vyre_py.kernels.gemm.arrays import Array
 from vyre_py.kernels.gemm.launch import Product
@@ -86,7 +87,7 @@ def cast(x: Any, dtype: Any = None, out: Any = None, *, device: str = "auto", st
     target, device = _result(source, (source,), out, source.shape, wanted or source.type, device)
     _require_type(target, wanted or target.type)
     kernel = programs.elementwise_kernel("cast", source.type, target.type, False, device)
-    grid = order.ceil_div(math.prod(source.shape), programs.ELEMENTS_PER_WORKGROUP)
+    grid = ceil_div(math.prod(source.shape), programs.ELEMENTS_PER_WORKGROUP)
     kernel(x, target.value, grid=grid, stream=stream)
     return target.value
 

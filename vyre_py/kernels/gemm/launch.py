@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import vyre_py as vy
 from vyre_py.errors import DeviceError
+from vyre_py.gate.targets import Target
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT
+from vyre_py.ir.numbers import ceil_div, round_up
 from vyre_py.kernels.gemm import arrays, programs, tilings
 from vyre_py.kernels.gemm.arrays import Array
-from vyre_py.kernels.gemm.order import ceil_div
-from vyre_py.kernels.gemm.programs import ALIGNMENT, BYTES
-from vyre_py.kernels.gemm.tilings import Machine, Tiling, Variant
+from vyre_py.kernels.gemm.programs import ALIGNMENT
+from vyre_py.kernels.gemm.tilings import BYTES, Machine, Tiling, Variant
 
 _PART_ROWS = 64
 """The rows of a segment's results are padded to a multiple of this; see `segment_row` in common.vyre."""
@@ -43,7 +44,7 @@ class Product(NamedTuple):
 
     @property
     def part_rows(self) -> int:
-        return ceil_div(self.m, _PART_ROWS) * _PART_ROWS
+        return round_up(self.m, _PART_ROWS)
 
     @property
     def c_shape(self) -> tuple[int, int]:
@@ -99,18 +100,21 @@ def planned(product: Product, variant: Variant, device: str) -> Launcher:
 
 
 def choose_tiling(product: Product, variant: Variant, machine: Machine) -> Tiling:
-    target, families = machine.target, ["plain"]
-    if product.tensor_cores:
-        if not target.has_tensor_cores:
-            message = f"tensor_cores=True needs sm_80 or later, and this device is {target.name}"
-            raise DeviceError(message, "leave it out, to use the plain tier")
-        is_aligned = variant.a_is_aligned and variant.b_is_aligned and variant.c_is_aligned
-        fits = product.k > 0 and max(product.k, *product.c_shape) <= MAX_TENSOR_EXTENT
-        has_tensors = target.has_hopper_instructions and is_aligned and fits
-        families = ["mma", "hopper", "hopper_slim"] if has_tensors else ["mma"]
     shape = (product.m, min(product.k, product.segment_length), product.n, product.segments)
-    found = tilings.candidates(families, variant, target)
+    found = tilings.candidates(_families(product, variant, machine.target), variant, machine.target)
     return min(found, key=lambda tiling: tiling.cost(*shape, machine.multiprocessors))
+
+
+def _families(product: Product, variant: Variant, target: Target) -> list[str]:
+    is_aligned = variant.a_is_aligned and variant.b_is_aligned and variant.c_is_aligned
+    fits = product.k > 0 and max(product.k, *product.c_shape) <= MAX_TENSOR_EXTENT
+    has_tensors = target.has_hopper_instructions and is_aligned and fits
+    if not product.tensor_cores:
+        return ["hopper_plain" if has_tensors and variant.type == "f32" else "plain"]
+    if not target.has_tensor_cores:
+        message = f"tensor_cores=True needs sm_80 or later, and this device is {target.name}"
+        raise DeviceError(message, "leave it out, to use the plain tier")
+    return ["hopper", "hopper_slim"] if has_tensors else ["mma"]
 
 
 def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machine) -> Launcher:
@@ -122,7 +126,7 @@ def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machi
         jobs = tiles * product.segments
         grid = (min(jobs, machine.multiprocessors * tiling.resident),)
         extents = (jobs, *product.a_shape, *product.b_shape, product.c_shape[0])
-    elif tiling.family == "hopper_slim":
+    elif tiling.uses_copy_engine:
         extents = (*product.a_shape, *product.b_shape)
 
     def launch(has_bias: bool, a: Any, b: Any, bias: Any, c: Any, stream: object) -> None:

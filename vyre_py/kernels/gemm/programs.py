@@ -7,17 +7,17 @@ from functools import cache
 from pathlib import Path
 
 import vyre_py as vy
-from vyre_py.kernels.gemm.tilings import Tiling, Variant
+from vyre_py.kernels.gemm.tilings import BYTES, Tiling, Variant
 
 ELEMENTS_PER_WORKGROUP = 1024
 """Of the element-wise kernels."""
-BYTES = {"f32": 4, "bf16": 2, "f16": 2}
 ALIGNMENT = 16
 _NO_LIMIT = 1 << 62
 """These loops all end, and on the CPU a large product is slow enough to look endless."""
 
 _FILES = {
     "plain": ("common", "operand", "plain_operand", "plain"),
+    "hopper_plain": ("common", "hopper_plain_operand", "hopper_plain"),
     "mma": ("common", "operand", "mma_operand", "fragments", "mma"),
     "hopper": ("common", "fragments", "hopper"),
     "hopper_slim": ("common", "fragments", "hopper_slim"),
@@ -61,17 +61,17 @@ def configuration(tiling: Tiling, variant: Variant) -> vy.DispatchConfig:
         "THREADS": tiling.threads,
         "STAGES": tiling.stages,
         "RESIDENT": tiling.resident,
+        "BAND": tiling.band,
     }
-    if tiling.family in ("plain", "mma"):
+    if tiling.own:
         constants |= {"OWN_ROWS": tiling.own[0], "OWN_COLS": tiling.own[1]}
     return vy.DispatchConfig(constants=constants)
 
 
 @cache
 def product_kernel(tiling: Tiling, variant: Variant, device: str) -> vy.Kernel:
-    return vy.compile(program(tiling.family), configuration(tiling, variant), device, step_limit=_NO_LIMIT)[
-        "gemm"
-    ]
+    config = configuration(tiling, variant)
+    return vy.compile(program(tiling.family), config, device, step_limit=_NO_LIMIT)["gemm"]
 
 
 @cache

@@ -7,11 +7,14 @@ from functools import cache
 from typing import NamedTuple
 
 from vyre_py.gate.targets import Target
-from vyre_py.kernels.gemm.order import ceil_div
+from vyre_py.ir.intrinsics import PANEL_BYTES
+from vyre_py.ir.numbers import ceil_div, round_up
 from vyre_py.runtime import find_device
 
+BYTES = {"f32": 4, "bf16": 2, "f16": 2}
 _SIMULATED_MULTIPROCESSORS = 132
 _BARRIER_BYTES = 1024
+_PLAIN_PADDING = 4
 
 
 class Machine(NamedTuple):
@@ -50,72 +53,99 @@ class Tiling(NamedTuple):
     cols: int
     depth: int
     threads: int
-    own: tuple[int, int] = (0, 0)
-    """The sums of one thread in "plain", and of one subgroup in "mma"."""
-    stages: int = 2
-    resident: int = 1
-    rate: float = 1.0
-    """About the TFLOP/s of a Hopper GPU full of its tiles; fitted so that `cost` ranks as timings do."""
+    own: tuple[int, int] | None
+    """The sums of one thread in the plain tier, and of one subgroup in "mma"."""
+    stages: int
+    resident: int
+    rate: float
+    """Roughly TFLOP/s on a Hopper GPU. This and `overhead` are fitted so that `cost` ranks as timings do."""
+    overhead: int
+    """What it costs to start and to store a tile, in steps of k."""
+    band: int = 16
     takes_any_alignment: bool = False
     """Fetching element by element takes registers, which the large tiles do not have to spare."""
 
+    @property
+    def is_plain(self) -> bool:
+        return self.family.endswith("plain")
+
+    @property
+    def uses_copy_engine(self) -> bool:
+        return self.family.startswith("hopper")
+
     def shared_bytes(self) -> int:
         """At most."""
+        size = 4 if self.is_plain else 2
         if self.family == "plain":
-            return self.stages * self.depth * (self.rows + self.cols + 8) * 4
-        tiles = self.stages * self.depth * (self.rows + max(self.cols, 64)) * 2
+            across = self.rows + self.cols + 2 * _PLAIN_PADDING
+        else:
+            across = self.rows + max(self.cols, PANEL_BYTES // size)
         leaving = self.rows * (128 if self.rows > 128 else 256) if self.family == "hopper" else 0
-        return tiles if self.family == "mma" else tiles + leaving + _BARRIER_BYTES
+        return self.stages * self.depth * across * size + leaving + _BARRIER_BYTES * self.uses_copy_engine
+
+    def runs_on(self, target: Target) -> bool:
+        has_instructions = (self.is_plain or target.has_tensor_cores) and (
+            target.has_hopper_instructions or not self.uses_copy_engine
+        )
+        return has_instructions and self.shared_bytes() <= target.max_shared_bytes
 
     def suits(self, variant: Variant) -> bool:
         if not self.takes_any_alignment and not (variant.a_is_aligned and variant.b_is_aligned):
             return False
-        # A swizzled tile has rows of 64 elements or more.
-        is_a_wide = variant.a_along_k or self.rows >= 64
-        return self.family == "plain" or (
-            is_a_wide and (variant.b_along_k or self.cols >= 64 or self.family == "mma")
-        )
+        # The rows of a swizzled tile are whole panels; "mma" pads those of b.
+        panel = PANEL_BYTES // BYTES[variant.type]
+        a_fits = (self.depth if variant.a_along_k else self.rows) % panel == 0
+        b_fits = (self.depth if variant.b_along_k else self.cols) % panel == 0
+        return self.family == "plain" or (a_fits and (b_fits or self.family == "mma"))
 
     def cost(self, m: int, length: int, n: int, segments: int, multiprocessors: int) -> float:
         """A time, in no particular unit, for the multiprocessor that gets the most tiles."""
         tiles = ceil_div(ceil_div(m, self.rows) * ceil_div(n, self.cols) * segments, multiprocessors)
-        steps = ceil_div(length, self.depth) * self.depth + _START_AND_END[self.family]
-        idle = _IDLE / min(tiles, self.resident) * (self.resident - min(tiles, self.resident)) / self.resident
-        return tiles * self.rows * self.cols * steps / self.rate * (1 + idle)
+        unfilled = -tiles % self.resident
+        weight = _UNEVEN_LAST_WAVE if tiles > self.resident else _IDLE / self.resident
+        steps = round_up(length, self.depth) + self.overhead
+        return (tiles + weight * unfilled) * self.rows * self.cols * steps / self.rate
 
 
-_START_AND_END = {"plain": 32, "mma": 256, "hopper": 192, "hopper_slim": 256}
-"""What it costs to start and to store a tile, in steps of k."""
 _IDLE = 0.6
 """How much slower a workgroup is without the neighbours that it was made to have."""
+_UNEVEN_LAST_WAVE = 0.3
+"""The cost of an empty place in the last wave, whose tiles crowd where there is room first."""
 
 TILINGS = (
-    Tiling("plain", 128, 128, 16, 256, (8, 8), 2, 2, 49.3),
-    Tiling("plain", 128, 64, 16, 128, (8, 8), 2, 3, 46.9),
-    Tiling("plain", 64, 96, 16, 128, (4, 12), 2, 3, 41.3),
-    Tiling("plain", 64, 64, 16, 128, (8, 4), 2, 4, 40.5, takes_any_alignment=True),
-    Tiling("plain", 32, 32, 32, 128, (4, 2), 2, 4, 23.4, takes_any_alignment=True),
-    Tiling("plain", 16, 32, 128, 256, (2, 2), 2, 1, 12.8, takes_any_alignment=True),
-    Tiling("plain", 1, 16, 256, 128, (1, 1), 2, 2, 1.26),
-    Tiling("mma", 128, 256, 64, 256, (64, 64), 4, 1, 437),
-    Tiling("mma", 128, 128, 64, 128, (64, 64), 3, 2, 420),
-    Tiling("mma", 64, 64, 64, 128, (32, 32), 4, 2, 261, takes_any_alignment=True),
-    Tiling("mma", 16, 64, 256, 256, (16, 16), 4, 1, 95),
-    Tiling("mma", 16, 32, 128, 128, (16, 16), 4, 1, 42.8, takes_any_alignment=True),
-    Tiling("hopper", 192, 192, 64, 512, (0, 0), 4, 1, 750),
-    Tiling("hopper", 128, 256, 64, 384, (0, 0), 4, 1, 811),
-    Tiling("hopper", 128, 192, 64, 384, (0, 0), 4, 1, 681),
-    Tiling("hopper", 64, 192, 64, 256, (0, 0), 6, 1, 525),
-    Tiling("hopper", 64, 64, 64, 256, (0, 0), 8, 1, 360),
-    Tiling("hopper_slim", 16, 32, 128, 256, (0, 0), 8, 1, 48),
+    # family, rows, cols, depth, threads, own, stages, resident, rate, overhead
+    Tiling("plain", 128, 128, 16, 256, (8, 8), 2, 2, 49.3, 32),
+    Tiling("plain", 128, 64, 16, 128, (8, 8), 2, 3, 46.9, 32),
+    Tiling("plain", 64, 96, 16, 128, (4, 12), 2, 3, 44.0, 32),
+    Tiling("plain", 64, 64, 16, 128, (8, 4), 2, 4, 42.0, 32, takes_any_alignment=True),
+    Tiling("plain", 32, 32, 32, 128, (4, 2), 2, 4, 26.0, 32, takes_any_alignment=True),
+    Tiling("plain", 16, 32, 128, 256, (2, 2), 2, 1, 12.8, 32, takes_any_alignment=True),
+    Tiling("plain", 1, 16, 256, 128, (1, 1), 2, 2, 1.26, 32),
+    Tiling("hopper_plain", 128, 128, 32, 128, (16, 8), 3, 2, 55.3, 106),
+    Tiling("hopper_plain", 128, 64, 32, 128, (8, 8), 3, 3, 53.9, 89),
+    Tiling("hopper_plain", 96, 64, 32, 128, (12, 4), 3, 3, 51.8, 101),
+    Tiling("hopper_plain", 64, 64, 32, 128, (4, 8), 3, 4, 48.7, 64),
+    Tiling("hopper_plain", 32, 128, 16, 128, (4, 8), 2, 5, 45.3, 54),
+    Tiling("hopper_plain", 32, 64, 64, 128, (4, 4), 3, 3, 44.9, 89),
+    Tiling("hopper_plain", 16, 32, 128, 128, (2, 2), 4, 2, 26.5, 152),
+    Tiling("hopper_plain", 8, 32, 128, 128, (1, 2), 4, 2, 15.5, 4),
+    Tiling("mma", 128, 256, 64, 256, (64, 64), 4, 1, 437, 256),
+    Tiling("mma", 128, 128, 64, 128, (64, 64), 3, 2, 420, 256),
+    Tiling("mma", 64, 64, 64, 128, (32, 32), 4, 2, 261, 256, takes_any_alignment=True),
+    Tiling("mma", 16, 64, 256, 256, (16, 16), 4, 1, 95, 256),
+    Tiling("mma", 16, 32, 128, 128, (16, 16), 4, 1, 42.8, 256, takes_any_alignment=True),
+    Tiling("hopper", 192, 192, 64, 512, None, 4, 1, 1039, 1161),
+    Tiling("hopper", 128, 256, 64, 384, None, 4, 1, 1025, 1227),
+    Tiling("hopper", 128, 192, 64, 384, None, 4, 1, 972, 1097),
+    Tiling("hopper", 128, 128, 64, 384, None, 6, 1, 835, 1100),
+    Tiling("hopper", 64, 192, 64, 256, None, 6, 1, 746, 1001),
+    Tiling("hopper", 64, 128, 64, 256, None, 8, 1, 590, 795),
+    Tiling("hopper", 64, 64, 64, 256, None, 8, 1, 354, 552),
+    Tiling("hopper", 64, 64, 32, 256, None, 4, 3, 215, 149, band=1),
+    Tiling("hopper_slim", 16, 64, 128, 256, None, 5, 1, 87.4, 0),
+    Tiling("hopper_slim", 16, 32, 256, 256, None, 4, 1, 90.4, 32),
 )
 
 
 def candidates(families: Iterable[str], variant: Variant, target: Target) -> list[Tiling]:
-    return [
-        tiling
-        for tiling in TILINGS
-        if tiling.family in families
-        and tiling.suits(variant)
-        and tiling.shared_bytes() <= target.max_shared_bytes
-    ]
+    return [t for t in TILINGS if t.family in families and t.suits(variant) and t.runs_on(target)]
