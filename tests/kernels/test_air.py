@@ -21,6 +21,7 @@ from benchmarks.air_expressions import (
 from vyre_py.kernels import air
 from vyre_py.kernels.air import source
 from vyre_py.kernels.air.expression import read_expression
+from vyre_py.tune import build
 
 REAL = Path(__file__).parents[3] / "shared" / "airs"
 needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="needs ZisK's expressions beside the checkout")
@@ -107,9 +108,7 @@ def test_the_algebra_holds_for_any_shape_of_expression(write, seed, algebra):
         content["code"][-1] |= {"op": "copy", "src": [values[-1]]}
     inputs = random_inputs(content, 4, seed)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "vyre_py.tune.build.build_chunk", lambda *_: ("", None, None)
-        )  # The reference needs none.
+        patch.setattr(build, "build_chunk", lambda *_: build.Built(""))  # The reference needs no code.
         patch.setenv("VYRE_CACHE", "off")
         evaluator = air.load(write(content)).compile(1, 1, "reference", algebra=algebra)
     np.testing.assert_array_equal(evaluator(**inputs), expected_q(content["code"], inputs, 1))

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -78,7 +79,9 @@ def test_the_verdict_is_kept_for_each_set_of_options(built):
 
 
 def test_a_huge_program_starts_at_250(monkeypatch):
-    monkeypatch.setattr(build, "build_chunk", lambda *_: ("", b"", assembler.Resources(8, 0, 0, 0, 0)))
+    monkeypatch.setattr(
+        build, "build_chunk", lambda *_: build.Built("", b"", assembler.Resources(8, 0, 0, 0, 0))
+    )
     for rounds, size in (10_000, 512), (10_001, 250):
         loop = f"var v = y[0]; unroll for j in 0..{rounds} {{ v = v * v + 1; }} y[0] = v;"
         with ThreadPoolExecutor(1) as executor:
@@ -166,6 +169,35 @@ def test_dask_shares_the_work(monkeypatch):
         (executed,) = client.run(lambda dask_worker: dask_worker.state.executed_count).values()
     assert executed == len(plan.chunks) == 4
     assert plan == vy.tune_chunks(program, chunk=10)
+
+
+def test_the_last_wave_is_compiled_and_then_assembled(monkeypatch):
+    monkeypatch.setenv("VYRE_CACHE", "off")
+    jobs = []
+
+    class InThisProcess(Workers):
+        def submit(self, function, *args):
+            jobs.append(function.__name__)
+            return self._threads.submit(function, *args)
+
+    def refuse_the_last(ptx, sm):
+        if "k_chunk4" in ptx:
+            raise vy.DeviceError("the assembler refuses this", "mend it")
+        return assembler.assemble(ptx, sm)
+
+    program = vy.parse(squarings(20))
+    with InThisProcess(2) as workers:
+        assert vy.tune_chunks(program, chunk=8, executor=workers) == vy.tune_chunks(program, chunk=8)
+        assert jobs == ["build_chunk"] * 5 + ["_assembled"] * 2
+        monkeypatch.setattr(build, "assemble", refuse_the_last)
+        with pytest.raises(vy.DeviceError, match="k_chunk4 failed to compile"):
+            vy.tune_chunks(program, chunk=8, executor=workers)
+
+
+def test_collection_is_paused_only_until_the_chunks_are_handed_out():
+    enabled = []
+    tuner.tune(vy.parse(squarings(8)), 90, meanwhile=lambda: enabled.append(gc.isenabled()))
+    assert enabled == [True]
 
 
 def test_a_worker_that_dies_is_reported():

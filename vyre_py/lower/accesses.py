@@ -41,9 +41,11 @@ class Accesses:
 
     def spell(self, place: Place, args: list[Value]) -> str:
         """A template for `place`, whose indices join `args`."""
-        first = len(args)
-        args += place.indices
-        return self.name_of(place.storage) + "".join(f"[{{{k}}}]" for k in range(first, len(args)))
+        text = self.name_of(place.storage)
+        for index in place.indices:
+            text += f"[{{{len(args)}}}]"
+            args.append(index)
+        return text
 
     def add(
         self,

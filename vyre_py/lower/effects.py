@@ -53,9 +53,7 @@ class Survey:
         return self._known[function]
 
     def _note(self, node: t.Node, effects: Effects) -> None:
-        if what := _joint_work(node):
-            fix = "move what threads do together into a kernel of its own, or compile this one whole"
-            raise cannot_cut(f"{what} makes its threads depend on each other", fix, node.span)
+        refuse_joint_work(node)
         match node:
             case t.Operation():
                 effects.cost += operation_cost(node)
@@ -80,6 +78,12 @@ class Survey:
                 effects.indexes |= not is_fixed_lane(node)
             case t.Builtin():
                 effects.sees_grid |= node.name in GRID_IDS
+
+
+def refuse_joint_work(node: t.Node) -> None:
+    if what := _joint_work(node):
+        fix = "move what threads do together into a kernel of its own, or compile this one whole"
+        raise cannot_cut(f"{what} makes its threads depend on each other", fix, node.span)
 
 
 def _joint_work(node: t.Node) -> str | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import attrs
 
@@ -22,7 +22,7 @@ from vyre_py.ir.ops import AXIS_BUILTINS, NAMED_OPS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL, U64, ValueType
 from vyre_py.lower.accesses import Accesses, Place
 from vyre_py.lower.branches import Action, State
-from vyre_py.lower.effects import GRID_IDS, Effects, Survey, cannot_cut, operation_cost
+from vyre_py.lower.effects import GRID_IDS, Effects, Survey, cannot_cut, operation_cost, refuse_joint_work
 from vyre_py.lower.steps import Graph, Step, Value
 
 _BUILTIN_NAMES = {*BUILTINS, *NAMED_OPS, *AXIS_BUILTINS, *PLAIN_BUILTINS}
@@ -73,7 +73,6 @@ class _Flattener:
 
     def run(self) -> Flattened:
         function = self.kernel.function
-        self.survey.effects(function)
         for parameter in function.parameters:
             name = self.prefix * (parameter.name in _BUILTIN_NAMES) + parameter.name
             self.names[parameter] = name
@@ -88,7 +87,9 @@ class _Flattener:
         return Flattened(steps, [self.names[parameter] for parameter in function.parameters], tables)
 
     def name_of(self, storage: t.Storage) -> str:
-        return self.names.setdefault(storage, f"{self.prefix}{len(self.names)}_{storage.name}")
+        if storage not in self.names:
+            self.names[storage] = f"{self.prefix}{len(self.names)}_{storage.name}"
+        return self.names[storage]
 
     def refuse_neighbours(self, needed: set[Step]) -> None:
         """Refuses a kernel that surely reads what another thread of the workgroup writes."""
@@ -106,11 +107,12 @@ class _Flattener:
                 raise cannot_cut(reason, "write the results to another buffer", step.span)
 
     def block(self, body: t.Block) -> None:
+        cells = self.state.cells
         for position, statement in enumerate(body):
             if self.state.has_ended:
                 return
             _STATEMENTS[type(statement)](self, statement)
-            if any(key and self.state.cells[key] is not self.graph.true for key in self.exits):
+            if any(self.exits) and any(key and cells[key] is not self.graph.true for key in self.exits):
                 self.unless_left(partial(self.block, body[position + 1 :]))
                 return
 
@@ -138,6 +140,7 @@ class _Flattener:
                 self.fixed[variable] = value
 
     def declare_array(self, node: t.DeclareArray) -> None:
+        refuse_joint_work(node)
         self.arrays[node.storage] = object()
 
     def array_cell(self, storage: t.Storage, position: int) -> object:
@@ -182,6 +185,9 @@ class _Flattener:
 
     def loop(self, node: t.For | t.While) -> None:
         if isinstance(node, t.While) or node.unrolled is None:
+            self.survey.effects(
+                self.kernel.function
+            )  # A barrier is the better reason: no unrolling mends it.
             fix = "write `unroll for` with constant bounds, or move the loop into a function of plain values"
             raise cannot_cut("it has a loop", fix, node.span)
         outer, loop = self.exits, self.new_exit()
@@ -249,6 +255,7 @@ class _Flattener:
         return graph.pure(U64, template, names=(first,))
 
     def operation(self, node: t.Operation) -> Sequence[Value]:
+        refuse_joint_work(node)
         op, args = node.op, [self.value(arg) for arg in node.args]
         if len(op.results) == 1 and (constants := _as_constants(args)):
             known = folding.evaluate(t.Operation(None, node.type, op, node.operand_type, constants))
@@ -347,9 +354,8 @@ class _Flattener:
         self.count(node)
         function, effects = node.function, self.survey.effects(node.function)
         given = [self.place(arg) if isinstance(arg, t.Reference) else self.value(arg) for arg in node.args]
-        if effects.sees_grid or any(
-            isinstance(arg, Place) and arg.storage.space == "private" for arg in given
-        ):
+        places = [arg for arg in given if isinstance(arg, Place)]
+        if effects.sees_grid or (places and any(place.storage.space == "private" for place in places)):
             return self.inline(function, given)
         args: list[Value] = []
         spelt = []
@@ -366,7 +372,7 @@ class _Flattener:
         step = Step(template, tuple(args), node.span, 1, effects.cost, names=(function.name,))
         if read and effects.indexes:
             step.cost = None
-        if any(place.indices for place in read):
+        if read and any(place.indices for place in read):
             effects = attrs.evolve(effects, indexes=True)
         return self.accesses.add(step, function.results, effects, read, written)
 
@@ -413,6 +419,11 @@ def _offset(index: Value, own: Value) -> int | None:
     return None if second.known is None else -int(second.known)
 
 
+def _refuse(_: _Flattener, node: t.Node) -> NoReturn:
+    refuse_joint_work(node)
+    raise AssertionError(node)
+
+
 _STATEMENTS: dict[type, Callable[[_Flattener, Any], object]] = {
     t.Declare: _Flattener.declare,
     t.DeclareArray: _Flattener.declare_array,
@@ -426,6 +437,8 @@ _STATEMENTS: dict[type, Callable[[_Flattener, Any], object]] = {
     t.Return: _Flattener.leave,
     t.Assert: _Flattener.check,
     t.Print: _Flattener.print,
+    t.Barrier: _refuse,
+    t.Fence: _refuse,
 }
 
 _EXPRESSIONS: dict[type, Callable[[_Flattener, Any], Value]] = {
@@ -442,4 +455,6 @@ _EXPRESSIONS: dict[type, Callable[[_Flattener, Any], Value]] = {
     t.Vector: lambda f, node: f.gather(node.type, [f.value(lane) for lane in node.lanes]),
     t.Lane: lambda f, node: f.lane(f.value(node.vector), f.value(node.index), node),
     t.Element: _Flattener.element,
+    t.Atomic: _refuse,
+    t.Special: _refuse,
 }

@@ -19,6 +19,8 @@ class Value:
 
     number: int
     type: ValueType
+    words: int
+    """The 32-bit registers that it takes."""
     step: Step | None = None
     known: Number | None = None
 
@@ -127,4 +129,4 @@ class Graph:
 
     def _value(self, type: ValueType, step: Step | None, known: Number | None) -> Value:
         self._values += 1
-        return Value(self._values, type, step, known)
+        return Value(self._values, type, -(-type.size // 4), step, known)

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from vyre_py.errors import Span
@@ -30,7 +30,9 @@ Line = tuple[str, Span | None]
 
 
 class Cut(NamedTuple):
-    chunks: list[Chunk]
+    chunks: Iterator[Chunk]
+    """Each is written when it is asked for, so that the first can be built meanwhile."""
+    length: int
     scratch: dict[str, int]
     """The slots that each thread needs, by the name of their scalar type."""
 
@@ -39,6 +41,7 @@ class Chunker:
     """Flattens a kernel once, to cut it at any size."""
 
     def __init__(self, program: n.Program, descriptor: KernelDescriptor, name: str) -> None:
+        self.name = name
         self._kernel = descriptor.kernels[name]
         self._config = descriptor.config
         definitions = (n.Const, n.TypeAlias, n.Function)
@@ -58,11 +61,11 @@ class Chunker:
         groups = schedule.chunks()
         slots = _Slots(groups)
         threads = math.prod(self._kernel.signature.workgroup)
-        bodies = [
+        bodies = (
             _Body(k, group, schedule.redone, slots, self._prefix, threads) for k, group in enumerate(groups)
-        ]
+        )
         scratch = {type.name: slots.counts[type] for type in sorted(slots.counts, key=str)}
-        return Cut([self._chunk(body, scratch) for body in bodies], scratch)
+        return Cut((self._chunk(body, scratch) for body in bodies), len(groups), scratch)
 
     def _chunk(self, body: _Body, scratch: dict[str, int]) -> Chunk:
         signature, prefix = self._kernel.signature, self._prefix
@@ -149,23 +152,29 @@ class _Slots:
     """Each lane of a saved value has the lowest free slot of its type, until its last chunk loads it."""
 
     def __init__(self, groups: list[list[Step]]) -> None:
-        self.last_chunk = {
-            value: k for k, group in enumerate(groups) for step in group for value in step.inputs
-        }
         self.counts: Counter[ValueType] = Counter()
-        self.held: dict[Value, list[int]] = {}
+        self.of: dict[Value, list[int]] = {}
         self._free: dict[ValueType, list[int]] = defaultdict(list)
+        last_chunk = {value: k for k, group in enumerate(groups) for step in group for value in step.inputs}
+        for number, group in enumerate(groups):
+            for step in group:
+                for value in step.inputs:
+                    if value in self.of and last_chunk.get(value) == number:
+                        del last_chunk[value]
+                        self._release(value)
+                for value in step.results:
+                    if last_chunk.get(value, number) > number:
+                        self._take(value)
 
-    def take(self, value: Value) -> list[int]:
+    def _take(self, value: Value) -> None:
         type = value.type.element
         while len(self._free[type]) < value.type.lanes:
             heapq.heappush(self._free[type], self.counts[type])
             self.counts[type] += 1
-        self.held[value] = [heapq.heappop(self._free[type]) for _ in range(value.type.lanes)]
-        return self.held[value]
+        self.of[value] = [heapq.heappop(self._free[type]) for _ in range(value.type.lanes)]
 
-    def release(self, value: Value) -> None:
-        for slot in self.held.pop(value):
+    def _release(self, value: Value) -> None:
+        for slot in self.of[value]:
             heapq.heappush(self._free[value.type.element], slot)
 
 
@@ -195,7 +204,7 @@ class _Body:
                 self._present.difference_update(forgotten)
                 self._drops.update(forgotten)
             for value in step.results:
-                if slots.last_chunk.get(value, number) > number:
+                if value in slots.of:
                     self._save(value)
 
     def _name(self, value: Value) -> str:
@@ -238,23 +247,20 @@ class _Body:
             self.lines.append((_declare([self._indices[text]], text), None))
         return self._indices[text]
 
-    def _elements(self, value: Value, slots: list[int]) -> list[str]:
+    def _elements(self, value: Value) -> list[str]:
         self.names.add(buffer := self._prefix + value.type.element.name)
-        return [f"{buffer}[{buffer}_at + {slot * self._threads}]" for slot in slots]
+        return [f"{buffer}[{buffer}_at + {slot * self._threads}]" for slot in self._slots.of[value]]
 
     def _save(self, value: Value) -> None:
-        for lane, element in enumerate(self._elements(value, self._slots.take(value))):
-            self.lines.append(
-                (f"{element} = {self._name(value)}{f'[{lane}]' * (value.type.lanes > 1)};", None)
-            )
+        for lane, element in enumerate(self._elements(value)):
+            index = f"[{lane}]" if value.type.lanes > 1 else ""
+            self.lines.append((f"{element} = {self._name(value)}{index};", None))
 
     def _restore(self, value: Value) -> None:
-        lanes = ", ".join(self._elements(value, self._slots.held[value]))
+        lanes = ", ".join(self._elements(value))
         text = f"{value.type}({lanes})" if value.type.lanes > 1 else lanes
         self.lines.append((_declare([self._name(value)], text), None))
         self._present.add(value)
-        if self._slots.last_chunk[value] == self.number:
-            self._slots.release(value)
 
 
 def _declare(names: list[str], text: str) -> str:

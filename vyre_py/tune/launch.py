@@ -43,8 +43,14 @@ def _load_chunk(plan: Plan, chunk: Chunk, device: Device) -> Module:
         config = chunk.config(plan.config)
         return loading.compile(chunk.program, config, device.name, plan.signature.subgroup_size)
     if chunk.cubin and device.gpu and device.gpu.sm == find_target(plan.sm).sm:
-        return loading.load_cubin(chunk.cubin, device.name, ptx=chunk.ptx)
+        return loading.load_cubin(chunk.cubin, device.name, ptx=_declarations(chunk.ptx))
     return loading.load_ptx(chunk.ptx, device.name, name=f"<{chunk.name}>")
+
+
+def _declarations(ptx: str) -> str:
+    """A chunk's PTX without its kernel's body, which takes far longer to search than its cubin to load."""
+    head, brace, _ = ptx.partition("\n{\n")
+    return head + brace if "\n.visible .entry " in head else ptx
 
 
 def wave_shape(grid: Extent, most_workgroups: int) -> Extent:

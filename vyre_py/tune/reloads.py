@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 
 from vyre_py.lower.steps import Step, Value
-from vyre_py.tune.schedule import words
 
 MOST_HELD_WORDS = 64
 
@@ -43,12 +42,12 @@ class Reloads:
             for load in loads:
                 positions[load].pop()
                 if last_user.pop(load, None):
-                    held_words -= words(load)
+                    held_words -= load.words
                 if positions[load]:
                     last_user[load] = step
-                    held_words += words(load)
+                    held_words += load.words
             while held_words > MOST_HELD_WORDS:
                 furthest = max(last_user, key=lambda load: positions[load][-1])
                 dropped[last_user.pop(furthest)].append(furthest)
-                held_words -= words(furthest)
+                held_words -= furthest.words
         return dropped

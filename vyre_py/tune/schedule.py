@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from vyre_py.lower.steps import Step, Value
@@ -13,31 +13,29 @@ _MOST_REDONE_LOADS = 3
 """In one chain, as in `x[index[i]]`."""
 
 
-def words(value: Value) -> int:
-    return -(-value.type.size // 4)
-
-
 class Schedule:
     """Steps for chunks of `size` operations.
 
-    `redone` are those that are cheaper to run again than to save: they have no place in `order`, and run in
+    `redone` are those that are cheaper to run again than to save: they have no place in the order, and run in
     each chunk just before their first use there.
     """
 
     def __init__(self, steps: list[Step], size: int) -> None:
-        self.size = size
+        self._size = size
         self.redone = _cheap(steps, min(_MOST_REDONE_COST, size // 4))
         self._held: dict[Step, list[Value]] = {}
         """For each step in the order, the inputs that wait for it in registers or in scratch memory."""
         self._needs: dict[Step, list[Step]] = {}
         for step in steps:
-            needs = list(step.after)
+            needs, held = list(step.after), []
             for value in step.inputs:
-                if value.step:
-                    needs += self._needs[value.step] if value.step in self.redone else [value.step]
+                if value.step in self.redone:
+                    needs += self._needs[value.step]
+                elif value.step:
+                    needs.append(value.step)
+                    held.append(value)
             self._needs[step] = list(dict.fromkeys(needs))
             if step not in self.redone:
-                held = [value for value in step.inputs if value.step and value.step not in self.redone]
                 self._held[step] = list(dict.fromkeys(held))
         written = list(self._held)
         self._users: dict[Value, list[Step]] = defaultdict(list)
@@ -49,17 +47,18 @@ class Schedule:
                 self._followers[need].append(step)
         # Depth first suits trees; the author's order suits sums that share their terms.
         orders = [self._freeing_first(order) for order in (written, self._depth_first(written))]
-        self.order = min(orders, key=lambda order: sum(live * live for live in self.live_words(order)))
+        measured = [(order, self._live_words(order)) for order in orders]
+        self._order, self._live = min(measured, key=lambda pair: sum(live * live for live in pair[1]))
 
-    def live_words(self, order: list[Step]) -> list[int]:
+    def _live_words(self, order: list[Step]) -> list[int]:
         """How many 32-bit words are live before each step, and after the last."""
         change = [0] * (len(order) + 1)
-        last_use = {value: position for position, step in enumerate(order) for value in self._held[step]}
-        for position, step in enumerate(order):
+        last_use = {value: after for after, step in enumerate(order, 1) for value in self._held[step]}
+        for after, step in enumerate(order, 1):
             for value in step.results:
                 if value in last_use:
-                    change[position + 1] += words(value)
-                    change[last_use[value] + 1] -= words(value)
+                    change[after] += value.words
+                    change[last_use[value]] -= value.words
         return list(itertools.accumulate(change))
 
     def _depth_first(self, steps: list[Step]) -> list[Step]:
@@ -85,12 +84,18 @@ class Schedule:
     def _freeing_first(self, steps: list[Step]) -> list[Step]:
         """The same order, but that a step which frees as much as it makes runs as soon as it can."""
         waiting = {step: len(self._needs[step]) for step in steps}
-        uses = Counter({value: len(users) for value, users in self._users.items()})
+        uses = {value: len(users) for value, users in self._users.items()}
         order: dict[Step, None] = {}
 
         def frees(step: Step) -> bool:
-            freed = sum(words(value) for value in self._held[step] if uses[value] == 1)
-            return freed >= sum(words(value) for value in step.results if uses[value])
+            balance = 0
+            for value in self._held[step]:
+                if uses[value] == 1:
+                    balance += value.words
+            for value in step.results:
+                if value in uses:
+                    balance -= value.words
+            return balance >= 0
 
         for start in steps:
             pending = [start]
@@ -110,21 +115,21 @@ class Schedule:
 
     def chunks(self) -> list[list[Step]]:
         """Each has at most `size` operations, with those that it redoes, and at least one step."""
-        live, chunks, start = self.live_words(self.order), [], 0
-        while start < len(self.order):
-            counts = list(itertools.takewhile(lambda count: count <= self.size, self._running_counts(start)))
+        chunks, start = [], 0
+        while start < len(self._order):
+            counts = list(itertools.takewhile(lambda count: count <= self._size, self._running_counts(start)))
             end = start + max(1, len(counts))
-            if counts and end < len(self.order):
+            if counts and end < len(self._order):
                 ends = [start + k + 1 for k, count in enumerate(counts) if 4 * count >= 3 * counts[-1]]
-                end = min(reversed(ends), key=live.__getitem__)
-            chunks.append(self.order[start:end])
+                end = min(reversed(ends), key=self._live.__getitem__)
+            chunks.append(self._order[start:end])
             start = end
         return chunks or [[]]
 
     def _running_counts(self, start: int) -> Iterator[int]:
         count, seen = 0, set()
-        for position in range(start, len(self.order)):
-            pending = [self.order[position]]
+        for position in range(start, len(self._order)):
+            pending = [self._order[position]]
             while pending:
                 step = pending.pop()
                 count += step.operations
@@ -140,9 +145,10 @@ def _cheap(steps: list[Step], most_cost: int) -> set[Step]:
     used = {value.step for step in steps for value in step.inputs}
     found: dict[Step | None, tuple[int, int]] = {None: (0, 0)}
     for step in steps:
-        if step.cost is None or step not in used or any(value.step not in found for value in step.inputs):
+        makers = {value.step for value in step.inputs}
+        if step.cost is None or step not in used or not makers <= found.keys():
             continue
-        sources = [found[source] for source in {value.step for value in step.inputs}]
+        sources = [found[maker] for maker in makers]
         cost, loads = step.cost + sum(cost for cost, _ in sources), sum(loads for _, loads in sources)
         if step.is_load:
             if loads < _MOST_REDONE_LOADS:

@@ -9,7 +9,9 @@ import os
 import re
 import sys
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -123,15 +125,18 @@ def _chunk(fields: dict[str, Any], read: Callable[[str], bytes]) -> Chunk:
 
 
 def pack(plan: Plan) -> bytes:
-    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in _files(plan).items():
+    """zipfile would compress on one core, so it stores what threads have compressed."""
+    files = _files(plan)
+    with ThreadPoolExecutor() as threads, zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        compressed = threads.map(lambda content: zlib.compress(content, 1), files.values())
+        for name, content in zip(files, compressed, strict=True):
             archive.writestr(name, content)
     return packed.getvalue()
 
 
 def unpack(packed: bytes) -> Plan:
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-        return _plan(archive.read, "the cache")
+        return _plan(lambda name: zlib.decompress(archive.read(name)), "the cache")
 
 
 def _path(folder: str | os.PathLike[str]) -> Path:

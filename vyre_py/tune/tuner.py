@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from vyre_py.errors import DeviceError, Finding, ValidationError, nearest
@@ -20,7 +22,7 @@ from vyre_py.tune.plan import Chunk, Plan
 from vyre_py.tune.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
-    from vyre_py.tune.chunker import Chunker, Cut
+    from vyre_py.tune.chunker import Chunker
 
 SIZES = (512, 256, 128, 64)
 SIZES_FOR_HUGE = (250, 125, 64)
@@ -28,8 +30,9 @@ HUGE_OPERATIONS = 20_000
 
 _WORTH_WORKERS = 4_000
 """Operations, once inlined, that take longer to build than a process takes to start."""
-_WORTH_AN_EARLY_WORKER = 20_000
-"""For each so many, a worker starts while the kernel is still being cut."""
+_STATEMENTS_FOR_A_WORKER = 500
+_OPERATIONS_FOR_A_WORKER = 20_000
+"""For each so many, a worker starts while the kernel is still being checked, or cut."""
 
 
 class NoAssembler(DeviceError):
@@ -52,11 +55,24 @@ def tune_chunks(
     `chunk` sets the operations in a chunk instead, whether or not they spill. `max_registers` bounds those
     of a thread. `executor` builds the chunks in place of local processes. `kernel` names one of several.
     """
+    return tune(program, sm, chunk, max_registers, executor, config, kernel, subgroup_size)
+
+
+def tune(
+    program: ProgramOrPath,
+    sm: int | str,
+    chunk: int | None = None,
+    max_registers: int | None = None,
+    executor: Executor | None = None,
+    config: DispatchConfig | None = None,
+    kernel: str | None = None,
+    subgroup_size: int = 32,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Plan:
+    """As `tune_chunks`. It calls `meanwhile` whenever it has handed out chunks and would only wait."""
     target = find_target(sm)
-    chunk, max_registers = (
-        _number("chunk", chunk, 1, 2**63 - 1),
-        _number("max_registers", max_registers, 24, 255),
-    )
+    chunk = _number("chunk", chunk, 1, 2**63 - 1)
+    max_registers = _number("max_registers", max_registers, 24, 255)
     if executor is not None and not isinstance(executor, Executor):
         fix = "pass a concurrent.futures.Executor; for Dask, client.get_executor()"
         raise bad_option(f"executor is a {type(executor).__name__}", fix)
@@ -68,24 +84,28 @@ def tune_chunks(
         return storage.unpack(stored)
 
     from vyre_py.gate.admit import admit
+    from vyre_py.ir.nodes import Kernel
     from vyre_py.tune.chunker import Chunker
 
-    with ExitStack() as cleanup:
-        with without_collection():
-            descriptor = admit(compilation.program, config, target.name, subgroup_size, whole=False)
-            checked = descriptor.kernels[_choose(kernel, list(descriptor.kernels))]
-            workers = None
-            if executor is None and checked.operations > _WORTH_WORKERS and usable_cores() > 1:
-                workers = cleanup.enter_context(Workers(usable_cores()))
-                for _ in range(min(usable_cores(), checked.operations // _WORTH_AN_EARLY_WORKER)):
-                    workers.submit(warm_up)
-            with stage("flatten") as sizes:
-                chunker = Chunker(compilation.program, descriptor, checked.signature.name)
-                sizes["operations"] = chunker.operations
+    with Workers(usable_cores()) as workers, ExitStack() as until_handed_out:
+        until_handed_out.enter_context(without_collection())
+        may_use_workers = executor is None and workers.count > 1
+        warm = partial(warm_up, target.name, bool(tool))
+        if may_use_workers:
+            kernels = [item for item in compilation.program.items if isinstance(item, Kernel)]
+            workers.prepare(sum(len(item.body) for item in kernels) // _STATEMENTS_FOR_A_WORKER, warm)
+        descriptor = admit(compilation.program, config, target.name, subgroup_size, whole=False)
+        checked = descriptor.kernels[_choose(kernel, list(descriptor.kernels))]
+        if may_use_workers:
+            workers.prepare(checked.operations // _OPERATIONS_FOR_A_WORKER, warm)
+        with stage("flatten") as sizes:
+            chunker = Chunker(compilation.program, descriptor, checked.signature.name)
+            sizes["operations"] = chunker.operations
         ladder = (chunk,) if chunk else SIZES_FOR_HUGE if chunker.operations > HUGE_OPERATIONS else SIZES
+        if may_use_workers and checked.operations > _WORTH_WORKERS and chunker.operations > ladder[0]:
+            executor = workers
         options = Options(descriptor.config, target.name, descriptor.subgroup_size, max_registers, bool(tool))
-        builder = ChunkBuilder(options, executor or (workers if chunker.operations > ladder[0] else None))
-        search = _Search(chunker, builder, checked.signature.name)
+        search = _Search(chunker, options, executor, [until_handed_out.close, meanwhile])
         found = search.attempt(chunk, None) if chunk else search.largest_without_stack(ladder)
     plan = Plan(checked.signature, descriptor.config, target.name, found.size, found.chunks, found.scratch)
     if cache.is_on():
@@ -156,23 +176,40 @@ class _Attempt(NamedTuple):
 
 
 class _Search:
-    def __init__(self, chunker: Chunker, builder: ChunkBuilder, name: str) -> None:
+    def __init__(
+        self,
+        chunker: Chunker,
+        options: Options,
+        executor: Executor | None,
+        meanwhile: list[Callable[[], object]],
+    ) -> None:
         self._chunker = chunker
-        self._builder = builder
-        self._name = name
-        self._cuts: dict[int, Cut] = {}
+        self._builder = ChunkBuilder(options, executor)
+        self._wave = executor.count if isinstance(executor, Workers) else 0
+        self._name = chunker.name
+        self._meanwhile = meanwhile
 
     def attempt(self, size: int, most_stack_bytes: int | None) -> _Attempt:
         """Builds the chunks of one size, up to the first that has more stack than is allowed."""
-        if size not in self._cuts:
-            with stage("cut"), without_collection():
-                self._cuts[size] = self._chunker.cut(size)
-        cut, built = self._cuts[size], []
-        with closing(self._builder.build(cut.chunks, f"{self._name}, chunks of {size}")) as chunks:
-            for chunk in chunks:
-                built.append(chunk)
-                if most_stack_bytes is not None and _stack_bytes(chunk) > most_stack_bytes:
+        started: list[Chunk] = []
+        built: list[Chunk] = []
+        try:
+            with stage("cut"):
+                cut = self._chunker.cut(size)
+                last_wave = range(max(self._wave, cut.length - self._wave), cut.length)
+                for chunk in cut.chunks:
+                    self._builder.start(chunk, in_two_jobs=len(started) in last_wave)
+                    started.append(chunk)
+            for action in self._meanwhile:
+                action()
+            for chunk in started:
+                _show_progress(f"{self._name}, chunks of {size}: {len(built)} of {cut.length} built")
+                built.append(self._builder.finish(chunk))
+                if most_stack_bytes is not None and _stack_bytes(built[-1]) > most_stack_bytes:
                     break
+        finally:
+            self._builder.cancel()
+            _show_progress("")
         attempt = _Attempt(size, tuple(built), cut.scratch)
         logger.info("chunks of %d: %d bytes of stack", size, attempt.stack_bytes)
         return attempt
@@ -193,3 +230,9 @@ class _Search:
             "split large functions, since a call is never cut"
         )
         raise ValidationError([Finding("spills", message, fix)])
+
+
+def _show_progress(text: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        if sys.stderr.isatty():
+            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -43,7 +43,7 @@ def serve() -> None:
                 reply = None, error
             pickle.dump(reply, replies)
             replies.flush()
-            gc.collect()
+            gc.collect(0)
 
 
 class _Worker:
@@ -76,6 +76,7 @@ class _Worker:
         return result
 
     def close(self) -> None:
+        self.process.kill()
         self.process.wait()
         for file in (self.process.stdin, self.process.stdout, self._log):
             with suppress(OSError):
@@ -87,29 +88,35 @@ class Workers(Executor):
     """Starts up to `count` processes as work arrives. `shutdown` ends them at once, busy or not."""
 
     def __init__(self, count: int) -> None:
+        self.count = count
         self._threads = ThreadPoolExecutor(count, "vyre-tune")
         self._own = threading.local()
-        self._lock = threading.Lock()
         self._workers: list[_Worker] = []
+        self._prepared = 0
         self._is_shut = False
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         return self._threads.submit(self._call, (fn, args, kwargs))
 
+    def prepare(self, count: int, warm_up: Callable[[], object]) -> None:
+        """Starts processes ahead of their work, until `count` or all have been prepared."""
+        while self._prepared < min(count, self.count):
+            self._prepared += 1
+            self.submit(warm_up)
+
     def _call(self, request: object) -> Any:
-        with self._lock:
-            if self._is_shut:
-                raise ChildProcessError("the workers have been shut down")
-            if not hasattr(self._own, "worker"):
-                self._own.worker = _Worker()
-                self._workers.append(self._own.worker)
+        if not hasattr(self._own, "worker"):
+            self._own.worker = _Worker()
+            self._workers.append(self._own.worker)
+        if self._is_shut:  # Tested after joining the list, so that `shutdown` misses no busy worker.
+            raise ChildProcessError("the workers have been shut down")
         return self._own.worker.call(request)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        with self._lock:
-            self._is_shut = True
+        self._is_shut = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.process.kill()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()
         for worker in self._workers:
             worker.close()

@@ -8,21 +8,26 @@ from vyre_py.ir import nodes as n
 
 
 class Body:
-    """An operand is a name, a whole number, or `name[operand]`. Equal statements are made once."""
+    """An operand is a name, a number, or in a call `buffer[operand]`. Equal statements are made once."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._statements: list[n.Stmt] = []
         self._names: dict[str, tuple[str, ...]] = {}
-        self._operands: dict[str, n.Expr] = {}
+        self._operands = _Operands()
 
     def call(self, function: str, *args: str, count: int = 1) -> tuple[str, ...]:
-        value = n.Call(function, tuple(map(self._operand, args)))
-        return self._let(f"{function}({', '.join(args)})", value, count)
+        args = tuple([self._loaded(arg) if arg[-1] == "]" else arg for arg in args])
+        text = f"{function}({', '.join(args)})"
+        if text not in self._names:
+            self._let(text, n.Call(function, tuple([self._operands[arg] for arg in args])), count)
+        return self._names[text]
 
     def operator(self, symbol: str, left: str, right: str) -> str:
-        value = n.Binary(symbol, self._operand(left), self._operand(right))
-        return self._let(f"{left} {symbol} {right}", value, 1)[0]
+        text = f"{left} {symbol} {right}"
+        if text not in self._names:
+            self._let(text, n.Binary(symbol, self._operands[left], self._operands[right]), 1)
+        return self._names[text][0]
 
     def between(self, head: str, tail: str) -> Program:
         """The program whose first kernel has these statements after its first, at which `head` ends."""
@@ -32,18 +37,20 @@ class Body:
         kernel = n.Kernel(kernel.name, kernel.parameters, kernel.attributes, body)
         return Program.parsed_from(Source("<air>", head + "".join(self._lines) + tail), (kernel, *rest))
 
-    def _let(self, text: str, value: n.Expr, count: int) -> tuple[str, ...]:
+    def _loaded(self, text: str) -> str:
         if text not in self._names:
-            self._names[text] = names = tuple([f"v{len(self._lines)}_{k}" for k in range(count)])
-            self._lines.append(
-                f"    let {names[0] if count == 1 else '(' + ', '.join(names) + ')'} = {text};\n"
-            )
-            self._statements.append(n.Declare("let", names, None, value))
-        return self._names[text]
+            buffer, _, index = text.removesuffix("]").partition("[")
+            self._let(text, n.Index(self._operands[buffer], self._operands[index]), 1)
+        return self._names[text][0]
 
-    def _operand(self, text: str) -> n.Expr:
-        if text not in self._operands:
-            name, _, index = text.removesuffix("]").partition("[")
-            first = n.Literal(int(name)) if name.isdigit() else n.Name(name)
-            self._operands[text] = n.Index(first, self._operand(index)) if index else first
-        return self._operands[text]
+    def _let(self, text: str, value: n.Expr, count: int) -> None:
+        self._names[text] = names = tuple([f"v{len(self._lines)}_{k}" for k in range(count)])
+        declared = names[0] if count == 1 else f"({', '.join(names)})"
+        self._lines.append(f"    let {declared} = {text};\n")
+        self._statements.append(n.Declare("let", names, None, value))
+
+
+class _Operands(dict[str, n.Expr]):
+    def __missing__(self, text: str) -> n.Expr:
+        self[text] = operand = n.Literal(int(text)) if text.isdigit() else n.Name(text)
+        return operand

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,14 @@ import vyre_py as vy
 from vyre_py.ir.config import bad_option
 from vyre_py.kernels.air import source
 from vyre_py.kernels.air.expression import INPUTS, Expression, FilePath, read_expression
-from vyre_py.kernels.air.table import ENTRY_WORDS
+from vyre_py.kernels.air.table import ENTRY_WORDS, Table
 from vyre_py.runtime import find_device, streams
 from vyre_py.runtime.buffers import is_instance, library_stream
-from vyre_py.tune.tuner import SIZES, NoAssembler, without_collection
+from vyre_py.tune.tuner import SIZES, NoAssembler, tune, without_collection
 
 _MOST_BITS = 32
 """Goldilocks has no larger domain of a power of two."""
+_CONFIG = vy.DispatchConfig(bounds="unchecked")
 
 
 def load(path: FilePath, starkinfo: FilePath | None = None) -> Air:
@@ -101,17 +103,28 @@ class Evaluator:
         algebra: bool,
         executor: Executor | None,
     ) -> None:
-        self._device = found = find_device(device)
-        self.device = found.name
         self.rows = 1 << n_bits + blowup_bits
-        with without_collection():
-            kernel = source.row_kernel(expression.nodes, n_bits, blowup_bits, algebra)
-        program, config = kernel.program, vy.DispatchConfig(bounds="unchecked")
-        try:
-            self.plan = vy.tune_chunks(program, found.target.name, chunk, executor=executor, config=config)
-        except NoAssembler:
-            # The CPU has no registers to spill, and a GPU's driver assembles PTX itself.
-            self.plan = vy.tune_chunks(program, found.target.name, SIZES[1], executor=executor, config=config)
+        with ExitStack() as until_handed_out:
+            until_handed_out.enter_context(without_collection())
+            with ThreadPoolExecutor(1) as thread:  # Starting the driver is mostly waiting.
+                writing = thread.submit(source.row_kernel, expression.nodes, n_bits, blowup_bits, algebra)
+                self._device = find_device(device)
+                kernel = writing.result()
+            self.device = self._device.name
+
+            @cache
+            def load_table() -> None:
+                until_handed_out.close()
+                self._load_table(kernel.table)
+
+            sm = self._device.target.name
+            build = partial(tune, kernel.program, sm, executor=executor, config=_CONFIG, meanwhile=load_table)
+            try:
+                self.plan = build(chunk)
+            except NoAssembler:
+                # The CPU has no registers to spill, and a GPU's driver assembles PTX itself.
+                self.plan = build(SIZES[1])
+            load_table()
         self._evaluate = self.plan.load(self.device)
         self._grid = self.rows // kernel.threads
         self._columns = kernel.columns
@@ -120,9 +133,11 @@ class Evaluator:
         for node in expression.nodes:
             if node.kind in INPUTS:
                 self._counts[INPUTS[node.kind]] = max(self._counts[INPUTS[node.kind]], node.id + 1)
-        table_program = vy.parse(source.table_kernel(), "<air table>")
-        self._fill_table = vy.compile(table_program, config, self.device)["air_fill_table"]
-        self._recipes, self._levels = (vy.DeviceArray(array, self.device) for array in kernel.table.recipes())
+
+    def _load_table(self, table: Table) -> None:
+        program = vy.parse(source.table_kernel(), "<air table>")
+        self._fill_table = vy.compile(program, _CONFIG, self.device)["air_fill_table"]
+        self._recipes, self._levels = (vy.DeviceArray(array, self.device) for array in table.recipes())
         self._table_words = self._recipes.shape[0] * ENTRY_WORDS
 
     def __call__(self, *, out: Any = None, stream: object = None, **arrays: Any) -> Any:

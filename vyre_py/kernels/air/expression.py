@@ -109,9 +109,9 @@ def _read_json(path: FilePath) -> dict[str, Any]:
 def _field(owner: object, name: str, default: Any = None) -> Any:
     if not isinstance(owner, dict):
         raise _Malformed(f"expected an object with `{name}`, but found {owner!r:.60}")
-    if owner.get(name, default) is None:
+    if (found := owner.get(name, default)) is None:
         raise _Malformed(f"`{name}` is missing")
-    return owner.get(name, default)
+    return found
 
 
 def _list(owner: object, name: str, default: list[Any] | None = None) -> list[Any]:

@@ -68,8 +68,11 @@ class _Writer:
         self._values: dict[Node, Element] = {}
 
     def _value(self, node: Node) -> Element:
-        if node.args:
-            return self._values[node]
+        if node not in self._values:
+            self._values[node] = self._operand(node)
+        return self._values[node]
+
+    def _operand(self, node: Node) -> Element:
         if node.is_uniform:
             return self._constant(self.table.operand(node))
         if node.kind == "Zi":
