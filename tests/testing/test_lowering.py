@@ -8,6 +8,8 @@ import pytest
 
 import vyre_py as vy
 
+FOUND = Path(__file__).parents[1] / "filetests" / "found"
+
 
 def test_a_broadcast_is_read_between_two_barriers():
     """Without the second, a fast thread 0 could write the next value before a slow warp has read this one."""
@@ -59,9 +61,33 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
         ("compare_16_bit_extreme", r"(min|max)\.[su]16"),
         ("low_bits_of_float", r"(?s)f(?:16|32|64)\s+(%r\w+),(?:(?!\.entry).)*st\.global\.b\d+\s+\S+, \1;"),
         ("huge_step", r"setp\.\w+\.u\d+\s[^;]*(1431655765|6148914691236517205);"),
+        ("long_signed_range", r"(?s)\$L__BB\w+:.*setp\.[lg][te]\.s32"),
     ],
 )
 def test_what_ptxas_gets_wrong_is_not_emitted(name, miscompiled):
     """Only a GPU fails these file tests, since the simulator runs the PTX as it is meant."""
-    program = vy.load(Path(__file__).parents[1] / "filetests" / "found" / f"{name}.vyre")
-    assert not re.search(miscompiled, vy.program_to_ptx(program))
+    assert not re.search(miscompiled, vy.program_to_ptx(vy.load(FOUND / f"{name}.vyre")))
+
+
+def rolled_blocks(program):
+    """The blocks that ptxas is told not to unroll."""
+    return [block for block in re.split(r"\$L__BB\w+:", vy.program_to_ptx(program)) if "nounroll" in block]
+
+
+def test_loops_with_huge_steps_stay_rolled():
+    blocks = rolled_blocks(vy.load(FOUND / "huge_step_found_late.vyre"))
+    for step in -0x55555555, 0x60000000, -0x6000000000000000:
+        assert any(f", {step};" in block for block in blocks)
+
+
+def test_other_loops_may_be_unrolled():
+    text = """kernel k(n: u32, y: inout u32[]) workgroup(1) {
+        var key = n;
+        var k = 0u32;
+        while k < n { y[0] = y[0] * key; key += 0x9e3779b9; k += 1000; }
+        while k < n { y[1] *= k; k += STEP; }
+    }"""
+    assert not rolled_blocks(vy.parse(text.replace("STEP", "1 << 24")))
+    blocks = rolled_blocks(vy.parse(text.replace("STEP", "1 << 25")))
+    assert blocks
+    assert not any(", 1000;" in block for block in blocks)

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vyre_py.emit.conversions import bits_of
+from vyre_py.emit.huge_steps import MOST_PLAIN_STEP
 from vyre_py.emit.integers import binary, both, compare, resize
 from vyre_py.emit.values import Value, constant
 from vyre_py.emit.writer import Label, Writer
-from vyre_py.ir.types import U32, U64, ValueType
+from vyre_py.ir.types import I32, U32, U64, ValueType
 from vyre_py.lower.facts import Facts, wrapped
 
 Iteration = Callable[[Value], None]
 """Writes the body once, for a value of the loop's variable."""
-
-_MOST_PLAIN_STEP = 1 << 24
 
 
 def unrolled(w: Writer, type: ValueType, values: range, iteration: Iteration) -> None:
@@ -51,8 +50,7 @@ def rolled(w: Writer, bounds: list[Value], factor: int, iteration: Iteration, af
         return current, following
 
     may_wrap = inside.high + step.facts.high > start.type.max
-    # ptxas miscounts the trips of a loop whose constant step is huge or wraps, so it is told the count.
-    if factor > 1 or (step.known is not None and (may_wrap or step.known > _MOST_PLAIN_STEP)):
+    if factor > 1 or _may_be_miscounted(start, stop, step, may_wrap):
         distance = binary(w, "sub", bits_of(w, stop), bits_of(w, start))
         trips = binary(w, "add", binary(w, "div", binary(w, "sub", distance, 1), bits_of(w, step)), 1)
         trips = resize(w, trips, U64 if trips.type is U64 else U32)
@@ -68,6 +66,14 @@ def rolled(w: Writer, bounds: list[Value], factor: int, iteration: Iteration, af
     else:
         goes_on = compare(w, "lt", following, stop)
     w.branch(goes_on, again, after, keep_rolled=factor == 1)
+
+
+def _may_be_miscounted(start: Value, stop: Value, step: Value, may_wrap: bool) -> bool:
+    """ptxas gets the trips wrong if a constant step is huge or wraps, or if `stop - start` overflows."""
+    if step.known is None:
+        return False
+    may_overflow = start.type is I32 and step.known > 1 and stop.facts.high - start.facts.low > I32.max
+    return may_wrap or may_overflow or step.known > MOST_PLAIN_STEP
 
 
 def _repeat(

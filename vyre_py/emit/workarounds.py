@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from vyre_py.emit.huge_steps import with_huge_steps_rolled
+
 _HALF_WORD = re.compile(r"^\t(neg|abs|sub)\.s16\s+(%\w+), (?:([^,;]+), )?([^,;]+);", re.MULTILINE)
 _MAGNITUDE = re.compile(r"^\tabs\.s(32|64)\s+(%\w+), ([^,;]+);", re.MULTILINE)
 _HALF_WORD_EXTREME = re.compile(r"^\t(min|max)\.([su])16\s+(%\w+), ([^,;]+), ([^,;]+);", re.MULTILINE)
@@ -16,7 +18,7 @@ _STEPS_BETWEEN_FENCES = 400
 
 def with_workarounds(ptx: str) -> str:
     ptx = without_16_bit_extremes(without_16_bit_negation(without_integer_abs(ptx)))
-    return with_scheduling_fences(without_narrow_stores_of_floats(ptx))
+    return with_scheduling_fences(with_huge_steps_rolled(without_narrow_stores_of_floats(ptx)))
 
 
 def without_16_bit_negation(ptx: str) -> str:
