@@ -80,13 +80,13 @@ def spoil_row(table, name, type):
 
 
 def spoil_library_call(name, type):
-    right = kernel._KernelWriter.operation
+    right = kernel.KernelWriter.operation
 
     def wrong(self, node):
         results = right(self, node)
         return [flipped(self.w, results[0])] if (node.op.name, node.operand_type) == (name, type) else results
 
-    kernel._KernelWriter.operation = wrong
+    kernel.KernelWriter.operation = wrong
 
 
 def operation_mutants():
@@ -263,11 +263,11 @@ EDITS = {
         ('_repeat(w, binary(w, "rem", trips, copies), 1, advance)', "pass", GENERAL),
     ],
     "emit.loops:_repeat": [('"ne", remaining, 0', '"gt", remaining, 1', GENERAL)],
-    "emit.kernel:_KernelWriter.jump": [("t.Break)", "t.Continue)", GENERAL)],
-    "emit.kernel:_KernelWriter.repeat": [("w.jump(again)", "w.jump(after)", GENERAL)],
-    "emit.kernel:_KernelWriter.choose": [("w.jump(after)", "pass", GENERAL)],
-    "emit.kernel:_KernelWriter.leave": [("self.w.jump(self.exits.function_end)", "pass", GENERAL)],
-    "emit.kernel:_KernelWriter.logical": [
+    "emit.kernel:KernelWriter.jump": [("t.Break)", "t.Continue)", GENERAL)],
+    "emit.kernel:KernelWriter.repeat": [("w.jump(again)", "w.jump(after)", GENERAL)],
+    "emit.kernel:KernelWriter.choose": [("w.jump(after)", "pass", GENERAL)],
+    "emit.kernel:KernelWriter.leave": [("self.w.jump(self.exits.function_end)", "pass", GENERAL)],
+    "emit.kernel:KernelWriter.logical": [
         (
             "with w.when(is_open):\n        w.set(result, self.scalar(node.right))",
             "right = self.scalar(node.right)\n    with w.when(is_open):\n        w.set(result, right)",

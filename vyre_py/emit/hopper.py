@@ -18,10 +18,6 @@ _SWIZZLE_128_BYTES = 1 << 62
 _EIGHT_ROWS = 8 * PANEL_BYTES
 
 
-def _shape(view: View) -> tuple[int, ...]:
-    return tuple(extent.facts.low for extent in view.extents)
-
-
 def _pointer(w: Writer, view: View, elements_on: int = 0) -> str:
     """Naming a tile or barrier out of range is a fault that only the CPU names. Here it is kept inside."""
     offset = select(w, view.in_range, view.offset, constant(U64, 0))
@@ -29,7 +25,7 @@ def _pointer(w: Writer, view: View, elements_on: int = 0) -> str:
 
 
 def initialise_barriers(w: Writer, barriers: View) -> None:
-    for position in range(math.prod(_shape(barriers))):
+    for position in range(math.prod(barriers.shape)):
         text = f"mbarrier.init.shared.b64 [$0], {barriers.storage.type.arrivals};"
         w.asm(text, [], _pointer(w, barriers, position), effects=True)
     async_fence(w)
@@ -57,7 +53,7 @@ def wait(w: Writer, barrier: View, phases: Value) -> None:
 
 def _panels(w: Writer, tile: View, row: Value, col: Value) -> list[tuple[str, Value, Value]]:
     """For each panel of a tile: its address, and its column and row in the tensor."""
-    rows, cols = _shape(tile)
+    rows, cols = tile.shape
     width = PANEL_BYTES // tile.element.size
     y, x = (resize(w, binary(w, "min", resize(w, at, U64), MAX_TENSOR_EXTENT), U32) for at in (row, col))
     if x.facts.multiple * tile.element.size < 16:
@@ -69,7 +65,7 @@ def _panels(w: Writer, tile: View, row: Value, col: Value) -> list[tuple[str, Va
 
 
 def tile_load(w: Writer, tile: View, tensor_map: str, row: Value, col: Value, barrier: View) -> None:
-    signal, size = _pointer(w, barrier), math.prod(_shape(tile)) * tile.element.size
+    signal, size = _pointer(w, barrier), math.prod(tile.shape) * tile.element.size
     # An arrival can overtake the reads before it, and the copy engine would overwrite what they are to read.
     async_fence(w)
     w.asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", [], signal, effects=True)
@@ -92,7 +88,7 @@ def tile_store_wait(w: Writer, pending: int) -> None:
 
 def _descriptors(w: Writer, tile: View, sums_along_rows: bool) -> list[Value]:
     """One for each step of 16. `sums_along_rows` if the terms of a sum lie side by side in a row."""
-    rows, cols = _shape(tile)
+    rows, cols = tile.shape
     panel, width = rows * PANEL_BYTES, PANEL_BYTES // tile.element.size
     if sums_along_rows:
         starts = [k // width * panel + k % width * tile.element.size for k in range(0, cols, FRAGMENT)]
@@ -106,7 +102,7 @@ def _descriptors(w: Writer, tile: View, sums_along_rows: bool) -> list[Value]:
 
 
 def mma_async(w: Writer, accumulator: View, a: View, b: View, a_transposed: bool, b_transposed: bool) -> None:
-    count = math.prod(_shape(accumulator))
+    count = math.prod(accumulator.shape)
     steps = list(zip(_descriptors(w, a, not a_transposed), _descriptors(w, b, b_transposed), strict=True))
     registers = ", ".join(f"${k}" for k in range(count))
     layouts = f"{int(a_transposed)}, {int(not b_transposed)}"

@@ -11,6 +11,7 @@ from collections import deque
 MOST_PLAIN_STEP = 1 << 24
 
 _LONG_ADDITION = re.compile(r"\tadd\.s(?:32|64)\s+(%\w+), (%\w+), -?(\d{8,});")
+_MOVE = re.compile(r"\tmov\.\w+\s+(%\w+), (%\w+);")
 _BEFORE_LABEL = re.compile(r"^(?=\$L__BB\w+:)", re.MULTILINE)
 _BRANCH = re.compile(r"\bbra(?:\.uni)?\s+(\$L__BB\w+);")
 _NO_WAY_ON = re.compile(r"^\t(?:bra\.uni\s|ret;)", re.MULTILINE)
@@ -24,8 +25,7 @@ def with_huge_steps_rolled(ptx: str) -> str:
 
 
 def _protected(kernel: str) -> str:
-    steps = [match[0] for match in _LONG_ADDITION.finditer(kernel) if _is_huge_step(kernel, *match.groups())]
-    if not steps:
+    if not (steps := _huge_steps(kernel)):
         return kernel
     blocks = _BEFORE_LABEL.split(kernel)
     successors = _successors(blocks)
@@ -36,10 +36,16 @@ def _protected(kernel: str) -> str:
     return "".join(blocks)
 
 
-def _is_huge_step(kernel: str, after: str, before: str, size: str) -> bool:
-    """Whether a sum becomes its own operand again, and is compared. A random generator's key is not."""
-    if int(size) <= MOST_PLAIN_STEP or (after != before and f"\t{before}, {after};" not in kernel):
-        return False
+def _huge_steps(kernel: str) -> list[str]:
+    """The additions whose sum becomes their own operand again, and is compared."""
+    additions = [match for match in _LONG_ADDITION.finditer(kernel) if int(match[3]) > MOST_PLAIN_STEP]
+    moves = set(_MOVE.findall(kernel)) if additions else set()
+    repeated = [match for match in additions if match[1] == match[2] or (match[2], match[1]) in moves]
+    return [match[0] for match in repeated if _is_compared(kernel, match[1], match[2])]
+
+
+def _is_compared(kernel: str, after: str, before: str) -> bool:
+    """A random generator's key takes huge steps too, but ends no loop."""
     counter = rf"(?:{after}|{before})\b"
     derived = re.findall(rf"\t(?:add|sub|mov|cvt)\.\S+\s+(%\w+),[^;]*{counter}", kernel)
     return re.search(rf"\tsetp\.[^;]*(?:{'|'.join([after, before, *derived])})\b", kernel) is not None

@@ -15,7 +15,6 @@ from vyre_py.emit.atomics import atomic, fence
 from vyre_py.emit.collectives import Collectives
 from vyre_py.emit.conversions import Cell, convert, convert_scalar, from_parts, lanes
 from vyre_py.emit.integers import negate
-from vyre_py.emit.lines import LineTable
 from vyre_py.emit.memory import View
 from vyre_py.emit.parameters import bind_parameters, function_header
 from vyre_py.emit.reports import Reports
@@ -25,7 +24,6 @@ from vyre_py.emit.storage import array_view, broadcast_view, zero
 from vyre_py.emit.threads import Threads
 from vyre_py.emit.values import FALSE, Operand, Value, constant, gather, parts, splat
 from vyre_py.emit.writer import Label, ModuleWriter, Writer
-from vyre_py.errors import Span
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.types import BOOL
@@ -41,12 +39,7 @@ class _Exits:
     iteration_end: Label | None = None
 
 
-def write_kernel(module: ModuleWriter, kernel: CheckedKernel, bounds: str, lines: LineTable | None) -> None:
-    writer = _LineWriter(module, kernel, bounds, lines) if lines else _KernelWriter(module, kernel, bounds)
-    writer.write()
-
-
-class _KernelWriter:
+class KernelWriter:
     def __init__(self, module: ModuleWriter, kernel: CheckedKernel, bounds: str) -> None:
         self.w = w = Writer(module)
         self.kernel = kernel
@@ -320,91 +313,41 @@ class _KernelWriter:
         return atomic(self.w, node.op.name, element, args, node.order)
 
 
-class _LineWriter(_KernelWriter):
-    """Writes the same instructions, each with the position of the innermost node that it comes from."""
-
-    def __init__(self, module: ModuleWriter, kernel: CheckedKernel, bounds: str, lines: LineTable) -> None:
-        super().__init__(module, kernel, bounds)
-        self.lines = lines
-        self.stencils = None  # A stencil has one position for many steps.
-        self.scope = lines.function(kernel.function.name, kernel.function.span)
-        self.is_in_library = False
-        self.move_to(kernel.function.span)
-
-    def move_to(self, span: Span | None) -> str:
-        """Returns the location that is left."""
-        left = self.w.location
-        if span and not self.is_in_library:
-            self.w.location = self.lines.location(self.scope, span)
-        return left
-
-    def header(self) -> str:
-        return f"{super().header()} !dbg {self.scope}"
-
-    def block(self, body: t.Block) -> None:
-        for statement in body:
-            outer = self.move_to(statement.span)
-            super().block((statement,))
-            self.w.location = outer
-
-    def operand(self, node: t.Expr) -> Operand:
-        outer = self.move_to(node.span)
-        result = super().operand(node)
-        self.w.location = outer
-        return result
-
-    def results(self, node: t.Expr) -> list[Operand]:
-        outer = self.move_to(node.span)
-        results = super().results(node)
-        self.w.location = outer
-        return results
-
-    def condition(self, arm: t.Arm) -> Value:
-        self.move_to(arm.condition.span)  # Not undone: the branch that follows is the arm's too.
-        return super().condition(arm)
-
-    def library_call(self, function: t.Function, args: tuple[Value, ...]) -> Value:
-        outer, self.is_in_library = self.is_in_library, True
-        result = super().library_call(function, args)
-        self.is_in_library = outer
-        return result
-
-
 def _returns(body: t.Block) -> bool:
     return any(isinstance(s, t.Return) or any(map(_returns, t.blocks(s))) for s in body)
 
 
-_STATEMENTS: dict[type, Callable[[_KernelWriter, Any], object]] = {
-    t.Declare: _KernelWriter.declare,
-    t.DeclareArray: _KernelWriter.declare_array,
-    t.Assign: _KernelWriter.assign,
+_STATEMENTS: dict[type, Callable[[KernelWriter, Any], object]] = {
+    t.Declare: KernelWriter.declare,
+    t.DeclareArray: KernelWriter.declare_array,
+    t.Assign: KernelWriter.assign,
     t.Evaluate: lambda k, node: k.results(node.value),
-    t.If: _KernelWriter.choose,
-    t.For: _KernelWriter.count,
-    t.While: _KernelWriter.repeat,
-    t.Break: _KernelWriter.jump,
-    t.Continue: _KernelWriter.jump,
-    t.Return: _KernelWriter.leave,
-    t.Barrier: _KernelWriter.barrier,
+    t.If: KernelWriter.choose,
+    t.For: KernelWriter.count,
+    t.While: KernelWriter.repeat,
+    t.Break: KernelWriter.jump,
+    t.Continue: KernelWriter.jump,
+    t.Return: KernelWriter.leave,
+    t.Barrier: KernelWriter.barrier,
     t.Fence: lambda k, node: fence(k.w, node.order),
-    t.Assert: _KernelWriter.check,
-    t.Print: _KernelWriter.print,
+    t.Assert: KernelWriter.check,
+    t.Print: KernelWriter.print,
 }
 
-_EXPRESSIONS: dict[type, Callable[[_KernelWriter, Any], Operand]] = {
+_EXPRESSIONS: dict[type, Callable[[KernelWriter, Any], Operand]] = {
     t.Constant: lambda k, node: splat(node.type, node.value),
-    t.Read: _KernelWriter.read,
+    t.Read: KernelWriter.read,
     t.Previous: lambda k, node: k.read_previous(),
     t.Builtin: lambda k, node: k.threads.builtin(node.name, node.axis),
     t.Length: lambda k, node: k.part(node.reference, len(node.reference.indices)).extents[0],
     t.Operation: lambda k, node: k.operation(node)[0],
     t.Call: lambda k, node: k.call(node)[0],
-    t.Logical: _KernelWriter.logical,
+    t.Logical: KernelWriter.logical,
     t.Convert: lambda k, node: convert(k.w, k.operand(node.value), node.type),
     t.Bitcast: lambda k, node: from_parts(k.w, parts(k.operand(node.value)), node.type),
-    t.Vector: _KernelWriter.vector,
+    t.Vector: KernelWriter.vector,
     t.Lane: lambda k, node: k.access.lane(node, k.operand(node.vector), k.scalar(node.index)),
-    t.Element: _KernelWriter.element,
-    t.Atomic: _KernelWriter.atomic,
-    t.Special: _KernelWriter.special,
+    t.Element: KernelWriter.element,
+    t.Atomic: KernelWriter.atomic,
+    t.Special: KernelWriter.special,
 }

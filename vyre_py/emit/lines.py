@@ -1,11 +1,15 @@
-"""The debug metadata from which LLVM writes `.file` and `.loc`: line tables, and nothing else."""
+"""Source positions, as the debug metadata from which LLVM writes `.file` and `.loc`, and nothing else."""
 
 from __future__ import annotations
 
 import re
 
+from vyre_py.emit.kernel import KernelWriter
+from vyre_py.emit.values import Operand, Value
 from vyre_py.emit.writer import ModuleWriter
 from vyre_py.errors import Span
+from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.ir import typed as t
 
 _NO_FILE = "<program>"
 _LAST_COLUMN = 65535
@@ -52,6 +56,56 @@ class LineTable:
             self._scopes[key] = self._module.metadata(scope)
         column = span.column if span.column <= _LAST_COLUMN else 0
         return f", !dbg !DILocation(line: {span.line}, column: {column}, scope: {self._scopes[key]})"
+
+
+class LocatingWriter(KernelWriter):
+    """Writes the same instructions, each with the position of the innermost node that it comes from."""
+
+    def __init__(self, module: ModuleWriter, kernel: CheckedKernel, bounds: str, lines: LineTable) -> None:
+        super().__init__(module, kernel, bounds)
+        self.lines = lines
+        self.stencils = None  # A stencil has one position for many steps.
+        self.scope = lines.function(kernel.function.name, kernel.function.span)
+        self.is_in_library = False
+        self.move_to(kernel.function.span)
+
+    def move_to(self, span: Span | None) -> str:
+        """Returns the location that is left."""
+        left = self.w.location
+        if span and not self.is_in_library:
+            self.w.location = self.lines.location(self.scope, span)
+        return left
+
+    def header(self) -> str:
+        return f"{super().header()} !dbg {self.scope}"
+
+    def block(self, body: t.Block) -> None:
+        for statement in body:
+            outer = self.move_to(statement.span)
+            super().block((statement,))
+            self.w.location = outer
+
+    def operand(self, node: t.Expr) -> Operand:
+        outer = self.move_to(node.span)
+        result = super().operand(node)
+        self.w.location = outer
+        return result
+
+    def results(self, node: t.Expr) -> list[Operand]:
+        outer = self.move_to(node.span)
+        results = super().results(node)
+        self.w.location = outer
+        return results
+
+    def condition(self, arm: t.Arm) -> Value:
+        self.move_to(arm.condition.span)  # Not undone: the branch that follows is the arm's too.
+        return super().condition(arm)
+
+    def library_call(self, function: t.Function, args: tuple[Value, ...]) -> Value:
+        outer, self.is_in_library = self.is_in_library, True
+        result = super().library_call(function, args)
+        self.is_in_library = outer
+        return result
 
 
 def _file(span: Span | None) -> str:

@@ -18,27 +18,20 @@ _ROW_BYTES = 16
 def async_copy(
     w: Writer, row: View, index: Value, checked: bool, buffer: View, start: Value, count: int
 ) -> None:
-    size = count * row.element.size
-    target, fits, _ = memory.plan_wide(w, row, index, row.element.with_lanes(count), checked)
-    source, is_inside, may_be_partial = memory.plan_wide(
-        w, buffer, start, row.element.with_lanes(count), True
-    )
+    type, size = row.element.with_lanes(count), count * row.element.size
+    target, fits, _ = memory.plan_wide(w, row, index, type, checked)
+    source, is_inside, may_be_partial = memory.plan_wide(w, buffer, start, type, checked=True)
     is_asynchronous = both(w, fits, is_inside) if may_be_partial else fits
 
     def start_copy() -> None:
-        read = (
-            constant(U32, size)
-            if may_be_partial
-            else select(w, is_inside, constant(U32, size), constant(U32, 0))
-        )
+        read = select(w, TRUE if may_be_partial else is_inside, constant(U32, size), constant(U32, 0))
         # Only whole 16 bytes may bypass the L1 cache.
         text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-        w.asm(
-            text, [], memory.address(w, target), memory.address(w, source, in_range=False), read, effects=True
-        )
+        pointers = memory.address(w, target), memory.address(w, source, in_range=False)
+        w.asm(text, [], *pointers, read, effects=True)
 
     def copy_now() -> None:
-        loaded = memory.load(w, buffer, start, splat(row.element.with_lanes(count), 0), True)
+        loaded = memory.load(w, buffer, start, splat(type, 0), checked=True)
         memory.store(w, row, index, loaded, checked)
 
     w.either(is_asynchronous, start_copy, copy_now)

@@ -46,7 +46,17 @@ class View:
     @property
     def element(self) -> ValueType:
         """As it is in memory."""
-        return U8 if self.storage.type.element is BOOL else self.storage.type.element
+        return as_stored(self.storage.type.element)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of an array, whose extents are constants."""
+        return tuple([extent.facts.low for extent in self.extents])
+
+
+def as_stored(type: ValueType) -> ValueType:
+    """A `bool` is a byte in memory and among parameters."""
+    return U8 if type is BOOL else type
 
 
 def position(w: Writer, index: Value) -> Value:
@@ -60,7 +70,7 @@ def select_part(w: Writer, view: View, index: Value, checked: bool) -> View:
     if view.storage.type.layout == "tile" and len(inner) < 2:
         step, swizzle = _step_in_tile(w, view, at)
     else:
-        step = binary(w, "mul", at, math.prod(extent.facts.low for extent in inner)) if inner else at
+        step = binary(w, "mul", at, math.prod(view.shape[1:])) if inner else at
     offset = step if view.offset.known == 0 else binary(w, "add", view.offset, step)
     in_range = both(w, view.in_range, compare(w, "lt", at, view.extents[0])) if checked else view.in_range
     return View(view.storage, view.base, view.align, inner, offset, in_range, swizzle)
@@ -123,9 +133,8 @@ def store(w: Writer, row: View, index: Value, value: Operand, checked: bool) -> 
 
     def by_lanes() -> None:
         if needs_lanes:
-            for element, lane in zip(
-                _lane_views(w, row, index, value.type.lanes, checked), lanes(w, value), strict=True
-            ):
+            elements = _lane_views(w, row, index, value.type.lanes, checked)
+            for element, lane in zip(elements, lanes(w, value), strict=True):
                 _store_element(w, element, lane)
 
     w.either(is_wide, lambda: _store_wide(w, row, index, value), by_lanes)
@@ -235,9 +244,8 @@ def _chunks(w: Writer, row: View, index: Value, type: ValueType) -> tuple[ValueT
     """A wide access as instructions of at most 16 bytes: their scalar type, its count, and their operands."""
     part = U16 if type.size == 2 else part_type(type)
     size, first = min(type.size, _WIDEST_BYTES), position(w, index)
-    starts = [first] + [
-        binary(w, "add", first, k) for k in range(0, type.lanes, size // type.element.size)[1:]
-    ]
+    lanes_each = size // type.element.size
+    starts = [first] + [binary(w, "add", first, k) for k in range(lanes_each, type.lanes, lanes_each)]
     operands = [f"{address(w, select_part(w, row, start, checked=False))}, align {size}" for start in starts]
     return part, size // part.size, operands
 

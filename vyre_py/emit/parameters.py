@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vyre_py.emit.conversions import convert_scalar
-from vyre_py.emit.memory import MAX_LENGTH, View
+from vyre_py.emit.memory import MAX_LENGTH, View, as_stored
 from vyre_py.emit.reports import STATUS
 from vyre_py.emit.values import LLVM_TYPES, Operand, Value
 from vyre_py.emit.writer import ModuleWriter, Writer
@@ -11,7 +11,7 @@ from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.kernels import parameter_bytes
 from vyre_py.ir import typed as t
 from vyre_py.ir.signature import Parameter
-from vyre_py.ir.types import BOOL, U8, U64, ValueType
+from vyre_py.ir.types import U64
 from vyre_py.lower.facts import Facts, anything, power_of_two_in, wrapped
 
 _CLASSIC_PARAMETER_BYTES = 4096
@@ -44,14 +44,10 @@ def tensor_map_parameter(position: int) -> str:
 
 def _declaration(position: int, parameter: Parameter) -> str:
     if not parameter.access:
-        return f"{LLVM_TYPES[_passed_type(parameter)]} %p{position}"
+        return f"{LLVM_TYPES[as_stored(parameter.type)]} %p{position}"
     # Never `noalias` on what is written: LLVM would then drop stores across barriers.
     only_read = "noalias readonly " * (parameter.access == "in")
     return f"ptr addrspace(1) {only_read}align {_alignment(parameter)} %p{position}, i64 %n{position}"
-
-
-def _passed_type(parameter: Parameter) -> ValueType:
-    return U8 if parameter.type is BOOL else parameter.type
 
 
 def _alignment(buffer: Parameter) -> int:
@@ -67,7 +63,7 @@ def bind_parameters(w: Writer, kernel: CheckedKernel) -> list[Operand | View]:
             length = Value(f"%n{position}", U64, wrapped(U64, Facts(0, MAX_LENGTH, multiple)))
             bound.append(View(typed, f"%p{position}", _alignment(parameter), (length,)))
         else:
-            type = _passed_type(parameter)
+            type = as_stored(parameter.type)
             facts = wrapped(type, anything(type)._replace(multiple=multiple)) if type.is_integer else None
             bound.append(convert_scalar(w, Value(f"%p{position}", type, facts), parameter.type))
     return bound

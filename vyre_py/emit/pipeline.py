@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from vyre_py.emit.backend import llvm_to_ptx
-from vyre_py.emit.kernel import write_kernel
-from vyre_py.emit.lines import LineTable, only_line_tables
+from vyre_py.emit.kernel import KernelWriter
+from vyre_py.emit.lines import LineTable, LocatingWriter, only_line_tables
 from vyre_py.emit.writer import ModuleWriter
 from vyre_py.gate import check
 from vyre_py.gate.descriptor import KernelDescriptor
@@ -60,9 +60,13 @@ def _write_llvm(descriptor: KernelDescriptor) -> ModuleWriter:
     module = ModuleWriter(descriptor.target)
     first = next(iter(descriptor.kernels.values())).function
     lines = LineTable(module, first.span) if descriptor.config.lineinfo else None
+    bounds = descriptor.config.bounds
     with stage("emit") as sizes, deep_recursion():
         for kernel in descriptor.kernels.values():
-            write_kernel(module, kernel, descriptor.config.bounds, lines)
+            if lines:
+                LocatingWriter(module, kernel, bounds, lines).write()
+            else:
+                KernelWriter(module, kernel, bounds).write()
         sizes["kernels"] = len(descriptor.kernels)
     return module
 

@@ -14,7 +14,7 @@ from vyre_py.gate.kernels import ARRAY_ALIGNMENT, TILE_ALIGNMENT
 from vyre_py.ir import typed as t
 from vyre_py.ir.limits import MOST_ZEROED_ONE_BY_ONE
 from vyre_py.ir.numbers import to_bits
-from vyre_py.ir.types import BOOL, U8, U32, U64, MemoryType, ValueType
+from vyre_py.ir.types import U32, U64, MemoryType, ValueType
 
 
 def array_view(w: Writer, kernel: CheckedKernel, storage: t.Storage) -> View:
@@ -23,7 +23,7 @@ def array_view(w: Writer, kernel: CheckedKernel, storage: t.Storage) -> View:
     elif storage.space == "table":
         base = w.module.global_for(storage, lambda: _table(storage))
     else:
-        element = LLVM_TYPES[U8 if storage.type.element is BOOL else storage.type.element]
+        element = LLVM_TYPES[memory.as_stored(storage.type.element)]
         base = w.allocate(f"[{math.prod(storage.type.shape or ())} x {element}]", ARRAY_ALIGNMENT)
     return _view(storage, base)
 

@@ -49,14 +49,15 @@ class ModuleWriter:
 
     def rolled_loop(self) -> str:
         """New metadata for a loop that neither LLVM nor ptxas may unroll."""
-        name = f"!{2 + len(self._declarations)}"
-        self.declare(f"{name} = distinct !{{{name}, !1}}")
-        return name
+        return self.metadata(f"distinct !{{{self._next_metadata()}, !1}}")
 
     def metadata(self, node: str) -> str:
-        name = f"!{2 + len(self._declarations)}"
+        name = self._next_metadata()
         self.declare(f"{name} = {node}")
         return name
+
+    def _next_metadata(self) -> str:
+        return f"!{2 + len(self._declarations)}"  # !0 and !1 are in _ATTRIBUTES.
 
     def add_function(self, text: str) -> None:
         self._functions.append(text)

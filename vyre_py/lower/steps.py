@@ -129,4 +129,4 @@ class Graph:
 
     def _value(self, type: ValueType, step: Step | None, known: Number | None) -> Value:
         self._values += 1
-        return Value(self._values, type, -(-type.size // 4), step, known)
+        return Value(self._values, type, (type.size + 3) // 4, step, known)

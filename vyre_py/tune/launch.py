@@ -53,12 +53,16 @@ def _declarations(ptx: str) -> str:
     return head + brace if "\n.visible .entry " in head else ptx
 
 
+def _ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def wave_shape(grid: Extent, most_workgroups: int) -> Extent:
     """A box of at most so many workgroups that cuts the grid into few waves, all about as large."""
     shape = []
     for extent in grid:
-        count = -(-extent // max(1, most_workgroups))
-        shape.append(-(-extent // count))
+        waves = _ceil_div(extent, max(1, most_workgroups))
+        shape.append(_ceil_div(extent, waves))
         most_workgroups //= shape[-1]
     x, y, z = shape
     return x, y, z

@@ -137,10 +137,8 @@ def _assembler(target: Target, is_needed: bool) -> object:
     """What tells one assembler from another, or None if there is none for this target."""
     instead = "pass --chunk N (chunk=N in Python) to cut without tuning"
     if target.ptx_only:
-        reason, fix = (
-            f"CUDA 13's assembler does not know {target.name}",
-            f"choose another target, or {instead}",
-        )
+        reason = f"CUDA 13's assembler does not know {target.name}"
+        fix = f"choose another target, or {instead}"
     else:
         try:
             return assembler.assembler_version(), versions.library_fingerprint("nvJitLink")

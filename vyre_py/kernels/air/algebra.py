@@ -87,10 +87,8 @@ class _Expander:
                 else:
                     pending.append((rest, integer * entry.number % P, monomial))
             else:
-                terms, factors = (
-                    groups[self._value(monomial)],
-                    node.args if is_open and node.args else (node,),
-                )
+                terms = groups[self._value(monomial)]
+                factors = node.args if is_open and node.args else (node,)
                 terms[factors] = (terms.get(factors, 0) + integer) % P
         kept = {key: {term: k for term, k in terms.items() if k} for key, terms in groups.items()}
         return Sum(table.sum(constants), {key: terms for key, terms in kept.items() if terms})
