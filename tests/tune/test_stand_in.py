@@ -1,10 +1,15 @@
 """A plan's GPU paths, against the driver's stand-in."""
 
+import gc
+import json
+
 import numpy as np
 import pytest
 from runtime.conftest import gpu  # noqa: F401
 
 import vyre_py as vy
+from benchmarks.air_expressions import evaluate_row, generate, random_inputs
+from vyre_py.kernels import air
 
 TEXT = """kernel k(x: in u32[], y: inout u32[]) workgroup(32) {
     var v = y[global_id.x];
@@ -45,3 +50,15 @@ def test_a_launch_on_device_arrays_does_not_wait(gpu, plan):  # noqa: F811
     kernel(x, y, stream=gpu.new_stream())
     assert not [call for call in gpu.calls if "Synchronize" in call]
     assert y.numpy().tolist() == expected(host, host)
+
+
+def test_an_evaluator_built_and_then_from_the_cache(gpu, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("VYRE_CACHE", str(tmp_path / "cache"))
+    content, path = generate(30, columns=10), tmp_path / "air.json"
+    path.write_text(json.dumps(content))
+    inputs = random_inputs(content, 4)
+    wanted = [evaluate_row(content["code"], inputs, row, 1) for row in range(4)]
+    for _ in range(2):
+        evaluator = air.load(path).compile(1, 1, "cuda", chunk=20)
+        assert evaluator(**inputs).T.tolist() == wanted
+        assert gc.isenabled()
