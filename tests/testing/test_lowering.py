@@ -69,25 +69,24 @@ def test_what_ptxas_gets_wrong_is_not_emitted(name, miscompiled):
     assert not re.search(miscompiled, vy.program_to_ptx(vy.load(FOUND / f"{name}.vyre")))
 
 
-def rolled_blocks(program):
-    """The blocks that ptxas is told not to unroll."""
-    return [block for block in re.split(r"\$L__BB\w+:", vy.program_to_ptx(program)) if "nounroll" in block]
+def rolled_loops(program):
+    return vy.program_to_ptx(program).count("nounroll")
 
 
 def test_loops_with_huge_steps_stay_rolled():
-    blocks = rolled_blocks(vy.load(FOUND / "huge_step_found_late.vyre"))
-    for step in -0x55555555, 0x60000000, -0x6000000000000000:
-        assert any(f", {step};" in block for block in blocks)
+    assert rolled_loops(vy.load(FOUND / "huge_step_found_late.vyre")) == 3
 
 
-def test_other_loops_may_be_unrolled():
-    text = """kernel k(n: u32, y: inout u32[]) workgroup(1) {
-        var key = n;
-        var k = 0u32;
-        while k < n { y[0] = y[0] * key; key += 0x9e3779b9; k += 1000; }
-        while k < n { y[1] *= k; k += STEP; }
-    }"""
-    assert not rolled_blocks(vy.parse(text.replace("STEP", "1 << 24")))
-    blocks = rolled_blocks(vy.parse(text.replace("STEP", "1 << 25")))
-    assert blocks
-    assert not any(", 1000;" in block for block in blocks)
+@pytest.mark.parametrize(
+    ("loop", "rolled"),
+    [
+        ("while k < n { y[0] *= k; k += 1 << 24; }", 0),
+        ("while k < n { y[0] *= k; k += 1 << 25; }", 1),
+        ("for j in 0..n { k = y[j]; while k < n { if k & 1 == 0 { y[0] *= k; } k += 1 << 25; } }", 1),
+        ("for j in 0..n { if k < n { y[0] *= k; } k += 0x9e3779b9; }", 0),
+        ("for j in 0..100 { y[0] *= y[j << 30]; }", 0),
+    ],
+)
+def test_other_loops_may_be_unrolled(loop, rolled):
+    text = f"kernel k(n: u32, y: inout u32[]) workgroup(1) {{ var k = y[1]; {loop} }}"
+    assert rolled_loops(vy.parse(text)) == rolled

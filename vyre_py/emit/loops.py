@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vyre_py.emit.conversions import bits_of
-from vyre_py.emit.huge_steps import MOST_PLAIN_STEP
 from vyre_py.emit.integers import binary, both, compare, resize
 from vyre_py.emit.values import Value, constant
 from vyre_py.emit.writer import Label, Writer
@@ -14,6 +13,8 @@ from vyre_py.lower.facts import Facts, wrapped
 
 Iteration = Callable[[Value], None]
 """Writes the body once, for a value of the loop's variable."""
+
+_MOST_PLAIN_STEP = 1 << 24
 
 
 def unrolled(w: Writer, type: ValueType, values: range, iteration: Iteration) -> None:
@@ -73,7 +74,7 @@ def _may_be_miscounted(start: Value, stop: Value, step: Value, may_wrap: bool) -
     if step.known is None:
         return False
     may_overflow = start.type is I32 and step.known > 1 and stop.facts.high - start.facts.low > I32.max
-    return may_wrap or may_overflow or step.known > MOST_PLAIN_STEP
+    return may_wrap or may_overflow or step.known > _MOST_PLAIN_STEP
 
 
 def _repeat(
