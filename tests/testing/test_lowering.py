@@ -61,6 +61,7 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
         ("compare_16_bit_extreme", r"(min|max)\.[su]16"),
         ("low_bits_of_float", r"(?s)f(?:16|32|64)\s+(%r\w+),(?:(?!\.entry).)*st\.global\.b\d+\s+\S+, \1;"),
         ("huge_step", r"setp\.\w+\.u\d+\s[^;]*(1431655765|6148914691236517205);"),
+        ("negation_in_nested_max", r"(min|max)\.s32[^;]*, %\w+;(?! lop3)"),
         ("long_signed_range", r"(?s)\$L__BB\w+:.*setp\.[lg][te]\.s32"),
     ],
 )
@@ -73,15 +74,19 @@ def rolled_loops(program):
     return vy.program_to_ptx(program).count("nounroll")
 
 
-def test_loops_with_huge_steps_stay_rolled():
-    assert rolled_loops(vy.load(FOUND / "huge_step_found_late.vyre")) == 3
+@pytest.mark.parametrize(
+    ("name", "loops"),
+    [("huge_step_found_late", 3), ("huge_step_of_a_product", 1), ("while_far_from_its_bound", 2)],
+)
+def test_loops_that_ptxas_would_miscount_stay_rolled(name, loops):
+    assert rolled_loops(vy.load(FOUND / f"{name}.vyre")) == loops
 
 
 @pytest.mark.parametrize(
     ("loop", "rolled"),
     [
-        ("while k < n { y[0] *= k; k += 1 << 24; }", 0),
-        ("while k < n { y[0] *= k; k += 1 << 25; }", 1),
+        ("var s = 1u32 << 24; for j in k..n step s { y[0] *= j; }", 0),
+        ("var s = 1u32 << 25; for j in k..n step s { y[0] *= j; }", 1),
         ("for j in 0..n { k = y[j]; while k < n { if k & 1 == 0 { y[0] *= k; } k += 1 << 25; } }", 1),
         ("for j in 0..n { if k < n { y[0] *= k; } k += 0x9e3779b9; }", 0),
         ("for j in 0..100 { y[0] *= y[j << 30]; }", 0),

@@ -12,6 +12,7 @@ _MOST_PLAIN_STEP = {"32": 1 << 24, "64": 1 << 56}
 _LONG_ADDITION = re.compile(r"\tadd\.s(32|64)\s+(%\w+), (%\w+), -?(\d{8,});")
 _MOVE = re.compile(r"\tmov\.\w+\s+(%\w+), (%\w+);")
 _BRANCH = re.compile(r"\bbra(?:\.uni)?\s+(\$L__BB\w+);")
+_PRAGMA = '.pragma "nounroll";'
 _END_OF_KERNEL = "\n}\n"
 
 
@@ -32,8 +33,9 @@ def _protected(kernel: str) -> str:
         text = "".join(blocks[number] for number in body)
         leaving = [blocks[number] for number in body if not body.issuperset(successors[number])]
         conditions = re.findall(r"@!?(%\w+) bra\b", "".join(leaving))
-        if any(step[0] in text and _decides(step, conditions, text) for step in steps):
-            blocks[header] = blocks[header].replace("\n", '\n\t.pragma "nounroll";\n', 1)
+        is_at_risk = any(step[0] in text and _decides(step, conditions, text) for step in steps)
+        if is_at_risk and _PRAGMA not in blocks[header]:
+            blocks[header] = blocks[header].replace("\n", f"\n\t{_PRAGMA}\n", 1)
     return "".join(blocks)
 
 

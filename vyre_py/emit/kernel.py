@@ -177,7 +177,8 @@ class KernelWriter:
         w.leave_unless(self.scalar(node.condition), after)
         self.iterate(node.body, after)
         self.loop_depth -= 1
-        w.jump(again)
+        # ptxas miscounts the trips of a loop that it unrolls if the counter wraps, or is far from its bound.
+        w.jump(again, keep_rolled=True)
         w.enter(after)
 
     def jump(self, node: t.Break | t.Continue) -> None:

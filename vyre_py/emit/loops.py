@@ -73,7 +73,7 @@ def _may_be_miscounted(start: Value, stop: Value, step: Value, may_wrap: bool) -
     """ptxas gets the trips wrong if a constant step is huge or wraps, or if `stop - start` overflows."""
     if step.known is None:
         return False
-    may_overflow = start.type is I32 and step.known > 1 and stop.facts.high - start.facts.low > I32.max
+    may_overflow = start.type is I32 and stop.facts.high - start.facts.low > I32.max
     return may_wrap or may_overflow or step.known > _MOST_PLAIN_STEP
 
 

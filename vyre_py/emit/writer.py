@@ -222,15 +222,18 @@ class Writer:
         self._count += 1
         return Label(f"b{self._count}")
 
-    def jump(self, label: Label) -> None:
-        self._end_block(f"br {self._target(label)}")
+    def jump(self, label: Label, keep_rolled: bool = False) -> None:
+        self._end_block(f"br {self._target(label)}{self._loop_hint(keep_rolled)}")
+
+    def _loop_hint(self, keep_rolled: bool) -> str:
+        return f", !llvm.loop {self.module.rolled_loop()}" if keep_rolled else ""
 
     def branch(self, condition: Value, if_true: Label, if_false: Label, keep_rolled: bool = False) -> None:
         if condition.known is not None:
             self.jump(if_true if condition.known else if_false)
             return
         self.branches += 1
-        hint = f", !llvm.loop {self.module.rolled_loop()}" if keep_rolled else ""
+        hint = self._loop_hint(keep_rolled)
         self._end_block(f"br {condition}, {self._target(if_true)}, {self._target(if_false)}{hint}")
 
     def leave_unless(self, condition: Value, exit: Label) -> None:

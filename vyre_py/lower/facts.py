@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from vyre_py.ir.numbers import wrap
+from vyre_py.ir.numbers import round_up, wrap
 from vyre_py.ir.types import ValueType
 
 _DIVIDES_ZERO = 1 << 64
@@ -48,7 +48,7 @@ def wrapped(type: ValueType, facts: Facts) -> Facts:
         return exactly(wrap(type, facts.low))
     low, high = facts[:2] if facts.within(type.min, type.max) else (type.min, type.max)
     multiple = min(facts.multiple, _DIVIDES_ZERO)
-    return Facts(low + -low % multiple, high - high % multiple, multiple)
+    return Facts(round_up(low, multiple), high - high % multiple, multiple)
 
 
 def _corners(function: Callable[[int, int], int], a: Facts, b: Facts, multiple: int) -> Facts:
