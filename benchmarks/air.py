@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from air_baseline import PRODUCTS, Baseline
 from air_expressions import INPUTS, P, evaluate_row, generate
-from timing import card, gpu_times
+from timing import card, gpu_times, headline
 
 from vyre_py.kernels import air
 from vyre_py.tune.workers import Workers, usable_cores
@@ -136,6 +136,7 @@ def throughput(path, bits, baselines=None):
         print(f"  {name}: {seconds * 1e3:.2f} ms, {ratios}", flush=True)
     trace.check(results)
     print("  all results agree", flush=True)
+    headline(f"AIR, {Path(path).stem} / CUDA C++", fastest / times["vyre"])
 
 
 def main():

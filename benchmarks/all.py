@@ -1,9 +1,9 @@
 """Runs every speed benchmark, and draws their headline ratios as docs/performance.svg.
 
-It needs a Hopper GPU, PyTorch, Triton, CuPy and numba-cuda. Given the path of an earlier run's output, it
-only draws.
+It needs a Hopper GPU, PyTorch, Triton, CuPy and numba-cuda.
 """
 
+import argparse
 import re
 import subprocess
 import sys
@@ -16,9 +16,9 @@ SCRIPTS += ["compile_latency", "launch", "air", "cpu", "fault_checks"]
 LABEL_WIDTH, UNIT, ROW, MOST = 370, 130, 24, 3
 
 
-def run(script):
+def run(script, *arguments):
     print(f"\n# {script}.py", flush=True)
-    output = subprocess.check_output([sys.executable, HERE / f"{script}.py"], text=True)
+    output = subprocess.check_output([sys.executable, HERE / f"{script}.py", *arguments], text=True)
     print(output, end="", flush=True)
     return output
 
@@ -41,7 +41,13 @@ def chart(ratios):
 
 
 if __name__ == "__main__":
-    output = Path(sys.argv[1]).read_text() if sys.argv[1:] else "".join(map(run, SCRIPTS))
-    (HERE.parent / "docs" / "performance.svg").write_text(
-        chart(re.findall(r"^== (.*): (\S+)$", output, re.M))
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--air", nargs="+", default=[], metavar="FILE", help="real expressions for air.py")
+    parser.add_argument("--draw", type=Path, metavar="LOG", help="only draw, from an earlier run's output")
+    options = parser.parse_args()
+    if options.draw:
+        output = options.draw.read_text()
+    else:
+        output = "".join(run(script, *(options.air if script == "air" else [])) for script in SCRIPTS)
+    ratios = re.findall(r"^== (.*): (\S+)$", output, re.MULTILINE)
+    (HERE.parent / "docs" / "performance.svg").write_text(chart(ratios))
