@@ -13,16 +13,11 @@ _LONG_ADDITION = re.compile(r"\tadd\.s(32|64)\s+(%\w+), (%\w+), -?(\d{8,});")
 _MOVE = re.compile(r"\tmov\.\w+\s+(%\w+), (%\w+);")
 _BRANCH = re.compile(r"\bbra(?:\.uni)?\s+(\$L__BB\w+);")
 _PRAGMA = '.pragma "nounroll";'
-_END_OF_KERNEL = "\n}\n"
 
 
-def with_huge_steps_rolled(ptx: str) -> str:
-    if "$L__BB" not in ptx:
-        return ptx
-    return _END_OF_KERNEL.join(map(_protected, ptx.split(_END_OF_KERNEL)))
-
-
-def _protected(kernel: str) -> str:
+def with_huge_steps_rolled(kernel: str) -> str:
+    if "$L__BB" not in kernel:
+        return kernel
     steps = [step for step in _huge_steps(kernel) if _decides(step, [r"%\w+"], kernel)]
     if not steps:
         return kernel

@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import re
 
+from vyre_py.emit import opaque
 from vyre_py.emit.huge_steps import with_huge_steps_rolled
 
 _HALF_WORD = re.compile(r"^\t(neg|abs|sub)\.s16\s+(%\w+), (?:([^,;]+), )?([^,;]+);", re.MULTILINE)
 _MAGNITUDE = re.compile(r"^\tabs\.s(32|64)\s+(%\w+), ([^,;]+);", re.MULTILINE)
 _HALF_WORD_EXTREME = re.compile(r"^\t(min|max)\.([su])16\s+(%\w+), ([^,;]+), ([^,;]+);", re.MULTILINE)
-_SIGNED_EXTREME = re.compile(r"\b(?:min|max)\.s32\s+(%\w+), [^,;]+, %\w+;")
 _STORE = re.compile(r"^\t(st\.[\w.:]*[bsu](8|16|32)\s+\[[^\]]+\]), ((%r[sd]?)\d+);", re.MULTILINE)
 _FLOAT_RESULT = re.compile(r"f(?:16|32|64)\s+(%r[sd]?\d+),")
 _REGISTER_BITS = {"%rs": 16, "%r": 32, "%rd": 64}
 _CHAIN_STARTS = ("\tadd.cc.", "\tsub.cc.", "\tmad.lo.cc.", "\tmad.hi.cc.")
 _STEPS_BETWEEN_FENCES = 400
+_END_OF_KERNEL = "\n}\n"
 
 
 def with_workarounds(ptx: str) -> str:
+    # Each kernel numbers its registers anew.
+    return _END_OF_KERNEL.join(map(_rewritten, ptx.split(_END_OF_KERNEL)))
+
+
+def _rewritten(kernel: str) -> str:
     for rewrite in (
+        opaque.with_least_floats_hidden,
+        opaque.with_stale_choices_hidden,
         without_integer_abs,
         without_16_bit_negation,
         without_16_bit_extremes,
-        without_fused_extremes,  # after the two that write a `max`
+        opaque.with_extremes_hidden,  # after the two that write a `max`
         without_narrow_stores_of_floats,
         with_huge_steps_rolled,
         with_scheduling_fences,
     ):
-        ptx = rewrite(ptx)
-    return ptx
+        kernel = rewrite(kernel)
+    return kernel
 
 
 def without_16_bit_negation(ptx: str) -> str:
@@ -68,14 +76,6 @@ def _extreme_in_a_word(match: re.Match[str]) -> str:
     widen = f"cvt.{sign}32.{sign}16"
     steps = f"{widen} %left, {a}; {widen} %right, {b}; {name}.{sign}32 %left, %left, %right;"
     return f"\t{{ .reg .b32 %left, %right; {steps} cvt.u16.u32 {result}, %left; }}"
-
-
-def without_fused_extremes(ptx: str) -> str:
-    """For sm_90 and sm_100, ptxas fuses `max(max(a, -b), c)` into one instruction, and drops the minus.
-
-    It finds negations and maxima of its own too, so each result goes through a copy that it cannot see into.
-    """
-    return _SIGNED_EXTREME.sub(r"\g<0> lop3.b32 \1, \1, \1, \1, 0xf0;", ptx)
 
 
 def without_narrow_stores_of_floats(ptx: str) -> str:
