@@ -1,5 +1,6 @@
 """The contract of `docs/gemm.md`, on every device."""
 
+import itertools
 from fractions import Fraction
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 import vyre_py as vy
+from vyre_py.gate import check
 from vyre_py.gate.targets import find_target
+from vyre_py.ir.limits import LARGE_KERNEL_OPERATIONS
 from vyre_py.kernels import gemm
 from vyre_py.kernels.gemm import launch, programs, tilings
 from vyre_py.runtime import assemble
@@ -191,6 +194,15 @@ def test_kernels_assemble_without_spills(sm):
         assert (used.stack_bytes, used.spill_store_bytes) == (0, 0), tiling
         assert used.shared_bytes <= tiling.shared_bytes() <= target.max_shared_bytes, tiling
         assert "atom." not in ptx and "red." not in ptx.replace("shared.", "").replace(".pred", "")
+
+
+def test_no_kernel_is_so_large_that_compiling_it_warns():
+    for tiling, function in itertools.product(tilings.TILINGS, LAYOUTS):
+        if tiling.suits(variant := variant_for(tiling, function)):
+            checked = check(
+                programs.program(tiling.family), programs.configuration(tiling, variant), "sm_90a"
+            )
+            assert checked.kernels["gemm"].operations <= LARGE_KERNEL_OPERATIONS, (tiling, function)
 
 
 @pytest.mark.parametrize("source", [np.float32, BF16, np.float16])
