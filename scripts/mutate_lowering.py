@@ -264,7 +264,7 @@ EDITS = {
     ],
     "emit.loops:_repeat": [('"ne", remaining, 0', '"gt", remaining, 1', GENERAL)],
     "emit.kernel:KernelWriter.jump": [("t.Break)", "t.Continue)", GENERAL)],
-    "emit.kernel:KernelWriter.repeat": [("w.jump(again)", "w.jump(after)", GENERAL)],
+    "emit.kernel:KernelWriter.repeat": [("w.jump(again,", "w.jump(after,", GENERAL)],
     "emit.kernel:KernelWriter.choose": [("w.jump(after)", "pass", GENERAL)],
     "emit.kernel:KernelWriter.leave": [("self.w.jump(self.exits.function_end)", "pass", GENERAL)],
     "emit.kernel:KernelWriter.logical": [

@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 
 import vyre_py as vy
+from scripts import mutate_lowering
 
 FOUND = Path(__file__).parents[1] / "filetests" / "found"
+
+
+def test_every_break_of_the_mutation_script_still_fits_the_source():
+    assert len(list(mutate_lowering.edit_mutants())) == sum(map(len, mutate_lowering.EDITS.values()))
 
 
 def test_a_broadcast_is_read_between_two_barriers():
@@ -64,12 +69,19 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
         ("negation_in_nested_max", r"(min|max)\.s32[^;]*, %\w+;(?! lop3)"),
         ("least_float_from_a_bool", r"\tcvt\.[\w.]+\.f(16|32)\s"),
         ("choice_after_its_predicate_changed", r"selp\.b16[^;]*, 1, 0, %p\d+;\n"),
+        ("joined_choices", r"or\.b32\s+%r\d+, %r\d+, %r\d+;\n"),
         ("long_signed_range", r"(?s)\$L__BB\w+:.*setp\.[lg][te]\.s32"),
     ],
 )
 def test_what_ptxas_gets_wrong_is_not_emitted(name, miscompiled):
     """Only a GPU fails these file tests, since the simulator runs the PTX as it is meant."""
     assert not re.search(miscompiled, vy.program_to_ptx(vy.load(FOUND / f"{name}.vyre")))
+
+
+def test_every_vote_among_part_of_a_warp_is_used():
+    program = vy.load(FOUND / "unused_vote.vyre")
+    assert len(re.findall(r"vote.*pmevent", vy.program_to_ptx_for_sm_and_subgroup(program, None, 90, 2))) == 2
+    assert "pmevent" not in vy.program_to_ptx(program)
 
 
 def rolled_loops(program):

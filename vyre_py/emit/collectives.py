@@ -21,6 +21,10 @@ from vyre_py.emit.writer import Writer
 from vyre_py.ir.types import BOOL, I32, U8, U16, U32, U64, ValueType
 
 _WARP = 32
+# A vote among part of a warp splits the warp, and ptxas joins it again only if the result is used.
+# Only a profiler sees these uses.
+_USE_VOTE = " @$0 pmevent 0;"
+_USE_BALLOT = " { .reg .pred %none; setp.eq.b32 %none, $0, 0; @%none pmevent 0; }"
 _Result = TypeVar("_Result")
 
 
@@ -69,13 +73,13 @@ class Collectives:
         return binary(self._w, "shl", constant(U32, (1 << self._width) - 1), self._first_lane())
 
     def _vote(self, mode: str, truth: Value) -> Value:
-        return self._w.asm(
-            f"vote.sync.{mode}.pred $0, $1, $2;", [BOOL], truth, self._members(), effects=True
-        )[0]
+        text = f"vote.sync.{mode}.pred $0, $1, $2;" + _USE_VOTE * (self._width < _WARP)
+        return self._w.asm(text, [BOOL], truth, self._members(), effects=True)[0]
 
     def _ballot(self, truth: Value) -> Value:
         w = self._w
-        (in_warp,) = w.asm("vote.sync.ballot.b32 $0, $1, $2;", [U32], truth, self._members(), effects=True)
+        text = "vote.sync.ballot.b32 $0, $1, $2;" + _USE_BALLOT * (self._width < _WARP)
+        (in_warp,) = w.asm(text, [U32], truth, self._members(), effects=True)
         return binary(w, "and", binary(w, "shr", in_warp, self._first_lane()), (1 << self._width) - 1)
 
     def _exchange(self, mode: str, operand: Operand, lane: Value) -> Operand:

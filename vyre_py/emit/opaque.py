@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 _REGISTER = r"%r[sd]?\d+"
 _SIGNED_EXTREME = re.compile(r"\b(?:min|max)\.s32\s+(%\w+), [^,;]+, %\w+;")
 _CHOICE_OF_CONSTANTS = re.compile(rf"\bselp\.\w+\s+({_REGISTER}), [^%,;]+, [^%,;]+, (%p\d+);")
 _PREDICATE_WRITE = re.compile(r"\t\w[\w.]*\s+(%p\d+),")
 _FROM_FLOAT = re.compile(rf"(?:(?<=\t)|(?<=; ))cvt\.[\w.]+\.f(?:16|32)\s+%\w+, ({_REGISTER});")
-_KEEPS_A_BIT = re.compile(
-    r"\b(?:(?:selp|mov|and|or|xor)\.\w+|addc\.u32|cvt\.[su]\d+\.[su]\d+)\s+(%\w+), ([^;]+);"
+_OR = re.compile(rf"\tor\.b\d+\s+({_REGISTER}), ({_REGISTER}), ({_REGISTER});")
+_BIT_OPERATION = re.compile(
+    r"\b((?:selp|mov|and|or|xor|shl)\.\w+|addc\.u32|cvt\.[su]\d+\.[su]\d+)\s+(%\w+), ([^;]+);"
 )
 _ONE = re.compile(r"1|0[xf]0*1")
 
@@ -49,18 +51,36 @@ def with_least_floats_hidden(kernel: str) -> str:
     """ptxas converts a float whose bits it knows to be 0 or 1 as if it were that integer."""
     if not _FROM_FLOAT.search(kernel):
         return kernel
-    bits = _possible_bits(kernel)
+    bits = _reached_from(_may_be_one_bit, kernel)
     return _FROM_FLOAT.sub(
         lambda match: f"{_hide(match[1])} {match[0]}" if match[1] in bits else match[0], kernel
     )
 
 
-def _possible_bits(kernel: str) -> set[str]:
-    """The registers that a constant 1, a lowest bit or a carry can reach."""
+def with_joined_choices_hidden(kernel: str) -> str:
+    """ptxas turns a test of `(p ? 4 : 0) | (q ? 2 : 0)` into logic on predicates, and loses its negations."""
+    if not _OR.search(kernel):
+        return kernel
+    choices = _reached_from(_is_choice_of_constants, kernel)
+    return _OR.sub(
+        lambda match: f"{match[0]} {_hide(match[1])}" if {match[2], match[3]} <= choices else match[0], kernel
+    )
+
+
+def _may_be_one_bit(opcode: str, operands: list[str]) -> bool:
+    return opcode == "addc.u32" or (not opcode.startswith("shl") and any(map(_ONE.fullmatch, operands)))
+
+
+def _is_choice_of_constants(opcode: str, operands: list[str]) -> bool:
+    return opcode.startswith(("selp", "addc")) and not any(text.startswith("%") for text in operands[:2])
+
+
+def _reached_from(is_source: Callable[[str, list[str]], bool], kernel: str) -> set[str]:
+    """The registers that the results of such instructions can reach, through moves and bit operations."""
     readers, pending = defaultdict(list), []
-    for match in _KEEPS_A_BIT.finditer(kernel):
-        result, operands = match[1], re.findall(r"[%\w-]+", match[2])
-        if match[0].startswith("addc") or any(map(_ONE.fullmatch, operands)):
+    for opcode, result, text in _BIT_OPERATION.findall(kernel):
+        operands = re.findall(r"[%\w-]+", text)
+        if is_source(opcode, operands):
             pending.append(result)
         for operand in operands:
             readers[operand].append(result)

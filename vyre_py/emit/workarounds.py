@@ -26,6 +26,7 @@ def with_workarounds(ptx: str) -> str:
 def _rewritten(kernel: str) -> str:
     for rewrite in (
         opaque.with_least_floats_hidden,
+        opaque.with_joined_choices_hidden,
         opaque.with_stale_choices_hidden,
         without_integer_abs,
         without_16_bit_negation,
