@@ -66,7 +66,7 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
         ("compare_16_bit_extreme", r"(min|max)\.[su]16"),
         ("low_bits_of_float", r"(?s)f(?:16|32|64)\s+(%r\w+),(?:(?!\.entry).)*st\.global\.b\d+\s+\S+, \1;"),
         ("huge_step", r"setp\.\w+\.u\d+\s[^;]*(1431655765|6148914691236517205);"),
-        ("negation_in_nested_max", r"(min|max)\.s32[^;]*, %\w+;(?! lop3)"),
+        ("negation_in_nested_max", r"(min|max)\.s32[^;]*, %\w+;(?! prmt)"),
         ("least_float_from_a_bool", r"\tcvt\.[\w.]+\.f(16|32)\s"),
         ("choice_after_its_predicate_changed", r"selp\.b16[^;]*, 1, 0, %p\d+;\n"),
         ("joined_choices", r"or\.b32\s+%r\d+, %r\d+, %r\d+;\n"),

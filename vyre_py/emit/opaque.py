@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 _REGISTER = r"%r[sd]?\d+"
-_SIGNED_EXTREME = re.compile(r"\b(?:min|max)\.s32\s+(%\w+), [^,;]+, %\w+;")
+_SIGNED_EXTREME = re.compile(r"(?<=\s)(?:min|max)\.s32\s+(%\w+), [^,;]+, %\w+;")
 _CHOICE_OF_CONSTANTS = re.compile(rf"\bselp\.\w+\s+({_REGISTER}), [^%,;]+, [^%,;]+, (%p\d+);")
 _PREDICATE_WRITE = re.compile(r"\t\w[\w.]*\s+(%p\d+),")
 _FROM_FLOAT = re.compile(rf"(?:(?<=\t)|(?<=; ))cvt\.[\w.]+\.f(?:16|32)\s+%\w+, ({_REGISTER});")
@@ -26,7 +26,8 @@ def _hide(register: str) -> str:
     if register.startswith("%rd"):
         steps = f"mov.b64 {{%word, %top}}, {register}; {_hide('%word')} mov.b64 {register}, {{%word, %top}};"
         return f"{{ .reg .b32 %word, %top; {steps} }}"
-    return f"lop3.b32 {register}, {register}, {register}, {register}, 0xf0;"
+    # `lop3` would hide it too, but crashes ptxas if a branch tests the result for 0.
+    return f"prmt.b32 {register}, {register}, 0, 0x3210;"
 
 
 def with_extremes_hidden(ptx: str) -> str:
