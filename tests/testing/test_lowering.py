@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import vyre_py as vy
+from vyre_py.runtime import assemble
 from scripts import mutate_lowering
 
 FOUND = Path(__file__).parents[1] / "filetests" / "found"
@@ -76,6 +77,12 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
 def test_what_ptxas_gets_wrong_is_not_emitted(name, miscompiled):
     """Only a GPU fails these file tests, since the simulator runs the PTX as it is meant."""
     assert not re.search(miscompiled, vy.program_to_ptx(vy.load(FOUND / f"{name}.vyre")))
+
+
+@pytest.mark.parametrize("path", sorted(FOUND.glob("*.vyre")), ids=lambda path: path.stem)
+def test_the_assembler_takes_each_workaround(path):
+    program = vy.load(path)
+    assert assemble(vy.program_to_ptx_for_sm(program, None, 90), 90).kernels
 
 
 def test_every_vote_among_part_of_a_warp_is_used():
