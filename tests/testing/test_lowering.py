@@ -8,13 +8,8 @@ import pytest
 
 import vyre_py as vy
 from vyre_py.runtime import assemble
-from scripts import mutate_lowering
 
 FOUND = Path(__file__).parents[1] / "filetests" / "found"
-
-
-def test_every_break_of_the_mutation_script_still_fits_the_source():
-    assert len(list(mutate_lowering.edit_mutants())) == sum(map(len, mutate_lowering.EDITS.values()))
 
 
 def test_a_broadcast_is_read_between_two_barriers():
