@@ -268,3 +268,26 @@ def test_prints(device, capsys):
     printed = capsys.readouterr().out
     show.__wrapped__(-3)
     assert printed == capsys.readouterr().out
+
+
+def test_constants_that_no_float_holds_are_compared_and_divided_exactly(device):
+    odd, power, huge = 2**53 + 1, 2.0**53, 10**400
+
+    @vy.kernel(workgroup=1)
+    def exact(truths: vy.Out[bool], quotients: vy.Out[vy.f64]):
+        truths[0] = odd == power
+        truths[1] = power != odd
+        truths[2] = power < odd
+        truths[3] = odd <= power
+        truths[4] = -power > -odd
+        truths[5] = huge >= math.inf
+        quotients[0] = odd / 3
+        quotients[1] = -7 / odd
+        quotients[2] = huge / (huge * 4)
+        quotients[3] = odd / 3.0
+
+    expected = [None] * 6, [None] * 4
+    exact.__wrapped__(*expected)
+    truths, quotients = np.zeros(6, bool), np.zeros(4)
+    exact(truths, quotients, grid=1, device=device)
+    assert (truths.tolist(), quotients.tolist()) == expected

@@ -15,8 +15,9 @@ from vyre_py.front.python.source import refusal
 from vyre_py.front.python.unit import number
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
+from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import BINARY_OPS
-from vyre_py.ir.types import BOOL, I64, U64, ValueType
+from vyre_py.ir.types import BOOL, F64, I64, U64, ValueType
 
 _LARGEST_EXPONENT = 16
 
@@ -102,6 +103,16 @@ def fold(cx: Context, function: Callable[..., Any], operands: list[n.Expr], span
     return number("this", result, span)
 
 
+def _fold_unrounded(
+    cx: Context, function: Callable[..., Any], operands: list[n.Expr], span: Span
+) -> n.Expr | None:
+    """`fold`, where vyre would first round an integer to a float. Python compares and divides it exactly."""
+    constants = [cx.types.value(operand).constant for operand in operands]
+    if any(isinstance(each, int) and round_to(F64, each) != each for each in constants):
+        return fold(cx, function, operands, span)
+    return None
+
+
 def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     if symbol == "/":
         return _divide(cx, left, right, span)
@@ -121,7 +132,8 @@ def _divide(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     if type.is_float:
         return n.Binary("/", left, right, span)
     if all(known.untyped and known.constant is not None for known in map(cx.types.value, (left, right))):
-        return n.Binary("/", n.Binary("*", n.Literal(1.0, None, span), left, span), right, span)
+        in_floats = n.Binary("/", n.Binary("*", n.Literal(1.0, None, span), left, span), right, span)
+        return _fold_unrounded(cx, operator.truediv, [left, right], span) or in_floats
     fix = "write `//` for a whole quotient, or convert first: vy.f32(a) / vy.f32(b)"
     raise refusal(f"`/` would give a float, and its operands are {type}", fix, span)
 
@@ -221,8 +233,12 @@ def compare(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -
         known = cx.types.value(value)
         if known.type.kind == "unsigned" and known.constant is None and integers.wraps(cx, value):
             raise _never_negative(known.type, span)
-    if mixed := _mixed(cx, BINARY_OPS[symbol].name, left, right, span):
+    name = BINARY_OPS[symbol].name
+    if mixed := _mixed(cx, name, left, right, span):
         return mixed
+    has_float = any(cx.types.value(operand).type.is_float for operand in (left, right))
+    if has_float and (folded := _fold_unrounded(cx, getattr(operator, name), [left, right], span)):
+        return folded
     left, right = integers.alike(cx, [left, right])
     return n.Binary(symbol, left, right, span)
 
