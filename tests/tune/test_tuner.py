@@ -241,10 +241,18 @@ def test_concurrent_tunes_into_one_folder(tmp_path):
     assert len(list((tmp_path / "plan").iterdir())) == 3 * len(plans[0].chunks) + 1
 
 
+@pytest.fixture
+def interruptible_children():
+    """A shell's background job ignores SIGINT, and its children would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.mark.skipif(
     not Path("/proc/self/task").exists() or tuner.usable_cores() < 2, reason="needs Linux, 2 cores"
 )
-def test_an_interrupted_tune_leaves_nothing(tmp_path):
+def test_an_interrupted_tune_leaves_nothing(tmp_path, interruptible_children):
     (tmp_path / "k.vyre").write_text(squarings(2500))
     command = [sys.executable, "-m", "vyre_py", "tune", "k.vyre", "-o", "plan"]
     environment = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
