@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vyre_py import runtime
-from vyre_py.runtime.branch_guard import guard_backward_branches
+from vyre_py.ptx.branch_guard import guard_backward_branches
 
 LOOPS = """
 .version 8.0

@@ -15,7 +15,7 @@ from vyre_py.cli.output import complain, read_bytes
 from vyre_py.errors import LaunchError, printable
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.types import BF16, VALUE_TYPES, ValueType
-from vyre_py.runtime.entries import RawParameter
+from vyre_py.ptx.entries import RawParameter
 
 _NPY_MAGIC = b"\x93NUMPY"
 _OTHER_FORMATS = (".npz", ".pt", ".pth", ".safetensors", ".csv", ".tsv", ".txt", ".json")

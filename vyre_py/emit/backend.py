@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from vyre_py.emit.workarounds import with_workarounds
 from vyre_py.emit.writer import ModuleWriter
 from vyre_py.errors import CompilerBug
 from vyre_py.ir.limits import LARGE_KERNEL_BRANCHES, MOST_SIMPLIFIED_BRANCHES
+from vyre_py.ptx.workarounds import with_workarounds
 from vyre_py.stages import stage
 
 # The emitter has inlined, unrolled and removed checks, and ptxas optimises again, so little is left to do.

@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 from vyre_py.emit.kernel import KernelWriter
 from vyre_py.emit.values import Operand, Value
 from vyre_py.emit.writer import ModuleWriter
 from vyre_py.errors import Span
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
+from vyre_py.ptx.lines import NO_FILE, file_name
 
-_NO_FILE = "<program>"
 _LAST_COLUMN = 65535
-_FOR_SECTIONS = re.compile(
-    r"^(?:\$L__(?:tmp|func_begin|func_end)\d+:|\t\.section\t\.debug_macinfo\t\{\t\})\n", re.M
-)
-
-
-def file_name(name: str) -> str:
-    """A name that can stand in a PTX string, which has no escapes: other bytes are spelt as in a URL."""
-    data = re.sub("/+", "/", name).encode("utf-8", "backslashreplace")
-    return "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"%{b:02X}" for b in data) or _NO_FILE
-
-
-def only_line_tables(ptx: str) -> str:
-    """Drops what LLVM writes for debug sections, of which there are none."""
-    return _FOR_SECTIONS.sub("", ptx)
 
 
 class LineTable:
@@ -109,5 +93,5 @@ class LocatingWriter(KernelWriter):
 
 
 def _file(span: Span | None) -> str:
-    name = file_name(span.source.name) if span else _NO_FILE
+    name = file_name(span.source.name) if span else NO_FILE
     return f'!DIFile(filename: "{name}", directory: "")'

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from vyre_py.emit.backend import llvm_to_ptx
 from vyre_py.emit.kernel import KernelWriter
-from vyre_py.emit.lines import LineTable, LocatingWriter, only_line_tables
+from vyre_py.emit.lines import LineTable, LocatingWriter
 from vyre_py.emit.writer import ModuleWriter
 from vyre_py.gate import check
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.limits import LARGE_KERNEL_BRANCHES, LARGE_KERNEL_OPERATIONS, deep_recursion
 from vyre_py.ir.nodes import Program
+from vyre_py.ptx.lines import only_line_tables
 from vyre_py.stages import logger, stage
 
 DEFAULT_SM = 80

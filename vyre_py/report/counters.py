@@ -8,8 +8,9 @@ import attrs
 import numpy as np
 
 from vyre_py.ir.numbers import ceil_div
+from vyre_py.ptx.lines import Place
 from vyre_py.report import costs
-from vyre_py.report.listing import Listing, Place
+from vyre_py.report.listing import Listing
 from vyre_py.simulator.observing import Access, Lanes
 from vyre_py.simulator.scalars import Array
 

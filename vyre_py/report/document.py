@@ -10,10 +10,10 @@ import numpy as np
 
 from vyre_py.errors import DeviceError, KernelFault, Source
 from vyre_py.gate.targets import Target
+from vyre_py.ptx.lines import Place
 from vyre_py.report import advice
 from vyre_py.report.counters import LineCount
 from vyre_py.report.kernels import KernelReport
-from vyre_py.report.listing import Place
 from vyre_py.runtime.assembler import Resources
 
 VERSION = 1

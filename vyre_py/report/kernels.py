@@ -12,21 +12,20 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from vyre_py.emit.lines import file_name
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, Source, Span, ValidationError, VyreError
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.targets import Target, find_target
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.nodes import walk
+from vyre_py.ptx.entries import read_entries
+from vyre_py.ptx.lines import Place, file_name
 from vyre_py.report.counters import Counters, LineCount, SampleIsFull
 from vyre_py.report.inputs import large_inputs
-from vyre_py.report.listing import Place
 from vyre_py.report.occupancy import Occupancy, occupancy
 from vyre_py.runtime.assembler import Assembly, Resources, assemble
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.cpu import SimulatorBackend, aligned_copy
 from vyre_py.runtime.devices import find_device
-from vyre_py.runtime.entries import read_entries
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.testing.inputs import Inputs, make_inputs
 

@@ -1,24 +1,16 @@
-"""Reads line-annotated PTX: where each instruction comes from, and which ones the assembler may merge."""
+"""Where each instruction of line-annotated PTX comes from, and which ones the assembler may merge."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"(.*)"', re.MULTILINE)
-_LOCATION = re.compile(r"\s*\.loc\s+(\d+)\s+(\d+)")
-_PLAIN_SHARED = re.compile(r"\s*(ld|st)\.shared\.(?:v\d\.)?[bufs]\d+\s[^\[]*\[([^\]+]+)(?:\+(-?\d+))?\]")
-_MATRIX_LOAD = re.compile(r"\s*(ldmatrix\S*)\s[^\[]*(\[.*\])")
-_ENTRY = re.compile(r"\.visible \.entry (\w+)")
-_ACCESS = re.compile(r"\s*(?:ld|st|atom|red|ldmatrix|stmatrix|cp\.async(?!\.bulk))\S*\.(?:shared|global)")
-_ENDS_RUN = re.compile(r"\s*(?:\$|@|\}|bra|bar|ret|fence|membar|atom|red\.|mbarrier|cp\.|stmatrix|wgmma)")
+from vyre_py.ptx.lines import Place, locate
+from vyre_py.ptx.syntax import Statement, address, words
 
-
-class Place(NamedTuple):
-    file: str
-    line: int
+_ACCESSES = ("ld", "st", "atom", "red.", "cp.async.c")
+_ENDS_RUN = ("bra", "bar", "ret", "fence", "membar", "atom", "red.", "mbarrier", "cp.", "stmatrix", "wgmma")
 
 
 class Neighbours(NamedTuple):
@@ -32,46 +24,56 @@ class Listing:
     """`places`, `neighbours` and `repeats` are by line of the PTX. `accesses` is by kernel."""
 
     def __init__(self, ptx: str) -> None:
-        lines = list(enumerate(ptx.split("\n"), 1))
         self.places: dict[int, Place] = {}
         self.accesses: defaultdict[str, set[Place]] = defaultdict(set)
+        lines, kernel = [], ""
+        for number, place, statement in locate(ptx):
+            lines.append((number, statement))
+            self.places[number] = place
+            if statement.opcode == ".visible":
+                kernel = words(statement.rest)[1]
+            elif _is_sure_access(statement):
+                self.accesses[kernel].add(place)
         self.neighbours = dict(_neighbours(lines))
         self.repeats = set(_repeated_matrix_loads(lines))
-        files, place, kernel = dict(_FILE.findall(ptx)), Place("", 0), ""
-        for number, text in lines:
-            # LLVM gives line 0 to what it has moved or made of two lines.
-            if (location := _LOCATION.match(text)) and int(location[2]):
-                place = Place(files[location[1]], int(location[2]))
-            self.places[number] = place
-            if entry := _ENTRY.match(text):
-                kernel = entry[1]
-            elif _ACCESS.match(text):
-                self.accesses[kernel].add(place)
 
 
-def _neighbours(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Neighbours]]:
+def _is_sure_access(statement: Statement) -> bool:
+    opcode = statement.opcode
+    return (
+        opcode.startswith(_ACCESSES) and (".shared" in opcode or ".global" in opcode) and not statement.guard
+    )
+
+
+def _ends_run(statement: Statement) -> bool:
+    return bool(statement.label or statement.guard) or statement.opcode.startswith(_ENDS_RUN)
+
+
+def _neighbours(lines: Iterable[tuple[int, Statement]]) -> Iterator[tuple[int, Neighbours]]:
     run: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
     direction = ""
-    for number, text in lines:
-        if access := _PLAIN_SHARED.match(text):
-            if access[1] != direction:
+    for number, statement in lines:
+        if _ends_run(statement):
+            run.clear()
+        elif statement.opcode.startswith(("ld.shared.", "st.shared.")):
+            if statement.name != direction:
                 run.clear()
-            direction, offset = access[1], int(access[3] or 0)
-            offsets = run[text.split()[0], access[2]]
+            direction = statement.name
+            base, offset = address(statement.operands[direction == "ld"])
+            offsets = run[statement.opcode, base]
             if offset not in offsets:
                 offsets.add(offset)
                 yield number, Neighbours(offset, offsets)
-        elif _ENDS_RUN.match(text):
-            run.clear()
 
 
-def _repeated_matrix_loads(lines: Iterable[tuple[int, str]]) -> Iterator[int]:
+def _repeated_matrix_loads(lines: Iterable[tuple[int, Statement]]) -> Iterator[int]:
     """The assembler drops these. LLVM has done so with plain loads, but cannot see into `ldmatrix`."""
-    seen = set()
-    for number, text in lines:
-        if load := _MATRIX_LOAD.match(text):
-            if load.groups() in seen:
-                yield number
-            seen.add(load.groups())
-        elif _ENDS_RUN.match(text) or text.lstrip().startswith("st.shared"):
+    seen: set[tuple[str, tuple[str, int]]] = set()
+    for number, statement in lines:
+        if _ends_run(statement) or statement.opcode.startswith("st.shared"):
             seen.clear()
+        elif statement.name == "ldmatrix":
+            load = statement.opcode, address(statement.operands[1])
+            if load in seen:
+                yield number
+            seen.add(load)

@@ -13,10 +13,10 @@ from vyre_py.errors import LaunchError, nearest
 from vyre_py.gate.targets import MAX_GRID, MAX_WORKGROUP_EXTENTS, MAX_WORKGROUP_THREADS
 from vyre_py.ir.numbers import ceil_div
 from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ptx.entries import Entry, Extent, RawParameter
 from vyre_py.runtime import streams, tensors
 from vyre_py.runtime.buffers import Buffer, StreamSource, describe, library_stream, numpy_name
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.entries import Entry, Extent, RawParameter
 from vyre_py.runtime.memory import ALIGNMENT
 from vyre_py.runtime.scalars import declared_scalar, raw_scalar, shown
 

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from vyre_py.errors import DeviceError
 from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import bad_option
-from vyre_py.runtime import cache, versions
-from vyre_py.runtime.entries import (
+from vyre_py.ptx.entries import (
     ascii_bytes,
     has_line_table,
     ptx_target,
@@ -20,6 +19,7 @@ from vyre_py.runtime.entries import (
     read_entries,
     with_register_limit,
 )
+from vyre_py.runtime import cache, versions
 from vyre_py.stages import stage
 
 INSTALL = "pip install cuda-python nvidia-nvjitlink"

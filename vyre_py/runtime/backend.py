@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from vyre_py.errors import KernelFault, LaunchError
+from vyre_py.ptx.entries import Entry
 from vyre_py.runtime import driver
 from vyre_py.runtime.arguments import Call
 from vyre_py.runtime.device_array import DeviceArray
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.entries import Entry
 
 Shortcut = Callable[[Sequence[Any], object, object, object, object], bool]
 """Given arguments, grid, block, shared and stream, launches and returns True, or else does nothing."""

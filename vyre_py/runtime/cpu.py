@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vyre_py.errors import KernelFault
+from vyre_py.ptx.entries import Entry, raw_parameters
 from vyre_py.runtime import status_record, tensors
 from vyre_py.runtime.arguments import Call, check_shared
 from vyre_py.runtime.backend import Backend
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.entries import Entry, raw_parameters
 from vyre_py.runtime.memory import ALIGNMENT
 
 if TYPE_CHECKING:

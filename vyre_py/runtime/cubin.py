@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 
 from vyre_py.errors import ParseError
-from vyre_py.runtime.entries import Entry, Extent, RawParameter
+from vyre_py.ptx.entries import Entry, Extent, RawParameter
 
 _ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _MACHINE_CUDA = 190

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vyre_py.errors import KernelFault, LaunchError, VyreError
+from vyre_py.ptx.entries import Entry
 from vyre_py.runtime import driver, memory, shortcuts, status_record, streams, tensors
 from vyre_py.runtime.arguments import Call, check_shared
 from vyre_py.runtime.backend import Backend, Shortcut
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.entries import Entry
 from vyre_py.runtime.gpu_records import Records
 from vyre_py.runtime.launch_block import LaunchBlock, config_bytes
 

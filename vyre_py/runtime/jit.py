@@ -11,8 +11,8 @@ from typing import Any
 
 from vyre_py.errors import DeviceError
 from vyre_py.ir.config import bad_option
+from vyre_py.ptx.entries import ascii_bytes, has_line_table, has_word, ptx_target, ptx_version
 from vyre_py.runtime import cache, driver, versions
-from vyre_py.runtime.entries import ascii_bytes, has_line_table, ptx_target, ptx_version
 from vyre_py.stages import stage
 
 _LOG_BYTES = 1 << 16
@@ -36,7 +36,7 @@ def with_workarounds(ptx: str, gpu: driver.Gpu | None, guard_branches: bool | No
         wanted = gpu is not None and gpu.sm >= 120 and gpu.driver_version == (13, 0)
     if not wanted:
         return ptx
-    from vyre_py.runtime.branch_guard import guard_backward_branches
+    from vyre_py.ptx.branch_guard import guard_backward_branches
 
     return guard_backward_branches(ptx)
 
@@ -60,7 +60,7 @@ def load_ptx(gpu: driver.Gpu, ptx: str, plain: bool | None) -> Any:
     """The handle of a module loaded from PTX."""
     load = _Load(gpu, ptx)
     ways: list[Callable[[], Any]] = [load.by_linker, load.with_options, load.plainly]
-    if "setmaxnreg" in ptx:
+    if has_word(ptx, "setmaxnreg"):
         # The linker assembles relocatable code, from which it drops this instruction.
         del ways[0]
     errors = []

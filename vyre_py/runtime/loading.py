@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from vyre_py.errors import DeviceError
 from vyre_py.gate.targets import as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.ptx.entries import Entry, ptx_text, read_entries
 from vyre_py.runtime import jit
 from vyre_py.runtime.backend import Backend, ForkedBackend
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.cpu import ReferenceBackend, SimulatorBackend
 from vyre_py.runtime.devices import Device, find_device
-from vyre_py.runtime.entries import Entry, ptx_text, read_entries
 from vyre_py.runtime.gpu import GpuBackend
 from vyre_py.runtime.module import Module
 from vyre_py.runtime.status_record import SiteSpans

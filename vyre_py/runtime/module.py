@@ -7,9 +7,9 @@ from typing import Any, NoReturn, Self
 
 from vyre_py.errors import LaunchError, VyreError, nearest
 from vyre_py.ir.signature import Signature
+from vyre_py.ptx.entries import Entry, RawParameter
 from vyre_py.runtime.arguments import Call, Options, check_call, in_order, spelling
 from vyre_py.runtime.backend import Backend, Shortcut
-from vyre_py.runtime.entries import Entry, RawParameter
 
 Dimensions = int | Sequence[int] | None
 

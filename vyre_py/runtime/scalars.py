@@ -12,7 +12,7 @@ from vyre_py.errors import LaunchError
 from vyre_py.ir.numbers import round_to, to_bits
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import BOOL, VALUE_TYPES, ValueType
-from vyre_py.runtime.entries import RawParameter
+from vyre_py.ptx.entries import RawParameter
 
 
 def shown(value: object) -> str:

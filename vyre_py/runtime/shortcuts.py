@@ -18,12 +18,12 @@ import numpy as np
 
 from vyre_py.gate.targets import MAX_GRID
 from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Extent, RawParameter
 from vyre_py.runtime import driver, streams, tensors
 from vyre_py.runtime.arguments import Call
 from vyre_py.runtime.backend import Shortcut
 from vyre_py.runtime.buffers import Buffer, cupy_stream, torch_stream
 from vyre_py.runtime.device_array import DeviceArray
-from vyre_py.runtime.entries import TENSOR_MAP_BYTES, Extent, RawParameter
 from vyre_py.runtime.launch_block import CONFIG_FORMAT, LaunchBlock, config_bytes
 
 _STREAMS_REMEMBERED = 64

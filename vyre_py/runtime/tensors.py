@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from vyre_py.errors import LaunchError
 from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ptx.entries import TENSOR_MAP_BYTES
 from vyre_py.runtime import driver
 from vyre_py.runtime.buffers import Buffer
-from vyre_py.runtime.entries import TENSOR_MAP_BYTES
 
 ALIGNMENT = 16
 """Of a tensor, and of each of its rows."""

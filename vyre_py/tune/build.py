@@ -11,8 +11,8 @@ import attrs
 
 from vyre_py.errors import DeviceError, VyreError
 from vyre_py.ir.config import DispatchConfig
+from vyre_py.ptx.entries import with_register_limit
 from vyre_py.runtime.assembler import Resources, assemble
-from vyre_py.runtime.entries import with_register_limit
 from vyre_py.tune.plan import Chunk
 
 

@@ -11,13 +11,13 @@ from vyre_py.errors import KernelFault, LaunchError, ParseError
 from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.types import VALUE_TYPES
+from vyre_py.ptx.entries import Entry, Extent, up_to_first_body
 from vyre_py.runtime import driver, loading, memory, streams
 from vyre_py.runtime.arguments import Call
 from vyre_py.runtime.backend import Backend
 from vyre_py.runtime.buffers import Buffer, describe
 from vyre_py.runtime.device_array import DeviceArray
 from vyre_py.runtime.devices import Device, find_device
-from vyre_py.runtime.entries import Entry, Extent
 from vyre_py.runtime.module import Kernel, Loaded, Module
 from vyre_py.tune.plan import GRID_ARGUMENTS, Chunk, Plan, scratch_argument
 
@@ -43,14 +43,8 @@ def _load_chunk(plan: Plan, chunk: Chunk, device: Device) -> Module:
         config = chunk.config(plan.config)
         return loading.compile(chunk.program, config, device.name, plan.signature.subgroup_size)
     if chunk.cubin and device.gpu and device.gpu.sm == find_target(plan.sm).sm:
-        return loading.load_cubin(chunk.cubin, device.name, ptx=_declarations(chunk.ptx))
+        return loading.load_cubin(chunk.cubin, device.name, ptx=up_to_first_body(chunk.ptx))
     return loading.load_ptx(chunk.ptx, device.name, name=f"<{chunk.name}>")
-
-
-def _declarations(ptx: str) -> str:
-    """A chunk's PTX without its kernel's body, which takes far longer to search than its cubin to load."""
-    head, brace, _ = ptx.partition("\n{\n")
-    return head + brace if "\n.visible .entry " in head else ptx
 
 
 def _ceil_div(count: int, size: int) -> int:

@@ -8,19 +8,16 @@ from typing import NamedTuple
 
 from vyre_py.errors import ParseError
 from vyre_py.ir.signature import Signature, read_signatures
+from vyre_py.ptx.syntax import COMMENT_OR_STRING, IDENTIFIER, INTEGER, integer, only_code
 
 Extent = tuple[int, int, int]
 
 TENSOR_MAP_BYTES = 128
 
-COMMENT_OR_STRING = r'//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*"?'
-IDENTIFIER = r"[A-Za-z_$%][\w$]*"
-
-_NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|[0-9]{1,18})"
-_DIRECTIVES = r"(?:\.pragma[\s,]*;|[^{}();])*+"
+_DIRECTIVES = r"(?:\.pragma[\s\",]*;|[^{}();])*+"
 _ENTRY = re.compile(rf"\.entry\s+({IDENTIFIER})\s*(?:\(([^(){{}}]*)\))?({_DIRECTIVES})(\{{)?")
 _PARAMETER_TYPE = re.compile(r"\.((?:[busf]|bf)(8|16|32|64|128)(x2)?)\b")
-_PARAMETER_NAME = re.compile(rf"(?<![\w$.])({IDENTIFIER})\s*(?:\[\s*({_NUMBER})\s*\])?\s*$")
+_PARAMETER_NAME = re.compile(rf"(?<![\w$.])({IDENTIFIER})\s*(?:\[\s*(\w+)\s*\])?\s*$")
 
 
 class RawParameter(NamedTuple):
@@ -72,28 +69,36 @@ def ascii_bytes(ptx: str) -> bytes:
     return ptx.encode("ascii", "replace") + b"\0"
 
 
-def only_code(ptx: str) -> str:
-    """PTX with spaces for its comments and strings, and all else where it was."""
-    return re.sub(COMMENT_OR_STRING, lambda match: " " * len(match[0]), ptx)
+def _first(pattern: str, ptx: str) -> re.Match[str] | None:
+    """The first match outside comments and strings, which is its group 1. What follows it is not read."""
+    matches = re.finditer(f"{COMMENT_OR_STRING}|({pattern})", ptx)
+    return next((match for match in matches if match[1]), None)
+
+
+def has_word(ptx: str, word: str) -> bool:
+    """Whether an instruction or a directive of this name is used."""
+    return word in ptx and re.search(rf"{re.escape(word)}\b", only_code(ptx)) is not None
 
 
 def has_line_table(ptx: str) -> bool:
     """Whether PTX has source lines, which an assembler drops unless it is told to keep them."""
-    return ".loc" in ptx and re.search(r"\.loc\s+[0-9]", only_code(ptx)) is not None
+    return has_word(ptx, ".loc")
 
 
 def ptx_version(ptx: str) -> tuple[int, int] | None:
-    for match in re.finditer(rf"{COMMENT_OR_STRING}|\.version\s+([0-9]{{1,9}})\.([0-9]{{1,9}})", ptx):
-        if match[1]:
-            return int(match[1]), int(match[2])
-    return None
+    match = _first(r"\.version\s+([0-9]{1,9})\.([0-9]{1,9})", ptx)
+    return (int(match[2]), int(match[3])) if match else None
 
 
 def ptx_target(ptx: str) -> str | None:
-    for match in re.finditer(rf"{COMMENT_OR_STRING}|\.target\s+(sm_\w+)", ptx):
-        if match[1]:
-            return match[1]
-    return None
+    match = _first(r"\.target\s+(sm_\w+)", ptx)
+    return match[2] if match else None
+
+
+def up_to_first_body(ptx: str) -> str:
+    """All that `read_entries` needs of a module with one kernel, whose body may be long to search."""
+    match = _first(r"\.entry\b[^{]*\{?", ptx)
+    return ptx[: match.end()] if match else ptx
 
 
 def read_entries(ptx: str) -> dict[str, Entry]:
@@ -120,34 +125,31 @@ def with_register_limit(ptx: str, most: int) -> str:
             continue
         start = end = entry.start(4)
         limit = most
-        if own := re.search(rf"\.maxnreg\s+({_NUMBER})", entry[3]):
+        if own := re.search(rf"\.maxnreg\s+({INTEGER})", entry[3]):
             start, end = entry.start(3) + own.start(), entry.start(3) + own.end()
-            limit = min(most, _integer(own[1]))
+            limit = min(most, integer(own[1]) or 0)
         pieces += [ptx[done:start], f" .maxnreg {limit} "]
         done = end
     return "".join([*pieces, ptx[done:]])
 
 
-def _integer(text: str) -> int:
-    return int(text, 16 if text[:2].lower() == "0x" else 10)
-
-
 def _parameter(kernel: str, text: str) -> RawParameter:
     type, name = _PARAMETER_TYPE.search(text), _PARAMETER_NAME.search(text)
-    if not type or not name:
+    count = integer(name[2] or "1") if name else None
+    if not type or not name or count is None:
         message = f"cannot read the parameter {' '.join(text.split())[:80]!r} of the kernel {kernel}"
         raise ParseError(message, "declare it as in `.param .u64 x`; textures and surfaces are not supported")
     size = int(type[2]) // 8 * (2 if type[3] else 1)
     if name[2]:
-        return RawParameter(name[1], size * _integer(name[2]))
+        return RawParameter(name[1], size * count)
     return RawParameter(name[1], size, type[1])
 
 
 def _extent(directive: str, text: str) -> Extent | None:
-    match = re.search(rf"\.{directive}\s+({_NUMBER})(?:\s*,\s*({_NUMBER}))?(?:\s*,\s*({_NUMBER}))?", text)
+    match = re.search(rf"\.{directive}\s+(\w+)(?:\s*,\s*(\w+))?(?:\s*,\s*(\w+))?", text)
     if not match:
         return None
-    x, y, z = map(_integer, match.groups("1"))
+    x, y, z = (integer(size) or 0 for size in match.groups("1"))
     return x, y, z
 
 

@@ -1,0 +1,112 @@
+"""Each workaround fires, however the PTX is laid out and its labels are named, and leaves its neighbours."""
+
+import re
+
+import pytest
+
+from vyre_py.ptx.body import rewrite
+from vyre_py.ptx.workarounds import WORKAROUNDS, with_workarounds
+
+LAYOUTS = {
+    "llvm": lambda ptx: re.sub(r"; (\S+) ", r";\n\t\1 \t", ptx).replace("LOOP", "$L__BB0_1"),
+    "one line": lambda ptx: ptx.replace(", ", ",").replace("; ", ";"),
+    "spread": lambda ptx: ptx.replace(";", "\t;//;\n").replace(" ", " /* } neg.s16 %rs1, %rs2; */\r\n "),
+}
+CHAIN = "add.cc.u32 %r1, %r1, %r2; addc.cc.u32 %r3, %r3, %r2; "
+EXIT = "setp.lt.u32 %p1, %r1, %r2; @%p1 bra LOOP;"
+TWICE = "setp.eq.b32 %p1, %r1, 0; setp.eq.b32 %p1, %r2, 0;"
+CHOICES = "selp.b32 %r1, 4, 0, %p1; selp.b32 %r2, 1, 0, %p2; shl.b32 %r3, %r2, 1;"
+
+
+def hidden(register):
+    return f"prmt.b32 {register}, {register}, 0, 0x3210;"
+
+
+# In each case «old→new» marks what changes.
+CASES = {
+    "hide_least_floats": [
+        f"selp.b32 %r1, 1, 0, %p1; mov.b32 %r2, %r1; «→{hidden('%r2')}» cvt.f64.f32 %rd1, %r2;",
+        "and.b16 %rs1, %rs2, 0x01; «→{ .reg .b32 %word; cvt.u32.u16 %word, %rs1; "
+        f"{hidden('%word')} cvt.u16.u32 %rs1, %word; }}» cvt.f32.f16 %r1, %rs1;",
+        "shl.b32 %r1, %r2, 1; cvt.f64.f32 %rd1, %r1;",
+    ],
+    "hide_joined_choices": [
+        f"{CHOICES} or.b32 %r4, %r1, %r3; «→{hidden('%r4')}»",
+        f"{CHOICES} or.b32 %r4, %r1, %r5;",
+    ],
+    "hide_stale_choices": [
+        f"{TWICE} selp.b32 %r3, 5, 7, %p1; «→{hidden('%r3')}»",
+        f"{TWICE} selp.b64 %rd1, 5, 7, %p1; «→{{ .reg .b32 %word, %top; mov.b64 {{%word, %top}}, %rd1; "
+        f"{hidden('%word')} mov.b64 %rd1, {{%word, %top}}; }}»",
+        f"{TWICE} selp.b32 %r3, %r1, 7, %p1; setp.eq.b32 %p2, %r2, 0; selp.b32 %r3, 5, 7, %p2;",
+    ],
+    "replace_integer_abs": [
+        "«abs.s64 %rd1, %rd2;→{ .reg .b64 %negated; neg.s64 %negated, %rd2; max.s64 %rd1, %rd2, %negated; }»",
+        "«@!%p1 abs.s32 %r1, %r2;→{ .reg .b32 %negated; @!%p1 neg.s32 %negated, %r2; "
+        f"@!%p1 max.s32 %r1, %r2, %negated; @!%p1 {hidden('%r1')} }}»",
+    ],
+    "replace_16_bit_negation": [
+        "«neg.s16 %rs1, %rs2;→{ .reg .b16 %half; not.b16 %half, %rs2; add.s16 %rs1, %half, 1; }»",
+        "«sub.s16 %rs1, 5, %rs2;→{ .reg .b16 %half; not.b16 %half, %rs2; add.s16 %half, %half, 5; "
+        "add.s16 %rs1, %half, 1; }»",
+        "«abs.s16 %rs1, %rs2;→{ .reg .b32 %wide; cvt.s32.s16 %wide, %rs2; abs.s32 %wide, %wide; "
+        "cvt.u16.u32 %rs1, %wide; }»",
+    ],
+    "widen_16_bit_extremes": [
+        "«min.u16 %rs1, %rs2, 9;→{ .reg .b32 %left, %right; cvt.u32.u16 %left, %rs2; cvt.u32.u16 %right, 9; "
+        "min.u32 %left, %left, %right; cvt.u16.u32 %rs1, %left; }»",
+        "min.u16x2 %r1, %r2, %r3;",
+    ],
+    "hide_extremes": [f"max.s32 %r1, %r2, %r3; «→{hidden('%r1')}» max.s32 %r1, %r2, 3;"],
+    "truncate_floats_before_stores": [
+        "neg.f32 %r1, %r2; «st.global.b8 [%rd1+1], %r1;→{ .reg .b16 %low; cvt.u16.u32 %low, %r1; "
+        "st.global.b8 [%rd1+1], %low; }»",
+        "neg.f32 %r1, %r2; st.global.b32 [%rd1], %r1; st.global.b8 [%rd1], %r2;",
+    ],
+    "keep_huge_steps_rolled": [
+        f'LOOP: «→.pragma "nounroll";» add.s32 %r1, %r1, 0x2000000; {EXIT}',
+        f'LOOP: «→.pragma "nounroll";» add.s32 %r4, %r3, -33554432; mov.b32 %r3, %r4; '
+        f"sub.s32 %r1, %r4, 1; {EXIT}",
+        f'LOOP: .pragma "nounroll"; add.s32 %r1, %r1, 33554432; {EXIT}',
+        f"LOOP: add.s32 %r1, %r1, 0100000000; {EXIT}",
+        f"LOOP: add.s32 %r3, %r3, 33554432; {EXIT}",
+        f"add.s32 %r1, %r1, 33554432; LOOP: {EXIT}",
+    ],
+    "fence_carry_chains": [
+        f"{CHAIN * 200} «→pmevent 0;» {CHAIN}",
+        f"{CHAIN * 150} LOOP: {CHAIN * 150} {EXIT}",
+    ],
+}
+
+
+def kernel(code):
+    return f".entry k() {{ .reg .b16 %rs<9>; .reg .b32 %r<9>; .reg .b64 %rd<9>; {code} ret; }}"
+
+
+def tokens(ptx):
+    return re.findall(r"[\w%$.]+|\S", re.sub(r"/\*.*?\*/|//.*", " ", ptx))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("workaround", WORKAROUNDS, ids=lambda workaround: workaround.__name__)
+def test_it_fires(workaround, layout):
+    changes = []
+    for case in CASES[workaround.__name__]:
+        before, after = (layout(kernel(re.sub("«(.*?)→(.*?)»", side, case))) for side in (r"\1", r"\2"))
+        assert tokens(with_workarounds(before)) == tokens(after)
+        changes.append(rewrite(before, [workaround]) != before)
+    assert any(changes)
+
+
+def test_each_kernel_has_its_own_registers():
+    ptx = kernel("neg.f32 %r1, %r2;") + kernel("st.global.b8 [%rd1], %r1;")
+    assert with_workarounds(ptx) == ptx
+
+
+def test_ten_thousand_loops_that_share_a_counter():
+    steps = [1 << 25, 1] * 5000
+    loops = (
+        f"LOOP: add.s32 %r1, %r1, {step}; {EXIT}".replace("LOOP", f"L{k}") for k, step in enumerate(steps)
+    )
+    rolled = re.findall(r"L(\d+):\s*\.pragma", with_workarounds(kernel(" ".join(loops))))
+    assert list(map(int, rolled)) == list(range(0, 10_000, 2))
