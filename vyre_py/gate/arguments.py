@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from vyre_py.gate.expressions import Checked, Expressions, require_elements
 from vyre_py.gate.findings import plural, refuse
@@ -11,8 +10,7 @@ from vyre_py.gate.scope import describe
 from vyre_py.gate.untyped import Value
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
-
-Need = Literal["atomic", "shared", "input", "buffer"]
+from vyre_py.ir.intrinsics import Need
 
 _SPACES: dict[Need, tuple[tuple[str, ...], tuple[str, ...], str]] = {
     "atomic": (("global", "shared"), ("inout",), "an atomic needs an `inout` buffer or a shared array"),

@@ -66,12 +66,8 @@ def tensor_shape(checker: Expressions, fact: n.Call, kernel: t.Function) -> tupl
 
 def tensor_of(node: t.Special) -> tuple[t.Reference, t.Reference] | None:
     """The tensor and the tile of a tile load or store."""
-    positions = {"tile_load": (1, 0), "tile_store": (0, 3)}.get(node.intrinsic.name)
-    if positions is None:
-        return None
-    tensor, tile = (node.args[position] for position in positions)
-    assert isinstance(tensor, t.Reference) and isinstance(tile, t.Reference)
-    return tensor, tile
+    by_role = {operand.role: reference for operand, reference in node.references()}
+    return (by_role["tensor"], by_role["tile"]) if "tensor" in by_role else None
 
 
 def tensor_maps(kernel: t.Function, usage: Usage) -> dict[t.Special, TensorMap]:

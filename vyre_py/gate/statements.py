@@ -131,8 +131,8 @@ class Statements:
         value = self._checker.check(node.value)
         if isinstance(value, t.Stmt):
             return value
-        has_effect = isinstance(value, t.Operation) and value.op.group == "workgroup"
-        has_effect |= isinstance(value, t.Special) and not value.intrinsic.gives_value
+        has_effect = isinstance(value, t.Operation) and value.op.effects.must_run
+        has_effect |= isinstance(value, t.Special) and value.intrinsic.effects.must_run
         if isinstance(value, (t.Call, t.Atomic)) or (isinstance(value, t.Expr) and has_effect):
             return t.Evaluate(node.span, value)
         raise refuse("unused-value", "this value is not used", "assign it with `=`, or remove it", node.span)

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 import attrs
 
-from vyre_py.gate.arguments import Need, require_space
+from vyre_py.gate.arguments import require_space
 from vyre_py.gate.findings import Findings, Halted, Refused
 from vyre_py.ir import typed as t
+from vyre_py.ir.effects import Effect
+from vyre_py.ir.intrinsics import Need
 from vyre_py.ir.limits import MAX_CALL_DEPTH, MOST_ZEROED_ONE_BY_ONE
 
 Position = t.Variable | str
@@ -126,7 +128,7 @@ class _Survey:
                 self._write(element.reference, element.type.lanes == 1)
             case t.Atomic():
                 self._need(node.reference, "atomic")
-                if node.op.name != "atomic_load":
+                if Effect.WRITES in node.op.effects:
                     self._write(node.reference, True)
             case t.Special():
                 self._special(node)
@@ -148,20 +150,16 @@ class _Survey:
             self.usage.needs[reference.storage, need] = None
 
     def _special(self, node: t.Special) -> None:
-        name, first = node.intrinsic.name, node.args[0] if node.args else None
         self.usage.specials[node] = None
         if node.intrinsic.scope:
             self._collective(node, node.intrinsic.scope)
-        if first and ("fragment" in name or name == "async_copy"):
-            self._need(first, "shared")
-        if name == "async_copy" and isinstance(source := node.args[1], t.Reference):
-            self._need(source, "input")
-            self._unchecked.add(source)
-        if name == "prefetch" and isinstance(first, t.Reference):
-            self._need(first, "buffer")
-            self._unchecked.add(first)
-        if name == "tile_store" and isinstance(first, t.Reference):
-            self.usage.writes.add((first.storage, ELSEWHERE))
+        for operand, arg in node.references():
+            if operand.need:
+                self._need(arg, operand.need)
+            if not operand.can_fault:
+                self._unchecked.add(arg)
+            if operand.is_written:
+                self.usage.writes.add((arg.storage, ELSEWHERE))
 
     def _collective(self, node: t.Node, scope: str) -> None:
         self.usage.is_collective = True
@@ -184,8 +182,8 @@ class _Survey:
         self.usage.operations += copies * lanes
         if node.library:
             self._include(node.library, node, copies * lanes)
-        elif node.op.group in ("subgroup", "workgroup"):
-            self._collective(node, node.op.group)
+        elif node.op.scope:
+            self._collective(node, node.op.scope)
             if node.op.name == "workgroup_broadcast":
                 self.usage.broadcast_bytes = max(self.usage.broadcast_bytes, node.type.size)
 

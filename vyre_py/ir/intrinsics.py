@@ -2,29 +2,86 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import attrs
+
+from vyre_py.ir.effects import Effect
+from vyre_py.ir.types import Access
 
 FRAGMENT = 16
 """The rows and columns of a fragment."""
 FRAGMENT_LANES = 8
+WARP = 32
 WARPGROUP = 128
 PANEL_BYTES = 128
 """A tile is stored as panels of this width, one after another, each swizzled."""
 MAX_TENSOR_EXTENT = 1 << 30
 
+Role = Literal[
+    "row",
+    "block",
+    "tile",
+    "tensor",
+    "accumulator",
+    "phase_barrier",
+    "integer",
+    "coordinate",
+    "fragment",
+    "sums",
+]
+"""The type of an operand.
+
+A `row` is written as an array with one axis and an index, and a `block` as one with two axes and a corner.
+A `coordinate` is an unsigned integer. A `fragment` has 8 lanes of the intrinsic's element type, and `sums`
+8 of `f32`.
+"""
+Need = Literal["atomic", "shared", "input", "buffer"]
+"""The kind of memory that an operation works on."""
+
+
+class Operand(NamedTuple):
+    role: Role
+    access: Access | None = None
+    """What is done to it, if it is memory."""
+    need: Need | None = None
+    can_fault: bool = True
+    """Whether an index out of range follows the bounds mode. If not, it is always guarded."""
+
+    @property
+    def is_written(self) -> bool:
+        return self.access in ("out", "inout")
+
+    @property
+    def open_indices(self) -> int:
+        """How many of its last indices are arguments of the intrinsic, and not a choice of the array."""
+        return {"row": 1, "block": 2}.get(self.role, 0)
+
 
 @attrs.frozen(eq=False, repr=False)
 class Intrinsic:
-    """`usage` names the arguments. A typed node keeps their order; a constant becomes its `count`."""
+    """`usage` names the arguments as written. A last one that is no operand is a constant `count`."""
 
     name: str
     usage: str
     needs: Literal["sm_80", "sm_90a"]
+    operands: tuple[Operand, ...] = ()
+    result: Role | None = None
     scope: Literal["subgroup", "warpgroup"] | None = None
     """The threads that must reach it together, with the same indices."""
-    gives_value: bool = False
+
+    @property
+    def gives_value(self) -> bool:
+        return self.result is not None
+
+    @property
+    def effects(self) -> Effect:
+        effects = Effect.COLLECTIVE if self.scope else Effect.NONE
+        if any(operand.access in ("in", "inout") for operand in self.operands):
+            effects |= Effect.READS
+        if any(operand.is_written for operand in self.operands):
+            effects |= Effect.WRITES
+        return effects if self.gives_value else effects | Effect.ORDERS
 
     def __repr__(self) -> str:
         return self.name
@@ -33,25 +90,51 @@ class Intrinsic:
         return intrinsic, (self.name,)
 
 
+_COPY = (Operand("row", "out", "shared"), Operand("row", "in", "input", can_fault=False))
+_READ_BLOCK = Operand("block", "in", "shared")
+_FRAGMENT = Operand("fragment")
+_CORNER = (Operand("coordinate"), Operand("coordinate"))
+_READ_TILE = Operand("tile", "in")
+_BARRIER = Operand("phase_barrier")
+
 _TABLE = (
-    Intrinsic("async_copy", "row, index, buffer, index, count", "sm_80"),
-    Intrinsic("prefetch", "buffer, index", "sm_80"),
+    Intrinsic("async_copy", "row, index, buffer, index, count", "sm_80", _COPY),
+    Intrinsic("prefetch", "buffer, index", "sm_80", (Operand("row", None, "buffer", can_fault=False),)),
     Intrinsic("async_commit", "", "sm_80"),
     Intrinsic("async_wait", "groups", "sm_80"),
-    Intrinsic("load_fragment_a", "array, row, col", "sm_80", "subgroup", gives_value=True),
-    Intrinsic("load_fragment_b", "array, row, col", "sm_80", "subgroup", gives_value=True),
-    Intrinsic("store_fragment", "array, row, col, fragment", "sm_80", "subgroup"),
-    Intrinsic("mma", "a, b, c", "sm_80", "subgroup", gives_value=True),
-    Intrinsic("tile_load", "tile, tensor, row, col, barrier", "sm_90a"),
-    Intrinsic("tile_store", "tensor, row, col, tile", "sm_90a"),
+    Intrinsic("load_fragment_a", "array, row, col", "sm_80", (_READ_BLOCK,), "fragment", "subgroup"),
+    Intrinsic("load_fragment_b", "array, row, col", "sm_80", (_READ_BLOCK,), "fragment", "subgroup"),
+    Intrinsic(
+        "store_fragment",
+        "array, row, col, fragment",
+        "sm_80",
+        (Operand("block", "out", "shared"), _FRAGMENT),
+        scope="subgroup",
+    ),
+    Intrinsic("mma", "a, b, c", "sm_80", (_FRAGMENT, _FRAGMENT, Operand("sums")), "sums", "subgroup"),
+    Intrinsic(
+        "tile_load",
+        "tile, tensor, row, col, barrier",
+        "sm_90a",
+        (Operand("tile", "out"), Operand("tensor", "in"), *_CORNER, _BARRIER),
+    ),
+    Intrinsic(
+        "tile_store", "tensor, row, col, tile", "sm_90a", (Operand("tensor", "out"), *_CORNER, _READ_TILE)
+    ),
     Intrinsic("tile_store_wait", "stores", "sm_90a"),
-    Intrinsic("arrive", "barrier", "sm_90a"),
-    Intrinsic("wait", "barrier, phases", "sm_90a"),
+    Intrinsic("arrive", "barrier", "sm_90a", (_BARRIER,)),
+    Intrinsic("wait", "barrier, phases", "sm_90a", (_BARRIER, Operand("integer"))),
     Intrinsic("async_fence", "", "sm_90a"),
-    Intrinsic("mma_async", "accumulator, a, b", "sm_90a", "warpgroup"),
-    Intrinsic("mma_wait", "products", "sm_90a", "warpgroup"),
-    Intrinsic("warpgroup_barrier", "", "sm_90a", "warpgroup"),
-    Intrinsic("set_registers", "registers", "sm_90a", "warpgroup"),
+    Intrinsic(
+        "mma_async",
+        "accumulator, a, b",
+        "sm_90a",
+        (Operand("accumulator", "inout"), _READ_TILE, _READ_TILE),
+        scope="warpgroup",
+    ),
+    Intrinsic("mma_wait", "products", "sm_90a", scope="warpgroup"),
+    Intrinsic("warpgroup_barrier", "", "sm_90a", scope="warpgroup"),
+    Intrinsic("set_registers", "registers", "sm_90a", scope="warpgroup"),
 )
 INTRINSICS = {row.name: row for row in _TABLE}
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import attrs
 
+from vyre_py.ir.effects import Effect
 from vyre_py.ir.types import (
     BOOL,
     F32,
@@ -44,6 +45,20 @@ class Op:
     """An operator's spelling. Every other operation is called by its name."""
     uniform: bool = False
     """Whether every thread of the subgroup or workgroup gets the same result."""
+
+    @property
+    def scope(self) -> Literal["subgroup", "workgroup"] | None:
+        """The threads that must reach it together."""
+        return self.group if self.group in ("subgroup", "workgroup") else None
+
+    @property
+    def effects(self) -> Effect:
+        if self.group == "atomic":
+            reads = Effect.READS if self.results else Effect.NONE
+            return reads | Effect.ORDERS | (Effect.WRITES if self.operands else Effect.NONE)
+        if self.group == "workgroup":
+            return Effect.COLLECTIVE | Effect.ORDERS
+        return Effect.COLLECTIVE if self.group == "subgroup" else Effect.NONE
 
     def result_types(self, type: ValueType) -> tuple[ValueType, ...]:
         return tuple([role_type(role, type) for role in self.results])

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import attrs
 
 from vyre_py.errors import Span
-from vyre_py.ir.intrinsics import Intrinsic
+from vyre_py.ir.intrinsics import Intrinsic, Operand
 from vyre_py.ir.numbers import Number
 from vyre_py.ir.ops import Op
 from vyre_py.ir.types import MemoryType, ValueType
@@ -194,6 +194,11 @@ class Special(Expr):
     args: tuple[Expr | Reference, ...]
     count: int = 0
     transposed: tuple[bool, ...] = ()
+
+    def references(self) -> list[tuple[Operand, Reference]]:
+        """The arguments that are memory, each with its row's description of it."""
+        pairs = zip(self.intrinsic.operands, self.args, strict=True)
+        return [(operand, arg) for operand, arg in pairs if isinstance(arg, Reference)]
 
 
 @attrs.define(eq=False, repr=False)

@@ -14,7 +14,6 @@ PRINTS = "prints"
 
 _COMMUTING = {"atomic_sub": "atomic_add"}
 _LAST_ONE_WINS = ("atomic_exchange", "atomic_cas", "atomic_store")
-_WRITING_FIRST_ARGUMENT = ("async_copy", "store_fragment", "tile_load", "tile_store", "mma_async")
 
 
 class Flow:
@@ -145,15 +144,14 @@ class Flow:
                 self._call(node, control)
 
     def _special(self, node: t.Special, control: object) -> None:
-        if node.intrinsic.name in ("mma", "mma_async"):
-            self._products.append(node)
-        if node.intrinsic.name in _WRITING_FIRST_ARGUMENT:
-            target = node.args[0]
-            assert isinstance(target, t.Reference)
-            self._link([control, node], target.storage)
-            self._stored.add(target.storage)
-        if node.intrinsic.name in ("tile_load", "tile_store"):
-            self._link([corner for corner in node.args if isinstance(corner, t.Expr)], ADDRESSES)
+        for operand, arg in zip(node.intrinsic.operands, node.args, strict=True):
+            if operand.role in ("sums", "accumulator"):
+                self._products.append(node)
+            if operand.role == "coordinate":
+                self._link([arg], ADDRESSES)
+            if operand.is_written and isinstance(arg, t.Reference):
+                self._link([control, node], arg.storage)
+                self._stored.add(arg.storage)
 
     def _call(self, node: t.Call, control: object) -> None:
         function = node.function

@@ -23,9 +23,9 @@ class Callee(NamedTuple):
 
 
 def _operation(op: Op) -> Callee:
-    if op.group in ("atomic", "workgroup"):
+    if op.effects.must_run:
         return Callee("effect", len(op.results))
-    if op.group == "subgroup":
+    if op.effects:
         return Callee("costly")
     return Callee("plain" if op.group == "number" else "costly", len(op.results), op)
 
