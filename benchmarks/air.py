@@ -24,7 +24,7 @@ from air_expressions import INPUTS, P, evaluate_row, generate
 from timing import card, gpu_times, headline
 
 from vyre_py.kernels import air
-from vyre_py.tune.workers import Workers, usable_cores
+from vyre_py.workers import Workers, usable_cores
 
 BUILD = """
 import json, resource, sys, time

@@ -25,7 +25,7 @@ from vyre_py.testing.fuzzing.expressions import PAIRS
 from vyre_py.testing.fuzzing.grids import SUBJECTS, grid_case
 from vyre_py.testing.fuzzing.programs import DEFAULT_SIZE, seeded_case, seeds_by_module
 from vyre_py.testing.fuzzing.shrink import as_file_test, shrink
-from vyre_py.testing.fuzzing.workers import Lost, run_jobs
+from vyre_py.workers import Lost, run_jobs
 
 PARTS = ("edges", "exhaustive", "programs")
 KERNELS_PER_MODULE = 16
@@ -224,7 +224,7 @@ def main():
             runtime.find_device(name)
     except DeviceError as error:
         sys.exit(str(error))
-    os.environ.update(VYRE_CACHE="0", CUDA_CACHE_DISABLE="1", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(VYRE_CACHE="0", CUDA_CACHE_DISABLE="1")
 
     campaign = Campaign(options)
     campaign.run()
@@ -233,4 +233,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    import differential  # Workers find `work` and `Job` by their module's name, which cannot be __main__.
+
+    sys.exit(differential.main())

@@ -1,7 +1,8 @@
-"""Times the stages of the compiler, for the `vyre_py` logger and for NVTX profilers."""
+"""Times the stages of the compiler, for the `vyre_py` logger and for NVTX profilers, and keeps them quick."""
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -30,3 +31,17 @@ def stage(name: str) -> Iterator[dict[str, int]]:
         yield sizes
         milliseconds = (time.perf_counter() - start) * 1e3
     logger.info("%s: %.2f ms%s", name, milliseconds, "".join(f", {n} {unit}" for unit, n in sizes.items()))
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Huge graphs hold no garbage, and walking them again and again takes a third of the time."""
+    # Only whoever stops the collector starts it again, so that no order of threads leaves it off.
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -14,7 +14,7 @@ from vyre_py.testing.fuzzing.case import Options
 from vyre_py.testing.fuzzing.differential import run_cases
 from vyre_py.testing.fuzzing.grids import Subject, grid_case
 from vyre_py.testing.fuzzing.shrink import as_file_test, shrink
-from vyre_py.testing.fuzzing.workers import Lost, run_jobs
+from vyre_py.workers import Lost, run_jobs
 
 LOWERINGS = arithmetic.INTEGER_LOWERINGS
 
@@ -85,8 +85,15 @@ def test_a_crash_of_the_compiler_is_blamed_on_its_kernel(monkeypatch):
         (abs, [-1, -2, -3], 60, [1, 2, 3]),
         (os._exit, [1], 60, [Lost("crash")]),
         (time.sleep, [1000], 0.2, [Lost("hang")]),
+        (eval, ["exit(1)", "1 / 0", "3"], 60, [Lost("crash"), Lost("crash"), 3]),
     ],
 )
 def test_workers_answer_or_are_given_up(work, jobs, patience, results):
     answers = run_jobs(work, deque(jobs), 1, patience, is_spoilt=lambda result: result == 2)
     assert list(answers) == list(zip(jobs, results, strict=True))
+
+
+def test_a_spoilt_worker_gets_no_other_job():
+    jobs = deque(f"__import__('os').getpid(), {is_spoilt}" for is_spoilt in (False, True, False))
+    first, second, third = (pid for _, (pid, _) in run_jobs(eval, jobs, 1, 60, lambda result: result[1]))
+    assert first == second != third

@@ -13,6 +13,7 @@ from vyre_py.errors import DeviceError, VyreError
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ptx.entries import with_register_limit
 from vyre_py.runtime.assembler import Resources, assemble
+from vyre_py.stages import without_collection
 from vyre_py.tune.plan import Chunk
 
 
@@ -36,6 +37,7 @@ def warm_up(sm: str, assembles: bool) -> None:
     build_chunk(Chunk("k", source, (), (), {}), Options(DispatchConfig(), sm, 32, None, assembles))
 
 
+@without_collection()
 def build_chunk(chunk: Chunk, options: Options) -> Built:
     """Runs in a worker, which may be on another machine."""
     from vyre_py.emit.pipeline import program_to_ptx_for_sm_and_subgroup

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,11 +14,11 @@ from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.runtime import assembler, cache, versions
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
-from vyre_py.stages import logger, stage
+from vyre_py.stages import logger, stage, without_collection
 from vyre_py.tune import storage
 from vyre_py.tune.build import ChunkBuilder, Options, warm_up
 from vyre_py.tune.plan import Chunk, Plan
-from vyre_py.tune.workers import Workers, usable_cores
+from vyre_py.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
     from vyre_py.tune.chunker import Chunker
@@ -111,18 +110,6 @@ def tune(
     if cache.is_on():
         cache.store(key, storage.pack(plan))
     return plan
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Huge graphs hold no garbage, and walking them again and again takes a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _number(name: str, given: int | None, least: int, most: int) -> int | None:

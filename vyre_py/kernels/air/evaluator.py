@@ -19,7 +19,8 @@ from vyre_py.kernels.air.expression import INPUTS, Expression, FilePath, read_ex
 from vyre_py.kernels.air.table import ENTRY_WORDS, Table
 from vyre_py.runtime import find_device, streams
 from vyre_py.runtime.buffers import is_instance, library_stream
-from vyre_py.tune.tuner import SIZES, NoAssembler, tune, without_collection
+from vyre_py.stages import without_collection
+from vyre_py.tune.tuner import SIZES, NoAssembler, tune
 
 _MOST_BITS = 32
 """Goldilocks has no larger domain of a power of two."""

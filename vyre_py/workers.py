@@ -1,4 +1,4 @@
-"""An executor of worker processes that never import the caller's script.
+"""Worker processes that never import the caller's script, and are replaced when they hang or die.
 
 `multiprocessing` either forks, which CUDA and threads do not survive, or runs `__main__` again, which a
 script without a guard and a notebook do not. These are fresh interpreters that speak pickle over pipes.
@@ -6,19 +6,21 @@ script without a guard and a notebook do not. These are fresh interpreters that 
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
+import select
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from vyre_py.tune.workers import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from vyre_py.workers import serve; serve()"
 _LOG_BYTES = 2000
 
 
@@ -32,7 +34,6 @@ def serve() -> None:
     """A worker's whole life: it ends when its pipes close, and so with its parent."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    gc.disable()  # Compiling makes millions of objects that live until it ends.
     with suppress(EOFError, BrokenPipeError):
         while True:
             function, args, keywords = pickle.load(sys.stdin.buffer)
@@ -40,10 +41,10 @@ def serve() -> None:
             try:
                 reply = function(*args, **keywords), None
             except Exception as error:
+                error.add_note(f"In the worker:\n{traceback.format_exc()}")
                 reply = None, error
             pickle.dump(reply, replies)
             replies.flush()
-            gc.collect(0)
 
 
 class _Worker:
@@ -59,21 +60,23 @@ class _Worker:
             start_new_session=True,
         )
 
-    def call(self, request: object) -> Any:
+    def call(self, request: object, patience: float | None) -> tuple[Any, Exception | None]:
+        """The result of a job, or its error."""
         assert self.process.stdin and self.process.stdout
         try:
             pickle.dump(request, self.process.stdin)
             self.process.stdin.flush()
+            if patience is not None and not select.select([self.process.stdout], [], [], patience)[0]:
+                self.close()
+                return None, TimeoutError(f"its worker process gave no answer in {patience:g} s")
             result, error = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.process.kill()
             status = self.process.wait()
             self._log.seek(0)
             log = self._log.read()[-_LOG_BYTES:].decode(errors="replace").strip()
-            raise ChildProcessError(f"its worker process ended with status {status}. {log}".strip()) from None
-        if error:
-            raise error
-        return result
+            return None, ChildProcessError(f"its worker process ended with status {status}. {log}".strip())
+        return result, error
 
     def close(self) -> None:
         self.process.kill()
@@ -85,11 +88,18 @@ class _Worker:
 
 
 class Workers(Executor):
-    """Starts up to `count` processes as work arrives. `shutdown` ends them at once, busy or not."""
+    """Starts up to `count` processes as work arrives. `shutdown` ends them at once, busy or not.
 
-    def __init__(self, count: int) -> None:
+    A job fails after `patience` seconds. A worker whose result or error `is_spoilt` gets no other job.
+    """
+
+    def __init__(
+        self, count: int, patience: float | None = None, is_spoilt: Callable[[Any], bool] = lambda _: False
+    ) -> None:
         self.count = count
-        self._threads = ThreadPoolExecutor(count, "vyre-tune")
+        self._patience = patience
+        self._is_spoilt = is_spoilt
+        self._threads = ThreadPoolExecutor(count, "vyre-worker")
         self._own = threading.local()
         self._workers: list[_Worker] = []
         self._prepared = 0
@@ -105,12 +115,18 @@ class Workers(Executor):
             self.submit(warm_up)
 
     def _call(self, request: object) -> Any:
-        if not hasattr(self._own, "worker"):
-            self._own.worker = _Worker()
-            self._workers.append(self._own.worker)
+        worker = getattr(self._own, "worker", None)
+        if worker is None or worker.process.returncode is not None:
+            worker = self._own.worker = _Worker()
+            self._workers.append(worker)
         if self._is_shut:  # Tested after joining the list, so that `shutdown` misses no busy worker.
             raise ChildProcessError("the workers have been shut down")
-        return self._own.worker.call(request)
+        result, error = worker.call(request, self._patience)
+        if worker.process.returncode is not None or self._is_spoilt(error or result):
+            worker.close()
+        if error:
+            raise error
+        return result
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut = True
@@ -120,3 +136,35 @@ class Workers(Executor):
         self._threads.shutdown()
         for worker in self._workers:
             worker.close()
+
+
+class Lost(NamedTuple):
+    """Stands for the result of a job whose worker did not answer."""
+
+    kind: str
+    """Either "hang" or "crash"."""
+
+
+def run_jobs(
+    work: Callable[[Any], Any],
+    jobs: deque[Any],
+    count: int,
+    patience: float,
+    is_spoilt: Callable[[Any], bool],
+) -> Iterator[tuple[Any, Any]]:
+    """Yields each job with its result, or with `Lost` and the reason on the standard error.
+
+    The caller may change `jobs` meanwhile.
+    """
+    running: dict[Future[Any], Any] = {}
+    with Workers(count, patience, lambda found: isinstance(found, Exception) or is_spoilt(found)) as workers:
+        while jobs or running:
+            while jobs and len(running) < count:
+                job = jobs.popleft()
+                running[workers.submit(work, job)] = job
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                if error := future.exception():
+                    traceback.print_exception(None, error, None)
+                    yield running.pop(future), Lost("hang" if isinstance(error, TimeoutError) else "crash")
+                else:
+                    yield running.pop(future), future.result()
