@@ -92,7 +92,7 @@ class _Loader:
         _, target, *options = re.findall(r"\w+", unit.target)
         if not re.fullmatch(r"(sm|compute)_[0-9]+[af]?", target) or "map_f64_to_f32" in options:
             raise unsupported(f"the target {quoted(unit.target)}")
-        if unit.address_size is not None and unit.address_size.split()[1] != "64":
+        if unit.address_size is not None and integer(unit.address_size.split()[1]) != 64:
             self._context.token = unit.address_size
             raise unsupported(f"{quoted(unit.address_size)}: its addresses have 64 bits")
         return str(target)

@@ -104,7 +104,7 @@ class Scope:
         if declaration.dimensions or declaration.initialiser or (declaration.run and declared.shape):
             raise unsupported(f"this form of register declaration for {quoted(name)}")
         if declaration.run:
-            self._runs[name] = int(declaration.run[1:-1]), declared.type
+            self._runs[name] = integer(declaration.run[1:-1]), declared.type
         elif declared.shape:
             lanes = tuple(register(dtype) for _ in range(declared.shape[0]))
             self.define(name, lanes)

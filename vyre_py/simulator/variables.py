@@ -17,7 +17,7 @@ from vyre_py.simulator.syntax import Declaration
 
 _GAP = 1 << 12
 _ADDRESS = re.compile(r"(?:generic\s*\(\s*([\w$%]+)\s*\)|([A-Za-z_$%][\w$]*))\s*([-+].*)?", re.DOTALL)
-_MASKED = re.compile(r"(0[xX][fF]{2}(?:00){0,7})\s*\((.*)\)", re.DOTALL)
+_MASKED = re.compile(r"([0-9]\w*)\s*\((.*)\)", re.DOTALL)
 
 
 class Statics:
@@ -74,7 +74,14 @@ class Statics:
                 raise undeclared(match[1] or match[2])
             window = WINDOWS.get(target.space, 0) if match[1] else 0
             value = self.addresses[target] + window + integer(match[3] or "0")
-        return value >> (int(masked[1], 16).bit_length() - 8) & 0xFF if masked else value
+        return _byte_of(value, masked[1]) if masked else value
+
+
+def _byte_of(value: int, mask: str) -> int:
+    for shift in range(0, 64, 8):
+        if integer(mask) == 0xFF << shift:
+            return value >> shift & 0xFF
+    raise malformed(f"the mask {quoted(mask)} does not choose one byte", "write it as 0xFF, 0xFF00 and so on")
 
 
 def _flatten(text: str, declared: Variable) -> dict[int, str]:
