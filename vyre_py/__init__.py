@@ -18,6 +18,7 @@ from vyre_py.errors import (
     ValidationError,
     VyreError,
 )
+from vyre_py.forks import delaying_forks
 from vyre_py.version import __version__
 
 if TYPE_CHECKING:
@@ -92,7 +93,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)
+                with delaying_forks():
+                    globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)
                 return value
         # The names of the kernel language stay out of `__all__`, since `min` and `abs` are among them.
         if name.isidentifier() and name[0] != "_" and not find_spec(f"{__name__}.{name}"):

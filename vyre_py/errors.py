@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, NamedTuple
+
+from vyre_py.forks import cached_property
 
 _EXCERPT_WIDTH = 120
 _FINDINGS_SHOWN = 100

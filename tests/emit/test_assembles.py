@@ -8,11 +8,11 @@ import pytest
 import vyre_py as vy
 from vyre_py.emit import arithmetic, atomics, collectives
 from vyre_py.gate.program import library_function
-from vyre_py.gate.targets import TARGETS
+from vyre_py.gate.targets import TARGETS, find_target
 from vyre_py.ir.ops import OPS, role_type
 from vyre_py.ir.types import BOOL, I32, SCALARS
 from vyre_py.runtime import assemble
-from vyre_py.runtime.assembler import assembler_version
+from vyre_py.runtime.assembler import assembler_version, identify_assembler
 
 SMALL = """
 const K: u8[2] = [1, 2];
@@ -30,6 +30,13 @@ kernel k(a: bf16, x: in f16[], y: inout f32[]) workgroup(64) min_workgroups(2) {
 def assembler():
     try:
         assembler_version()
+    except vy.DeviceError as error:
+        pytest.skip(error.message)
+
+
+def needs_assembler_for(sm):
+    try:
+        identify_assembler(find_target(sm))
     except vy.DeviceError as error:
         pytest.skip(error.message)
 
@@ -77,6 +84,7 @@ def every_pair():
 
 @pytest.mark.parametrize("sm", [75, 80, 90, 120])
 def test_every_operation_on_every_type(sm, every_pair, assembler):
+    needs_assembler_for(sm)
     ptx = vy.program_to_ptx_for_sm(every_pair, vy.DispatchConfig(bounds="unchecked"), sm)
     assert list(assemble(ptx, sm).kernels) == list(every_pair.kernel_names)
 
@@ -86,8 +94,10 @@ def test_every_target(target, assembler, capfd):
     ptx = vy.program_to_ptx_for_sm(vy.parse(SMALL), None, target.name)
     assert f".target {target.name}\n" in ptx
     assert capfd.readouterr().err == ""
-    if not target.ptx_only:
-        assert assemble(ptx, target.name).kernels["k"].shared_bytes >= 52000
+    if target.dropped_by_cuda_13 and assembler_version() >= (13, 0):
+        return
+    needs_assembler_for(target.name)
+    assert assemble(ptx, target.name).kernels["k"].shared_bytes >= 52000
 
 
 def named(*names):

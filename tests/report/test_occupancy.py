@@ -4,7 +4,7 @@ from vyre_py.gate.targets import find_target
 from vyre_py.report.occupancy import occupancy, registers_that_fit, shared_bytes_that_fit
 
 
-# The workgroups are those of cudaOccMaxActiveBlocksPerMultiprocessor, in CUDA 13.0's cuda_occupancy.h.
+# The workgroups are those of cudaOccMaxActiveBlocksPerMultiprocessor, in CUDA 13's cuda_occupancy.h.
 @pytest.mark.parametrize(
     ("sm", "threads", "registers", "shared", "workgroups", "limit"),
     [
@@ -21,6 +21,8 @@ from vyre_py.report.occupancy import occupancy, registers_that_fit, shared_bytes
         (86, 64, 24, 0, 16, "workgroups"),
         (75, 64, 32, 4097, 15, "shared"),
         (89, 128, 255, 0, 2, "registers"),
+        (107, 32, 16, 0, 16, "workgroups"),
+        (107, 256, 32, 0, 4, "threads"),
         (120, 256, 48, 20000, 4, "shared"),
     ],
 )

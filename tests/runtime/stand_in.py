@@ -138,9 +138,7 @@ class StandIn:
                     self._check_context(name)
                 value = function(*arguments)
             except Refusal as refusal:
-                values = (
-                    getattr(real, name).__doc__.partition("-------\nCUresult")[2].partition("See Also")[0]
-                )
+                values = re.split(r"-------\s+CUresult|See Also", getattr(real, name).__doc__)[1]
                 return getattr(real.CUresult, f"CUDA_ERROR_{refusal}"), *[None] * values.count(" : ")
         values = () if value is None else value if isinstance(value, tuple) else (value,)
         return real.CUresult.CUDA_SUCCESS, *values

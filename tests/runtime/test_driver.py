@@ -15,7 +15,7 @@ from runtime.programs import FILL_PTX, INCREMENT, POSITIVE, SAXPY, build, kernel
 
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError
-from vyre_py.runtime import DeviceArray, cache, devices, driver
+from vyre_py.runtime import DeviceArray, assembler, cache, devices, driver
 
 
 def fill_works(**options):
@@ -91,13 +91,17 @@ def test_ptx_too_new_names_both_versions(gpu):
         runtime.load_ptx(FILL_PTX.replace("7.0", "9.1"), "cuda")
 
 
-@pytest.mark.parametrize(("sm", "target"), [(75, "sm_75"), (90, "sm_90a"), (107, "sm_103"), (150, "sm_121")])
+@pytest.mark.parametrize(
+    ("sm", "target"), [(75, "sm_75"), (90, "sm_90a"), (105, "sm_103"), (107, "sm_107"), (150, "sm_121")]
+)
 def test_the_target_comes_from_the_card(gpu, sm, target):
     gpu.sm = sm
     assert runtime.find_device("cuda").target.name == target
 
 
 def test_a_card_newer_than_the_table_runs(gpu):
+    if assembler.assembler_version() < (12, 9):
+        pytest.skip("the stand-in needs an assembler that knows sm_121")
     gpu.sm, x = 150, floats(1)
     kernel(INCREMENT, "cuda")(x)
     assert x.tolist() == [2] and gpu.jit_target is None

@@ -13,7 +13,7 @@ from runtime.programs import FILL_PTX, POSITIVE, SAXPY
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, ParseError, ValidationError
 from vyre_py.front.parser import parse
-from vyre_py.runtime import nvrtc
+from vyre_py.runtime import assembler, nvrtc, toolkit
 
 SHARED = """
 extern "C" __global__ void both(int *y, int last) {
@@ -188,10 +188,10 @@ def test_headers_that_no_include_line_names(tmp_path, how):
 def test_headers_are_found_in_a_toolkit(tmp_path, monkeypatch, variable):
     (tmp_path / "include").mkdir()
     (tmp_path / "include/cuda_fp16.h").touch()
-    monkeypatch.setattr(nvrtc, "_wheel_roots", list)
+    monkeypatch.setattr(toolkit, "_wheel_headers", list)
     for name in ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"):
         monkeypatch.setenv(name, str(tmp_path if name == variable else tmp_path / "missing"))
-    assert nvrtc.header_folders() == [tmp_path / "include"]
+    assert toolkit.header_folders(13) == [tmp_path / "include"]
 
 
 def test_cuda_errors_carry_the_log_and_are_not_cached():
@@ -242,6 +242,8 @@ def test_the_assembler_reports_resources_without_a_gpu(bounds):
     ],
 )
 def test_the_assembler_explains_a_refusal(ptx, message):
+    if message == "gone" and assembler.assembler_version() < (12, 9):
+        message = "on standard error"
     with pytest.raises(DeviceError, match=message) as caught:
         runtime.assemble(ptx, 80)
     assert Path(re.search(r"saved in (.*)", str(caught.value))[1]).read_text() == ptx

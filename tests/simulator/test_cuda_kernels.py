@@ -2,7 +2,6 @@
 
 import math
 import struct
-from importlib.util import find_spec
 from pathlib import Path
 
 import ml_dtypes
@@ -10,33 +9,22 @@ import numpy as np
 import pytest
 from simulator.harness import run
 
-from vyre_py.errors import KernelFault
+from vyre_py.errors import DeviceError, KernelFault
+from vyre_py.runtime import nvrtc, toolkit
 from vyre_py.simulator import parse_ptx
 
-nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC")
 i32 = np.int32
 
 
 @pytest.fixture(scope="module", params=["-lineinfo", "-G"])
 def module(request):
-    wheels = find_spec("nvidia")
-    roots = wheels.submodule_search_locations if wheels else []
-    headers = [found.parent for root in roots for found in Path(root).glob("*/include/cuda_bf16.h")]
-    if not headers:
-        pytest.skip("needs NVIDIA's header wheels")
-    source = Path(__file__).with_name("cuda_kernels.cu").read_bytes()
     try:
-        _, program = nvrtc.nvrtcCreateProgram(source, b"kernels.cu", 0, [], [])
-    except RuntimeError:
-        pytest.skip("needs NVRTC")
-    options = ["-arch=compute_80", "-device-int128", request.param, f"-I{headers[0]}"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == 0, log.decode()
-    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
-    nvrtc.nvrtcGetPTX(program, ptx)
-    return parse_ptx(ptx.decode())
+        if not toolkit.header_folders(nvrtc.nvrtc_version()[0]):
+            pytest.skip("needs CUDA's headers")
+    except DeviceError as error:
+        pytest.skip(error.message)
+    source = Path(__file__).with_name("cuda_kernels.cu").read_text()
+    return parse_ptx(nvrtc.cuda_to_ptx(source, 80, options=["-device-int128", request.param]))
 
 
 @pytest.fixture

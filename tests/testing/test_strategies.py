@@ -106,4 +106,4 @@ from vyre_py.testing import strategies
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "ok: 2 programs" in done.stdout
-    assert "Fix: pip install 'vyre-py[hypothesis]'" in done.stderr
+    assert 'Fix: pip install "hypothesis>=6.100"' in done.stderr

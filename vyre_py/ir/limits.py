@@ -1,9 +1,10 @@
 """How large a program may be, and room on the stack for walking one that large."""
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from vyre_py.forks import Lock, delaying_forks
 
 MAX_SOURCE_BYTES = 64 << 20
 MAX_NODES = 8_000_000
@@ -34,7 +35,7 @@ _RECURSION_LIMIT = _FRAMES_PER_LEVEL * MAX_CALL_DEPTH * (MAX_EXPRESSION_DEPTH + 
 
 
 class _DeepWalks:
-    lock = threading.Lock()
+    lock = Lock()
     running = 0
     ordinary_limit = 0
 
@@ -52,7 +53,8 @@ def deep_recursion() -> Iterator[None]:
             sys.setrecursionlimit(max(_DeepWalks.ordinary_limit, _RECURSION_LIMIT))
         _DeepWalks.running += 1
     try:
-        yield
+        with delaying_forks():  # A child would never see this walk end.
+            yield
     finally:
         with _DeepWalks.lock:
             _DeepWalks.running -= 1

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from string import digits
 
+from vyre_py.forks import cached_property
 from vyre_py.ptx.syntax import Statement, read_statements, write_statements
 
 Edits = Iterator[tuple[int, str]]

@@ -6,13 +6,13 @@ import io
 import math
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, Source, Span, ValidationError, VyreError
+from vyre_py.forks import cached_property
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.targets import Target, find_target
 from vyre_py.ir.config import DispatchConfig

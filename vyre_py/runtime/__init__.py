@@ -8,6 +8,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from vyre_py.forks import delaying_forks
+
 if TYPE_CHECKING:
     from vyre_py.runtime.assembler import assemble
     from vyre_py.runtime.cache import cache_info, clear_cache
@@ -58,6 +60,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)
+            with delaying_forks():
+                globals()[name] = value = getattr(import_module(f"{__name__}.{home}"), name)
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from vyre_py.errors import DeviceError
-from vyre_py.gate.targets import as_integer, find_target
+from vyre_py.forks import delaying_forks
+from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import bad_option
 from vyre_py.ptx.entries import (
     ascii_bytes,
@@ -19,10 +21,12 @@ from vyre_py.ptx.entries import (
     read_entries,
     with_register_limit,
 )
-from vyre_py.runtime import cache, versions
+from vyre_py.runtime import cache, driver, toolkit
+from vyre_py.runtime.cubin import linked_use
+from vyre_py.runtime.jit import dump, newest_ptx
 from vyre_py.stages import stage
 
-INSTALL = "pip install cuda-python nvidia-nvjitlink"
+_FIRST_WITH_CACHE = (12, 5)
 
 
 class Resources(NamedTuple):
@@ -41,13 +45,21 @@ class Assembly(NamedTuple):
     kernels: Mapping[str, Resources]
 
 
+@delaying_forks()
 def _nvjitlink() -> tuple[Any, tuple[int, int]]:
     try:
         from cuda.bindings import nvjitlink
 
+        toolkit.load_library("nvJitLink")
+    except (ImportError, RuntimeError, OSError) as error:
+        fix = toolkit.install_command("nvJitLink", options=driver.BINDINGS)
+        raise DeviceError("the assembler, nvJitLink, is not installed", fix) from error
+    try:
         major, minor = nvjitlink.version()
-    except Exception as error:  # The bindings have several errors, of no common kind, for a missing library.
-        raise DeviceError("the assembler, nvJitLink, is not installed", INSTALL) from error
+    except Exception as error:  # The bindings have several errors, of no common kind.
+        # Those of 12.8 need a driver even to assemble, and nvJitLink tells its version from 12.3 on.
+        fix = toolkit.install_command("nvJitLink", options='"cuda-bindings>=12.9,<14"')
+        raise DeviceError(f"the assembler, nvJitLink, does not start: {error}", fix) from error
     return nvjitlink, (major, minor)
 
 
@@ -55,13 +67,33 @@ def assembler_version() -> tuple[int, int]:
     return _nvjitlink()[1]
 
 
+def identify_assembler(target: Target) -> object:
+    """What tells one assembler from another. Raises DeviceError if there is none for this target."""
+    version = assembler_version()
+    if target.dropped_by_cuda_13 and version >= (13, 0):
+        message = f"CUDA 13's assembler makes no machine code for {target.name}"
+        raise DeviceError(message, "give the PTX to that card's driver, or choose another target")
+    if target.ptx_version > newest_ptx(version):
+        message = f"nvJitLink {version[0]}.{version[1]} is older than {target.name}"
+        raise DeviceError(message, f"choose another target, or {_how_to_upgrade()}")
+    return version, toolkit.library_fingerprint("nvJitLink")
+
+
+def _how_to_upgrade() -> str:
+    command = toolkit.install_command("nvJitLink", major=assembler_version()[0], options="--upgrade")
+    if "torch" in sys.modules:
+        return f"upgrade PyTorch if it brought {toolkit.load_library('nvJitLink')}, and otherwise {command}"
+    return command
+
+
+@delaying_forks()
 def assemble(ptx: str, sm: int | str, max_registers: int | None = None) -> Assembly:
     """The machine code of PTX for a target, and what each kernel uses, from the disk cache if it is there."""
     ptx, target = ptx_text(ptx), find_target(sm)
-    if target.ptx_only:
-        message = f"CUDA 13's assembler makes no machine code for {target.name}"
-        raise DeviceError(message, "give the PTX to that card's driver, or choose another target")
-    options = [f"-arch={target.name}", "-verbose", "-Xptxas=-v", "-no-cache"]
+    tool = identify_assembler(target)
+    options = [f"-arch={target.name}", "-Xptxas=-v"]
+    if assembler_version() >= _FIRST_WITH_CACHE:
+        options.append("-no-cache")  # A hit in its cache would leave no log.
     if has_line_table(ptx):
         options.append("-lineinfo")
     if max_registers is not None:
@@ -71,7 +103,6 @@ def assemble(ptx: str, sm: int | str, max_registers: int | None = None) -> Assem
         options.append(f"-maxrregcount={most}")
         ptx = with_register_limit(ptx, most)
     entries = read_entries(ptx)
-    tool = assembler_version(), versions.library_fingerprint("nvJitLink")
     key = cache.make_key("nvJitLink cubin", ptx, options, tool)
     stored = cache.fetch(key)
     if stored is None:
@@ -80,13 +111,14 @@ def assemble(ptx: str, sm: int | str, max_registers: int | None = None) -> Assem
     else:
         header, _, cubin = stored.partition(b"\n")
         log = json.loads(header)
-    figures = _read_log(log)
+    figures, linked = _read_log(log), linked_use(cubin)
     kernels = {}
     for name, entry in entries.items():
         if name not in figures:
-            raise DeviceError(f"nvJitLink did not report what {name} uses", f"{INSTALL} --upgrade")
+            raise DeviceError(f"nvJitLink did not report what {name} uses", _how_to_upgrade())
         dynamic = entry.signature.dynamic_shared_bytes if entry.signature else 0
-        kernels[name] = figures[name]._replace(shared_bytes=figures[name].shared_bytes + dynamic)
+        shared_bytes = figures[name].shared_bytes + dynamic
+        kernels[name] = figures[name]._replace(shared_bytes=shared_bytes, **linked.get(name, {}))
     if stored is None:
         cache.store(key, json.dumps(log).encode() + b"\n" + cubin)
     return Assembly(cubin, kernels)
@@ -98,7 +130,7 @@ def _run(ptx: str, options: list[str]) -> tuple[bytes, str]:
         handle = nvjitlink.create(len(options), options)
     except nvjitlink.nvJitLinkError as error:
         message = f"nvJitLink {version[0]}.{version[1]} refuses {' '.join(options)}: {error}"
-        raise DeviceError(message, f"choose another target, or {INSTALL} --upgrade") from None
+        raise DeviceError(message, f"choose another target, or {_how_to_upgrade()}") from None
     try:
         image = ascii_bytes(ptx)
         try:
@@ -125,13 +157,13 @@ def _text(log: bytes) -> str:
 
 
 def _refusal(ptx: str, log: str, version: tuple[int, int]) -> DeviceError:
-    from vyre_py.runtime.jit import dump, newest_ptx
-
     fix = "correct the PTX as the log says; if vyre made it, please report that with the saved file"
     if (ptx_version(ptx) or (0, 0)) > newest_ptx(version):
-        fix = f"{INSTALL} --upgrade, since this PTX is newer than the assembler"
+        fix = f"this PTX is newer than the assembler, so {_how_to_upgrade()}"
     elif "specified by .target" in log:
         fix = f"assemble it for {ptx_target(ptx)}, or make the PTX for this target"
+    elif version < (12, 9) and "ptxas" not in log:
+        log += "\nThis nvJitLink prints a linker's errors on standard error."
     return DeviceError(f"the assembler refuses this PTX:\n{log}\n{dump(ptx)}", fix)
 
 
@@ -147,9 +179,4 @@ def _read_log(log: str) -> dict[str, Resources]:
             shared = re.search(r"(\d+) bytes smem", used[2])
             stack, stores, loads = map(int, own.groups())
             figures[name] = Resources(int(used[1]), stack, stores, loads, int(shared[1]) if shared else 0)
-    # The linker's figures include the functions that a kernel calls.
-    linked = r"Function properties for '([^']+)':\s*\n[^\n]*used (\d+) registers,[^\n]*?(\d+) stack"
-    for name, registers, total_stack in re.findall(linked, log):
-        if name in figures:
-            figures[name] = figures[name]._replace(registers=int(registers), stack_bytes=int(total_stack))
     return figures

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import pickle
-from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 from vyre_py.errors import Source, Span, shown
+from vyre_py.forks import cached_property, delaying_forks
 from vyre_py.front.files import read_text
 from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
@@ -64,6 +64,7 @@ class Compilation:
         options = pickle.dumps(self._config), self._target.name, hex(self._subgroup_size)
         return cache.make_key("ptx", *tools, *options, *self._identity())
 
+    @delaying_forks()
     def ptx(self) -> str:
         if not cache.is_on():
             return self._emit()
@@ -112,6 +113,7 @@ def _checked(program: Program) -> Program:
     return program
 
 
+@delaying_forks()
 def compile_to_ptx(
     program: ProgramOrPath, config: DispatchConfig | None = None, sm: int | str = 80, subgroup_size: int = 32
 ) -> str:

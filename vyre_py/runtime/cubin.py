@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from vyre_py.errors import ParseError
 from vyre_py.ptx.entries import Entry, Extent, RawParameter
@@ -24,6 +25,14 @@ _RESERVING_SECTIONS = (
 _FUNCTION, _IS_KERNEL = 2, 0x10
 _SIZED_ATTRIBUTE = 4
 _MAX_THREADS, _REQUIRED_BLOCK, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x10, 0x17, 0x45
+_STACK_BYTES, _REGISTERS = 0x12, 0x2F
+_UNKNOWN = 0xFFFFFFFF
+
+
+class _Contents(NamedTuple):
+    sections: dict[bytes, bytes]
+    kernels: dict[int, bytes]
+    """Their names, by their index among the symbols."""
 
 
 def read_cubin(data: object) -> dict[str, Entry]:
@@ -34,9 +43,24 @@ def read_cubin(data: object) -> dict[str, Entry]:
     if not image.startswith(_ELF_64_LITTLE_ENDIAN) or image[18:20] != struct.pack("<H", _MACHINE_CUDA):
         raise ParseError("this is not a cubin", fix)
     try:
-        return _kernels(image)
+        sections, kernels = _contents(image)
+        entries = [_entry(name.decode(), sections[b".nv.info." + name]) for name in kernels.values()]
+        return {entry.name: entry for entry in entries}
     except (struct.error, ValueError, IndexError, KeyError):
         raise ParseError("this cubin is cut short or damaged", fix) from None
+
+
+def linked_use(cubin: bytes) -> dict[str, dict[str, int]]:
+    """Each kernel's `registers` and `stack_bytes`, with the functions that it calls, where they are known."""
+    sections, kernels = _contents(cubin)
+    use: dict[str, dict[str, int]] = {name.decode(): {} for name in kernels.values()}
+    for attribute, value in _attributes(sections.get(b".nv.info", b"")):
+        if attribute in (_REGISTERS, _STACK_BYTES):
+            symbol, amount = struct.unpack("<II", value)
+            if symbol in kernels and amount != _UNKNOWN:
+                what = "registers" if attribute == _REGISTERS else "stack_bytes"
+                use[kernels[symbol].decode()][what] = amount
+    return use
 
 
 def _slice(image: bytes, start: int, size: int) -> bytes:
@@ -49,7 +73,7 @@ def _string(table: bytes, start: int) -> bytes:
     return table[start : table.index(b"\0", start)]
 
 
-def _kernels(image: bytes) -> dict[str, Entry]:
+def _contents(image: bytes) -> _Contents:
     segments_at, sections_at = struct.unpack_from("<QQ", image, 32)
     segment_size, segments, _, count, names_index = struct.unpack_from("<5H", image, 54)
     _slice(image, segments_at, segment_size * segments)
@@ -68,11 +92,11 @@ def _kernels(image: bytes) -> dict[str, Entry]:
         if kind != _SYMBOL_TABLE:
             continue
         strings = _slice(image, *headers[link][4:6])
-        for name_at, info, other, section, _, _ in _SYMBOL.iter_unpack(_slice(image, start, size)):
+        symbols = _SYMBOL.iter_unpack(_slice(image, start, size))
+        for index, (name_at, info, other, section, _, _) in enumerate(symbols):
             if info & 0xF == _FUNCTION and other & _IS_KERNEL and section:
-                name = _string(strings, name_at)
-                kernels[name.decode()] = _entry(name.decode(), contents[b".nv.info." + name])
-    return kernels
+                kernels[index] = _string(strings, name_at)
+    return _Contents(contents, kernels)
 
 
 def _attributes(info: bytes) -> Iterator[tuple[int, bytes]]:

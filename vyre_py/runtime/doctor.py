@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from vyre_py.errors import VyreError
-from vyre_py.runtime import assembler, cache, devices, driver, jit, nvrtc
+from vyre_py.runtime import assembler, cache, devices, driver, jit, nvrtc, toolkit
 
 
 class Diagnosis(NamedTuple):
@@ -45,15 +45,20 @@ def _gpus() -> Iterator[Diagnosis]:
     if reason := driver.gpu_unavailable_reason():
         if driver.is_forked():
             raise driver.fork_error()
-        fix = (
-            "install an NVIDIA driver, 580 or newer, and let this process see the GPU (docker run --gpus all)"
-        )
-        fix = "pip install cuda-python" if "cuda-python" in reason else fix
+        fix = "install an NVIDIA driver, and let this process see the GPU (docker run --gpus all)"
+        if reason == driver.NO_BINDINGS:
+            fix = f"pip install {driver.BINDINGS}"
+        elif reason == driver.OLD_DRIVER:
+            fix = "update the NVIDIA driver"
         yield Diagnosis("driver", reason, f"{fix}; until then kernels run in the simulator")
         return
     version = driver.find_gpu(0).driver_version
     finding = f"CUDA {_dotted(version)}, which reads PTX up to {_dotted(jit.newest_ptx(version))}"
-    yield Diagnosis("driver", finding, None if version >= (13, 0) else "update it to release 580 or newer")
+    if version[0] < driver.bindings_major():
+        finding += f"; cuda-bindings {driver.bindings_major()} is made for a newer one"
+        yield Diagnosis("driver", finding, driver.FOR_CUDA_12)
+    else:
+        yield Diagnosis("driver", finding)
     for ordinal in range(driver.call("cuDeviceGetCount")):
         gpu = driver.find_gpu(ordinal)
         memory = driver.call("cuDeviceTotalMem", gpu.handle) / 2**30
@@ -73,18 +78,25 @@ def _llvm() -> Iterator[Diagnosis]:
         import llvmlite
         import llvmlite.binding
     except (ImportError, OSError) as error:
-        yield Diagnosis("LLVM", f"llvmlite does not load: {error}", "pip install --force-reinstall llvmlite")
+        fix = 'pip install --force-reinstall "llvmlite>=0.50,<0.51"'
+        yield Diagnosis("LLVM", f"llvmlite does not load: {error}", fix)
     else:
         version = _dotted(llvmlite.binding.llvm_version_info)
         yield Diagnosis("LLVM", f"{version}, in llvmlite {llvmlite.__version__}")
 
 
 def _nvrtc() -> Iterator[Diagnosis]:
-    yield Diagnosis("NVRTC", _dotted(nvrtc.nvrtc_version()))
-    if folders := nvrtc.header_folders():
+    version = nvrtc.nvrtc_version()
+    if version[0] > 12 and not driver.gpu_unavailable_reason() and driver.find_gpu(0).driver_version[0] == 12:
+        finding = f"{_dotted(version)}, whose code a CUDA 12 driver cannot run"
+        yield Diagnosis("NVRTC", finding, nvrtc.for_cuda_12())
+    else:
+        yield Diagnosis("NVRTC", _dotted(version))
+    if folders := toolkit.header_folders(version[0]):
         yield Diagnosis("CUDA headers", str(folders[0]))
     else:
-        yield Diagnosis("CUDA headers", "cuda_fp16.h is not found", nvrtc.INSTALL_HEADERS)
+        finding = f"cuda_fp16.h of CUDA {version[0]} is not found"
+        yield Diagnosis("CUDA headers", finding, nvrtc.how_to_get_headers())
 
 
 def _cache() -> Iterator[Diagnosis]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vyre_py.errors import DeviceError, KernelFault, VyreError
+from vyre_py.forks import Lock, cached_property
 
 _CRASHES = {
     "CUDA_ERROR_ILLEGAL_ADDRESS": "address",
@@ -21,6 +20,18 @@ _CRASHES = {
     "CUDA_ERROR_INVALID_PC": "crash",
     "CUDA_ERROR_HARDWARE_STACK_ERROR": "crash",
     "CUDA_ERROR_LAUNCH_FAILED": "crash",
+    "CUDA_ERROR_LAUNCH_TIMEOUT": "crash",
+    "CUDA_ERROR_CONTAINED": "crash",
+    "CUDA_ERROR_TENSOR_MEMORY_LEAK": "crash",
+    "CUDA_ERROR_MPS_CLIENT_TERMINATED": "crash",
+    "CUDA_ERROR_EXTERNAL_DEVICE": "crash",
+}
+"""The results after which cuda.h says that the process must be started again, with their kind of fault."""
+_CRASH_ADVICE = {
+    "CUDA_ERROR_LAUNCH_TIMEOUT": "then use shorter launches, or a GPU that drives no display",
+    "CUDA_ERROR_CONTAINED": "the system's log may name a fault of the hardware or of NVLink",
+    "CUDA_ERROR_MPS_CLIENT_TERMINATED": "the MPS server's log says why it ended this client",
+    "CUDA_ERROR_EXTERNAL_DEVICE": "the fault is in a device other than the GPU",
 }
 _FIXES = {
     "CUDA_ERROR_OUT_OF_MEMORY": "free GPU memory, or work on smaller arrays",
@@ -28,9 +39,14 @@ _FIXES = {
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "use a smaller block, or fewer registers",
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "build the code for this GPU, or load its PTX",
     "CUDA_ERROR_INVALID_IMAGE": "build the cubin again, or load its PTX",
+    "CUDA_ERROR_INVALID_SOURCE": "build the cubin with a toolkit as old as the driver, or load its PTX",
     "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": "do this before or after the graph capture",
     "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": "launch on the stream that is being captured, with stream=",
 }
+BINDINGS = '"cuda-bindings>=12.8,<14"'
+FOR_CUDA_12 = 'update the NVIDIA driver to release 580 or newer, or pip install "cuda-bindings>=12.8,<13"'
+NO_BINDINGS = "the cuda-bindings package is not installed"
+OLD_DRIVER = "the NVIDIA driver is older than release 525 (CUDA 12.0), the first that vyre runs on"
 _KEPT_SCRATCH_BYTES = 1 << 30
 _FORKED = "CUDA was started before this process was forked, and does not work in the child"
 
@@ -45,7 +61,7 @@ class DriverError(DeviceError):
 
 class _State:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.api: Any = None
         self.problem: str | None = None
         self.forked = False
@@ -56,7 +72,6 @@ _state = _State()
 
 
 def _after_fork() -> None:
-    _state.lock = threading.RLock()
     if _state.api is not None:
         _state.forked, _state.problem = True, _FORKED
 
@@ -71,15 +86,36 @@ def _import_api() -> Any:
     return driver
 
 
+def bindings_major() -> int:
+    from cuda import bindings
+
+    return int(bindings.__version__.partition(".")[0])
+
+
+def suited_cuda_major() -> int:
+    """12 if the driver or the bindings are of CUDA 12, else 13. It does not start the driver."""
+    major = 13
+    with suppress(ImportError, RuntimeError, OSError):
+        major = bindings_major()
+        failed, version = _import_api().cuDriverGetVersion()
+        if not failed and version // 1000 == 12:
+            return 12
+    return major
+
+
 def _start() -> str | None:
     try:
         api = _import_api()
     except ImportError:
-        return "the cuda-python package is not installed"
+        return NO_BINDINGS
     try:
+        failed, version = api.cuDriverGetVersion()
+        if not failed and 0 < version < 12000:
+            return OLD_DRIVER
         (result,) = api.cuInit(0)
-    except (RuntimeError, OSError):
-        return "no NVIDIA driver is installed"
+    except (RuntimeError, OSError) as error:
+        # Newer bindings find every function through this one, which came with CUDA 12.
+        return OLD_DRIVER if "cuGetProcAddress" in str(error) else "no NVIDIA driver is installed"
     if result.name == "CUDA_ERROR_NOT_INITIALIZED":  # Another library started it in a parent process.
         _state.forked = True
         return _FORKED
@@ -126,7 +162,8 @@ def failure(function: str, result: Any) -> VyreError:
     _, description = _state.api.cuGetErrorString(result)
     detail = f"{(description or b'unknown error').decode()} ({result.name} from {function})"
     if result.name in _CRASHES:
-        fix = 'restart the process, whose CUDA context is lost; device="sim" names the instruction at fault'
+        advice = _CRASH_ADVICE.get(result.name, 'device="sim" names the instruction at fault')
+        fix = f"restart the process, whose CUDA context is lost; {advice}"
         return KernelFault(f"a kernel crashed on the GPU: {detail}", fix, kind=_CRASHES[result.name])
     fix = _FIXES.get(result.name, "run `vyre-ptx doctor` to check the driver and the GPU")
     return DriverError(f"the CUDA driver reports: {detail}", fix, result.name)
@@ -134,7 +171,13 @@ def failure(function: str, result: Any) -> VyreError:
 
 def call(function: str, *arguments: object) -> Any:
     """Calls the driver, and returns its result: nothing, one value or a list of them."""
-    result, *values = getattr(api(), function)(*arguments)
+    try:
+        result, *values = getattr(api(), function)(*arguments)
+    except RuntimeError as error:
+        if "not found" not in str(error):
+            raise
+        message = f"the NVIDIA driver is too old for cuda-bindings {bindings_major()}: {error}"
+        raise DeviceError(message, FOR_CUDA_12) from None
     if result:
         raise failure(function, result)
     return values[0] if len(values) == 1 else values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from vyre_py.errors import KernelFault
+from vyre_py.forks import Lock
 from vyre_py.ir.signature import Signature
 from vyre_py.runtime import driver, memory, status_record
 
@@ -56,7 +56,7 @@ class Records:
         self._all: list[Record] = []
         self._idle: defaultdict[str, list[Record]] = defaultdict(list)
         self._standing: dict[str, Record] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def _new(self, signature: Signature) -> Record:
         record = Record(self._gpu, signature, self._spans)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 
 from vyre_py.errors import DeviceError
+from vyre_py.forks import delaying_forks
 from vyre_py.gate.targets import as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ptx.entries import Entry, ptx_text, read_entries
@@ -13,11 +15,13 @@ from vyre_py.runtime.backend import Backend, ForkedBackend
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.cpu import ReferenceBackend, SimulatorBackend
 from vyre_py.runtime.devices import Device, find_device
+from vyre_py.runtime.driver import DriverError
 from vyre_py.runtime.gpu import GpuBackend
 from vyre_py.runtime.module import Module
 from vyre_py.runtime.status_record import SiteSpans
 
 
+@delaying_forks()
 def compile(
     program: ProgramOrPath,
     config: DispatchConfig | None = None,
@@ -40,6 +44,7 @@ def compile(
     return _load(compilation.ptx(), found, spans=compilation.site_span, step_limit=step_limit)
 
 
+@delaying_forks()
 def load_ptx(
     text: str | bytes,
     device: str = "auto",
@@ -59,11 +64,12 @@ def load_ptx(
     return _load(ptx, found, name, step_limit=step_limit, plain_jit=plain_jit, guard_branches=guard_branches)
 
 
+@delaying_forks()
 def load_cubin(data: bytes, device: str = "auto", *, ptx: str | None = None) -> Module:
     """Loads machine code on a GPU.
 
     Given the `ptx` that it was assembled from, vyre's kernels keep their checked call, and the module also
-    loads in the simulator.
+    loads in the simulator, and on a GPU whose driver refuses the cubin.
     """
     from vyre_py.runtime.cubin import read_cubin
 
@@ -80,9 +86,10 @@ def load_cubin(data: bytes, device: str = "auto", *, ptx: str | None = None) -> 
     if found.kind == "sim":
         fix = "load the PTX instead, which the simulator runs, or use a machine with a GPU"
         raise DeviceError("a cubin is machine code, which runs only on a GPU", fix)
-    return _load_machine_code(bytes(data), found, entries, ptx)
+    return load_machine_code(bytes(data), found, entries, ptx)
 
 
+@delaying_forks()
 def load_cuda(
     source: str,
     device: str = "auto",
@@ -95,7 +102,7 @@ def load_cuda(
 
     `name` is the source's path, for messages and for the headers that lie beside it.
     """
-    from vyre_py.runtime.nvrtc import cuda_to_ptx
+    from vyre_py.runtime.nvrtc import cuda_to_ptx, for_cuda_12, nvrtc_version
 
     _check_step_limit(step_limit)
     found = _ptx_device(device)
@@ -104,7 +111,13 @@ def load_cuda(
         from vyre_py.runtime.assembler import assemble
 
         # NVRTC is often newer than the driver, which still runs machine code from any release of its series.
-        return _load_machine_code(assemble(ptx, found.target.name).cubin, found, read_entries(ptx), ptx)
+        try:
+            return load_machine_code(assemble(ptx, found.target.name).cubin, found, read_entries(ptx), ptx)
+        except DeviceError as error:
+            if found.gpu.driver_version[0] == 12 < nvrtc_version()[0]:
+                message = f"this driver is of CUDA 12, and cannot run what NVRTC {nvrtc_version()[0]} makes"
+                raise DeviceError(message, for_cuda_12()) from error
+            raise
     return _load(ptx, found, f"<PTX of {name}>", step_limit=step_limit)
 
 
@@ -130,10 +143,18 @@ def _load(
     return Module(backend, ptx)
 
 
-def _load_machine_code(cubin: bytes, device: Device, entries: Mapping[str, Entry], ptx: str | None) -> Module:
+def load_machine_code(cubin: bytes, device: Device, entries: Mapping[str, Entry], ptx: str | None) -> Module:
+    """Loads a cubin that is known to be whole, or its PTX if the cubin is too new or for another card."""
     if device.gpu is None:
         return Module(ForkedBackend(device, entries), ptx)
-    return Module(GpuBackend(device, entries, jit.load_cubin(device.gpu, cubin), None), ptx)
+    try:
+        handle = jit.load_cubin(device.gpu, cubin)
+    except DriverError as error:
+        if ptx is None:
+            raise
+        logging.getLogger("vyre_py").info("loading the PTX, since the cubin is refused: %s", error.message)
+        return _load(ptx, device)
+    return Module(GpuBackend(device, entries, handle, None), ptx)
 
 
 def _sizes(entries: Mapping[str, Entry]) -> dict[str, list[int]]:

@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 from vyre_py.errors import DeviceError, ParseError, Source, Span
+from vyre_py.forks import delaying_forks
 from vyre_py.gate.targets import find_target
 from vyre_py.ir.config import bad_option
-from vyre_py.runtime import cache, versions
+from vyre_py.runtime import cache, toolkit
 from vyre_py.runtime.includes import included_files
 from vyre_py.stages import stage
 
-INSTALL = 'pip install "vyre-py[nvrtc]"'
-INSTALL_HEADERS = f"{INSTALL}, or set CUDA_HOME to a CUDA toolkit"
 
-_USUAL_TOOLKITS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr")
-
-
+@delaying_forks()
 def _nvrtc() -> tuple[Any, tuple[int, int]]:
     try:
         from cuda.bindings import nvrtc
 
+        toolkit.load_library("nvrtc")
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
-        raise DeviceError("NVRTC, which compiles CUDA C++, is not installed", INSTALL) from error
+        fix = toolkit.install_command("nvrtc", "headers")
+        raise DeviceError("NVRTC, which compiles CUDA C++, is not installed", fix) from error
     return nvrtc, (major, minor)
 
 
@@ -36,28 +33,17 @@ def nvrtc_version() -> tuple[int, int]:
     return _nvrtc()[1]
 
 
-def _wheel_roots() -> Iterator[Path]:
-    spec = find_spec("nvidia")
-    for folder in (spec.submodule_search_locations if spec else None) or ():
-        yield from (Path(folder, "cu13"), Path(folder, "cuda_runtime"))
+def how_to_get_headers() -> str:
+    major = nvrtc_version()[0]
+    return f"{toolkit.install_command('headers', major=major)}, or set CUDA_HOME to a CUDA {major} toolkit"
 
 
-def _toolkit_roots() -> Iterator[Path]:
-    variables = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX")
-    for root in (*filter(None, map(os.environ.get, variables)), *_USUAL_TOOLKITS):
-        yield Path(root)
-        yield from sorted(Path(root).glob("targets/*"))
+def for_cuda_12() -> str:
+    command = toolkit.install_command("nvrtc", "headers", "nvJitLink", major=12)
+    return f"update the NVIDIA driver to release 580 or newer, or {command}"
 
 
-def header_folders() -> list[Path]:
-    """Where CUDA's headers are: in NVIDIA's wheels, which match their NVRTC, or else in a toolkit."""
-    for root in (*_wheel_roots(), *_toolkit_roots()):
-        if os.path.isfile(root / "include" / "cuda_fp16.h"):
-            folders = [root / "include", root / "include" / "cccl", root / "cccl" / "include"]
-            return [folder for folder in folders if folder.is_dir()]
-    return []
-
-
+@delaying_forks()
 def cuda_to_ptx(
     source: str, sm: int | str = 80, *, options: Iterable[str] = (), name: str = "kernel.cu"
 ) -> str:
@@ -73,9 +59,9 @@ def cuda_to_ptx(
     source, name = source.removeprefix("\ufeff"), str(name)
     if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags):
         flags.append("--gpu-architecture=" + find_target(sm).name.replace("sm_", "compute_"))
-    system = header_folders()
+    system = toolkit.header_folders(nvrtc_version()[0])
     flags += [f"--include-path={folder}" for folder in system]
-    tool = nvrtc_version(), versions.library_fingerprint("nvrtc")
+    tool = nvrtc_version(), toolkit.library_fingerprint("nvrtc")
 
     headers = included_files(source, name, flags, system) if cache.is_on() else None
     key = cache.make_key("NVRTC PTX", source, name, flags, tool, headers)
@@ -90,12 +76,14 @@ def cuda_to_ptx(
 
 
 def _compile(source: str, name: str, flags: list[str]) -> str:
-    nvrtc, _ = _nvrtc()
+    nvrtc, version = _nvrtc()
     result, program = nvrtc.nvrtcCreateProgram(
         source.encode("utf-8", "replace"), os.fsencode(name), 0, [], []
     )
     if result:
-        raise DeviceError(f"NVRTC does not start ({result.name})", f"{INSTALL} --force-reinstall")
+        raise DeviceError(
+            f"NVRTC does not start ({result.name})", toolkit.reinstall_command("nvrtc", version[0])
+        )
     try:
         (result,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
         if not result:
@@ -108,10 +96,13 @@ def _compile(source: str, name: str, flags: list[str]) -> str:
     if result.name == "NVRTC_ERROR_INVALID_OPTION":
         raise bad_option(f"NVRTC refuses an option: {log}", "give options that NVRTC's manual lists")
     if result.name != "NVRTC_ERROR_COMPILATION":
-        raise DeviceError(f"NVRTC failed ({result.name}): {log}", f"{INSTALL} --force-reinstall")
+        raise DeviceError(
+            f"NVRTC failed ({result.name}): {log}", toolkit.reinstall_command("nvrtc", version[0])
+        )
     fix = "correct the source as the log says"
     if "open source file" in log:
-        fix = f"name the header's folder, as in options=[\"-Ifolder\"]; for CUDA's own, {INSTALL_HEADERS}"
+        fix = 'name the header\'s folder, as in options=["-Ifolder"]'
+        fix += f"; for CUDA's own, {how_to_get_headers()}"
     place = re.search(rf"^{re.escape(name)}\((\d+)\): (?:catastrophic )?error", log, re.MULTILINE)
     span = Span(Source(name, source), int(place[1]), 1) if place else None
     raise ParseError(f"NVRTC cannot compile this CUDA C++:\n{log}", fix, span)

@@ -6,13 +6,13 @@ import ast
 import copy
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import attrs
 
 from vyre_py.errors import ValidationError, shown
+from vyre_py.forks import Lock
 from vyre_py.front.python.source import Definition
 from vyre_py.front.python.translate import Translation, link_attributes, translate
 from vyre_py.gate.targets import SUBGROUP_SIZES, as_integer
@@ -24,7 +24,7 @@ from vyre_py.runtime.module import Dimensions, Kernel, Module, grid_in_brackets
 from vyre_py.runtime.python_types import GateTypes, in_python
 
 _VERSIONS_KEPT = 32
-_lock = threading.RLock()
+_lock = Lock()
 
 
 class _Version(NamedTuple):

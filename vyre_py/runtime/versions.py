@@ -48,17 +48,6 @@ def llvm_fingerprint() -> str:
 
 
 @cache
-def library_fingerprint(name: str) -> str:
-    """The file name and size of a loaded NVIDIA library, whose own version leaves out the patch level."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    with suppress(OSError, RuntimeError):
-        if path := load_nvidia_dynamic_lib(name).abs_path:
-            return f"{Path(path).resolve().name} {os.stat(path).st_size}"
-    return "unknown"
-
-
-@cache
 def driver_build() -> str:
     """The build of the kernel driver, where the system tells it."""
     with suppress(OSError):

@@ -6,11 +6,11 @@ Lanes that have exited, or that the workgroup does not have, count as arrived an
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
+from vyre_py.forks import cached_property
 from vyre_py.simulator.operands import Site
 from vyre_py.simulator.scalars import B32, WARP_SIZE, Array, junk
 from vyre_py.simulator.state import LANE, LANE_BIT, WARP, Batch, Slot, Step, Threads, constant

@@ -7,7 +7,7 @@ Values are never changed in place, so that a move is an alias and a uniform comp
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +15,7 @@ import attrs
 import numpy as np
 
 from vyre_py.errors import KernelFault
+from vyre_py.forks import cached_property
 from vyre_py.simulator.memory import Space
 from vyre_py.simulator.scalars import WARP_SIZE, Array, DType, junk
 

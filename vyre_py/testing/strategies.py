@@ -27,7 +27,7 @@ from vyre_py.testing.inputs import Inputs, make_inputs
 try:
     from hypothesis import strategies as st
 except ImportError:
-    raise VyreError("the strategies need hypothesis", "pip install 'vyre-py[hypothesis]'") from None
+    raise VyreError("the strategies need hypothesis", 'pip install "hypothesis>=6.100"') from None
 
 __all__ = ["Case", "Inputs", "inputs", "programs", "values"]
 

@@ -11,11 +11,12 @@ from vyre_py.errors import KernelFault, LaunchError, ParseError
 from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.types import VALUE_TYPES
-from vyre_py.ptx.entries import Entry, Extent, up_to_first_body
+from vyre_py.ptx.entries import Entry, Extent, read_entries, up_to_first_body
 from vyre_py.runtime import driver, loading, memory, streams
 from vyre_py.runtime.arguments import Call
 from vyre_py.runtime.backend import Backend
 from vyre_py.runtime.buffers import Buffer, describe
+from vyre_py.runtime.cubin import read_cubin
 from vyre_py.runtime.device_array import DeviceArray
 from vyre_py.runtime.devices import Device, find_device
 from vyre_py.runtime.module import Kernel, Loaded, Module
@@ -43,7 +44,9 @@ def _load_chunk(plan: Plan, chunk: Chunk, device: Device) -> Module:
         config = chunk.config(plan.config)
         return loading.compile(chunk.program, config, device.name, plan.signature.subgroup_size)
     if chunk.cubin and device.gpu and device.gpu.sm == find_target(plan.sm).sm:
-        return loading.load_cubin(chunk.cubin, device.name, ptx=up_to_first_body(chunk.ptx))
+        read_cubin(chunk.cubin)  # The driver would read past the end of one that is cut short.
+        entries = read_entries(up_to_first_body(chunk.ptx))
+        return loading.load_machine_code(chunk.cubin, device, entries, chunk.ptx)
     return loading.load_ptx(chunk.ptx, device.name, name=f"<{chunk.name}>")
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vyre_py.errors import DeviceError, Finding, ValidationError, nearest
 from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
-from vyre_py.runtime import assembler, cache, versions
+from vyre_py.runtime import assembler, cache
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.stages import logger, stage, without_collection
 from vyre_py.tune import storage
@@ -122,18 +122,13 @@ def _number(name: str, given: int | None, least: int, most: int) -> int | None:
 
 def _assembler(target: Target, is_needed: bool) -> object:
     """What tells one assembler from another, or None if there is none for this target."""
-    instead = "pass --chunk N (chunk=N in Python) to cut without tuning"
-    if target.ptx_only:
-        reason = f"CUDA 13's assembler does not know {target.name}"
-        fix = f"choose another target, or {instead}"
-    else:
-        try:
-            return assembler.assembler_version(), versions.library_fingerprint("nvJitLink")
-        except DeviceError as error:
-            reason, fix = error.message, f"{assembler.INSTALL}, or {instead}"
-    if is_needed:
-        raise NoAssembler(f"cannot read what a chunk uses: {reason}", fix)
-    return None
+    try:
+        return assembler.identify_assembler(target)
+    except DeviceError as error:
+        if not is_needed:
+            return None
+        fix = f"{error.fix}, or pass --chunk N (chunk=N in Python) to cut without tuning"
+        raise NoAssembler(f"cannot read what a chunk uses: {error.message}", fix) from None
 
 
 def _choose(name: str | None, names: list[str]) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import attrs
 
+from vyre_py.forks import cached_property
 from vyre_py.front.parser import parse
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.nodes import Program

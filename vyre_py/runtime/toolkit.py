@@ -1,0 +1,103 @@
+"""NVIDIA's libraries and headers: which of CUDA 12 and 13 this process uses, and how to install them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from vyre_py.runtime import driver
+
+_USUAL_TOOLKITS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr")
+_CUDA_12_FOLDERS = {"nvJitLink": "nvjitlink", "nvrtc": "cuda_nvrtc"}
+_WHEELS = {
+    ("nvJitLink", 12): ("nvidia-nvjitlink-cu12",),
+    ("nvJitLink", 13): ("nvidia-nvjitlink",),
+    ("nvrtc", 12): ("nvidia-cuda-nvrtc-cu12",),
+    ("nvrtc", 13): ("nvidia-cuda-nvrtc",),
+    ("headers", 12): ("nvidia-cuda-runtime-cu12", "nvidia-cuda-nvcc-cu12", "nvidia-cuda-cccl-cu12"),
+    ("headers", 13): ("nvidia-cuda-runtime", "nvidia-cuda-crt", "nvidia-cuda-cccl"),
+}
+
+
+def install_command(*parts: str, major: int | None = None, options: str = "") -> str:
+    """How to get "nvJitLink", "nvrtc" or "headers", by default of the CUDA that suits this process."""
+    major = 12 if (major or driver.suited_cuda_major()) == 12 else 13
+    versions = ">=12.4,<13" if major == 12 else ">=13.0,<14"
+    requirements = [f'"{name}{versions}"' for part in parts for name in _WHEELS[part, major]]
+    return " ".join(["pip install", *options.split(), *requirements])
+
+
+def reinstall_command(part: str, major: int) -> str:
+    """How to mend a damaged library. It keeps the version, which PyTorch may pin."""
+    from importlib import metadata
+
+    name = _WHEELS[part, 12 if major == 12 else 13][0]
+    try:
+        return f"pip install --force-reinstall {name}=={metadata.version(name)}"
+    except metadata.PackageNotFoundError:
+        return install_command(part, major=major)
+
+
+def _wheel_folders() -> list[Path]:
+    spec = find_spec("nvidia")
+    return [Path(folder) for folder in (spec.submodule_search_locations if spec else None) or ()]
+
+
+@cache
+def load_library(name: str) -> Path | None:
+    """Loads "nvJitLink" or "nvrtc" for the bindings to find, and returns its path if that is known.
+
+    One that the process already has, such as PyTorch's, stays. Otherwise the pathfinder would take CUDA 13's
+    where both are installed, whose code a CUDA 12 driver cannot run.
+    """
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    for folder in _wheel_folders():
+        of_cuda_12 = folder / _CUDA_12_FOLDERS[name] / "lib" / f"lib{name}.so.12"
+        if of_cuda_12.exists() and driver.suited_cuda_major() == 12:
+            ctypes.CDLL(str(of_cuda_12))
+    path = load_nvidia_dynamic_lib(name).abs_path
+    return Path(path).resolve() if path else None
+
+
+def library_fingerprint(name: str) -> str:
+    """The file name and size of a library, whose own version leaves out the patch level."""
+    with suppress(OSError, RuntimeError):
+        if path := load_library(name):
+            return f"{path.name} {path.stat().st_size}"
+    return "unknown"
+
+
+def _wheel_headers() -> Iterator[list[Path]]:
+    for folder in _wheel_folders():
+        yield [folder / "cu13/include", folder / "cu13/include/cccl", folder / "cu13/cccl/include"]
+        yield [folder / part / "include" for part in ("cuda_runtime", "cuda_nvcc", "cuda_cccl")]
+
+
+def _toolkit_headers() -> Iterator[list[Path]]:
+    variables = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX")
+    for toolkit in (*filter(None, map(os.environ.get, variables)), *_USUAL_TOOLKITS):
+        for root in (Path(toolkit), *sorted(Path(toolkit).glob("targets/*"))):
+            yield [root / "include", root / "include/cccl", root / "cccl/include"]
+
+
+def _header_major(folder: Path) -> int | None:
+    with suppress(OSError), open(folder / "cuda_runtime_api.h", "rb") as header:
+        for line in header:
+            if match := re.match(rb"#define CUDART_VERSION\s+([0-9]+)", line):
+                return int(match[1]) // 1000
+    return None
+
+
+def header_folders(major: int) -> list[Path]:
+    """Where the headers of that CUDA are: in NVIDIA's wheels, or else in a toolkit."""
+    for folders in (*_wheel_headers(), *_toolkit_headers()):
+        if os.path.isfile(folders[0] / "cuda_fp16.h") and _header_major(folders[0]) in (major, None):
+            return [folder for folder in folders if folder.is_dir()]
+    return []
