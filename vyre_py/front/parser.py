@@ -12,13 +12,13 @@ from lark import Lark, Token
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken
 
 from vyre_py.errors import ParseError, Source, Span, nearest
-from vyre_py.front import files, literals, syntax_errors
+from vyre_py.front import files, literals, size, syntax_errors
 from vyre_py.grammars import read_grammar
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_BLOCK_DEPTH, MAX_NAME_LENGTH
 from vyre_py.ir.ops import PRECEDENCE
 from vyre_py.ir.types import VALUE_TYPES
-from vyre_py.stages import stage
+from vyre_py.stages import stage, without_collection
 
 _source: ContextVar[Source] = ContextVar("source")
 _COMPARISON = PRECEDENCE["=="]
@@ -34,8 +34,9 @@ def parse(text: str, name: str = "<string>") -> n.Program:
         raise ParseError(message, "give a str, or read a file with vy.load(path)")
     files.check_size(len(text), name)
     source = Source(name, files.normalise(text))
-    with stage("parse") as sizes:
+    with stage("parse") as sizes, without_collection():
         sizes["characters"] = len(source.text)
+        size.check_nodes(source)
         previous = _source.set(source)
         try:
             program: Any = _lark().parse(source.text)

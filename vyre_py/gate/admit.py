@@ -14,7 +14,7 @@ from vyre_py.gate.usage import Usages
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.limits import deep_recursion
 from vyre_py.ir.nodes import Program
-from vyre_py.stages import stage
+from vyre_py.stages import stage, without_collection
 
 _ROOMIEST_TARGET = "sm_90a"
 
@@ -32,7 +32,7 @@ def admit(
     config = config or DispatchConfig()
     findings = Findings()
     target, width = _target(sm, findings), _width(subgroup_size, findings)
-    with stage("gate") as sizes, deep_recursion():
+    with stage("gate") as sizes, deep_recursion(), without_collection():
         try:
             kernels = _kernels(program, config, target, width, findings, whole)
             sizes["operations"] = sum(kernel.operations for kernel in kernels.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import attrs
@@ -202,7 +203,7 @@ class Expressions:
         elif name in ("INFINITY", "inf", "NAN", "nan"):
             fix = f"write f32.{name[:3].upper()}"
         else:
-            fix = self.findings.suggest(name, [*others, *self.scope.names()], "declare it before this use")
+            fix = self.findings.suggest(name, chain(others, self.scope.names()), "declare it before this use")
         return refuse("unknown-name", f"`{printable(name)}` is not declared", fix, span)
 
     def _literal(self, node: n.Literal) -> Checked:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import attrs
 
@@ -35,8 +36,8 @@ class Scope:
         self._blocks: list[list[str]] = []
         self._resolving = 0
 
-    def names(self) -> list[str]:
-        return [*self._local, *self._top]
+    def names(self) -> Iterator[str]:
+        return chain(self._local, self._top)
 
     def open(self) -> None:
         self._blocks.append([])

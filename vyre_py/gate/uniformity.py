@@ -59,6 +59,13 @@ def _join(sources: Iterable[_Flow]) -> _Flow:
     return joined
 
 
+def _merge_since(jumps: list[_Flow], earlier: int) -> list[_Flow]:
+    """Makes one of the jumps after the `earlier` ones, so that each block around them handles only one."""
+    if len(jumps) > earlier + 1:
+        jumps[earlier:] = [_join(jumps[earlier:])]
+    return jumps[earlier:]
+
+
 @attrs.frozen
 class _Summary:
     results: tuple[int, ...]
@@ -71,6 +78,8 @@ class _Loop:
     carried: dict[t.Variable, _Flow]
     breaks: list[_Flow] = attrs.Factory(list)
     continues: list[_Flow] = attrs.Factory(list)
+    changed: dict[t.Variable, None] = attrs.Factory(dict)
+    """The variables whose present values have not yet been carried to the next iteration."""
 
 
 def check_uniformity(functions: Iterable[t.Function], findings: Findings) -> None:
@@ -91,6 +100,7 @@ class _Analysis:
         self._returns: list[_Flow] = []
         self._loop = _Loop({})
         self._needs: list[tuple[str, _Flow, t.Node, str]] = []
+        self._targets_by_block: dict[int, dict[t.Variable, None]] = {}
         for position, parameter in enumerate(function.parameters):
             self._values[parameter] = _Flow(
                 _BY_LANE if _is_written(parameter) else _FIRST_PARAMETER << position
@@ -147,13 +157,18 @@ class _Analysis:
         self._previous = previous = self._value(node.target)
         value = _join([self._value(node.value), self._control])
         if isinstance(node.target, t.Read):
-            self._values[node.target.variable] = value
+            self._set({node.target.variable: value})
             return
         value.depend_on(previous)
         if isinstance(node.target, t.Element):
             self._storage(node.target.reference.storage).depend_on(value)
         elif isinstance(node.target.vector, t.Read):
-            self._values[node.target.vector.variable] = value
+            self._set({node.target.vector.variable: value})
+
+    def _set(self, values: dict[t.Variable, _Flow]) -> None:
+        for variable, flow in values.items():
+            self._values[variable] = flow
+            self._loop.changed[variable] = None
 
     def _if(self, node: t.If) -> None:
         outer = self._control
@@ -170,13 +185,16 @@ class _Analysis:
             for variable in before:
                 merged.setdefault(variable, _Flow()).depend_on(self._values[variable])
             assigning_arms.update(before.keys())
-            self._values.update(before.items())
+            self._set(before)
             self._control = chosen
         for variable, flow in merged.items():
             if assigning_arms[variable] <= len(node.arms):
                 flow.depend_on(self._values[variable])
-            self._values[variable] = flow
-        self._control = _join([outer, *(f for kind, n in zip(jumps, earlier, strict=True) for f in kind[n:])])
+        self._set(merged)
+        left = [
+            jump for kind, count in zip(jumps, earlier, strict=True) for jump in _merge_since(kind, count)
+        ]
+        self._control = _join([outer, *left])
 
     def _under(self, condition: t.Expr) -> _Flow:
         """The control where a condition is known to hold, or not to."""
@@ -200,28 +218,39 @@ class _Analysis:
             head.depend_on(self._under(node.condition))
         self._block(node.body)
         self._carry()
-        returns = self._returns[earlier_returns:]
+        returns = _merge_since(self._returns, earlier_returns)
         for jump in (*loop.breaks, *returns):
             head.depend_on(jump)
-        self._values.update(loop.carried.items())
         self._loop, self._control = outer_loop, _join([outer, *returns])
+        self._set(loop.carried)
 
     def _carry(self) -> None:
-        for variable, flow in self._loop.carried.items():
-            flow.depend_on(self._values[variable])
+        loop = self._loop
+        for variable in loop.changed:
+            if variable in loop.carried:
+                loop.carried[variable].depend_on(self._values[variable])
+        loop.changed = {}
 
     def _assigned(self, body: t.Block) -> dict[t.Variable, _Flow]:
         """The outer variables that `body` assigns, and their present values."""
-        found = {}
-        pending = list(body)
-        while pending:
-            statement = pending.pop()
-            pending += [inner for block in t.blocks(statement) for inner in block]
-            if isinstance(statement, t.Assign):
-                target = statement.target.vector if isinstance(statement.target, t.Lane) else statement.target
-                if isinstance(target, t.Read) and target.variable in self._values:
-                    found[target.variable] = self._values[target.variable]
-        return found
+        return {
+            variable: self._values[variable] for variable in self._targets(body) if variable in self._values
+        }
+
+    def _targets(self, body: t.Block) -> dict[t.Variable, None]:
+        """The variables that `body` assigns and does not declare. Each block is searched once."""
+        if id(body) not in self._targets_by_block:
+            found = self._targets_by_block[id(body)] = {}
+            for statement in reversed(body):
+                for block in t.blocks(statement):
+                    found |= self._targets(block)
+                match statement:
+                    case t.Assign(target=(t.Read() as read) | t.Lane(vector=t.Read() as read)):
+                        found[read.variable] = None
+                    case t.Declare():
+                        for variable in statement.variables:
+                            found.pop(variable, None)
+        return self._targets_by_block[id(body)]
 
     def _storage(self, storage: t.Storage) -> _Flow:
         """The content of a storage at any time."""

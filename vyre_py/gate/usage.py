@@ -89,6 +89,7 @@ class _Survey:
             parameter: parameter for parameter in function.parameters if isinstance(parameter, t.Variable)
         }
         self._unchecked: set[t.Reference] = set()
+        self._included: set[Usage] = set()
         self._visit(function.body, 1)
 
     def _visit(self, roots: Iterable[t.Node], copies: int) -> None:
@@ -192,9 +193,11 @@ class _Survey:
         usage.nodes += copies * callee.nodes
         usage.operations += copies * callee.operations
         usage.call_depth = max(usage.call_depth, callee.call_depth + 1)
-        usage.arrays |= callee.arrays
-        usage.specials |= callee.specials
-        usage.reporters |= callee.reporters
+        if callee not in self._included:
+            self._included.add(callee)
+            usage.arrays |= callee.arrays
+            usage.specials |= callee.specials
+            usage.reporters |= callee.reporters
         usage.subgroup_use = usage.subgroup_use or callee.subgroup_use
         usage.is_collective |= callee.is_collective
         usage.broadcast_bytes = max(usage.broadcast_bytes, callee.broadcast_bytes)
