@@ -30,10 +30,10 @@ if TYPE_CHECKING:
     from vyre_py.front.builder import Builder
     from vyre_py.front.files import load
     from vyre_py.front.parser import parse
-    from vyre_py.front.python.names import *  # noqa: F403
-    from vyre_py.front.python.source import function
     from vyre_py.ir.config import DispatchConfig
     from vyre_py.ir.nodes import Program
+    from vyre_py.pyfront.names import *  # noqa: F403
+    from vyre_py.pyfront.source import function
     from vyre_py.runtime import DeviceArray, Kernel, Module, compile, load_cubin, load_cuda, load_ptx
     from vyre_py.runtime.python_kernel import kernel
     from vyre_py.tune import tune_chunks
@@ -44,7 +44,7 @@ _HOMES = {
     "front.builder": ("Builder",),
     "front.files": ("load",),
     "front.parser": ("parse",),
-    "front.python.source": ("function",),
+    "pyfront.source": ("function",),
     "ir.config": ("DispatchConfig",),
     "ir.nodes": ("Program",),
     "runtime": ("DeviceArray", "Kernel", "Module", "compile", "load_cubin", "load_cuda", "load_ptx"),
@@ -85,7 +85,7 @@ __all__ = [
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *import_module(f"{__name__}.front.python.words").NAMES])
+    return sorted([*__all__, *import_module(f"{__name__}.pyfront.words").NAMES])
 
 
 if not TYPE_CHECKING:
@@ -98,7 +98,7 @@ if not TYPE_CHECKING:
                 return value
         # The names of the kernel language stay out of `__all__`, since `min` and `abs` are among them.
         if name.isidentifier() and name[0] != "_" and not find_spec(f"{__name__}.{name}"):
-            language = vars(import_module(f"{__name__}.front.python.names"))
+            language = vars(import_module(f"{__name__}.pyfront.names"))
             if name in language:
                 globals()[name] = language[name]
                 return language[name]

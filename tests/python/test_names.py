@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import vyre_py as vy
-from vyre_py.front.python import words
 from vyre_py.gate.calls import BUILTINS
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.ops import AXIS_BUILTINS, NAMED_OPS, PLAIN_BUILTINS
 from vyre_py.ir.types import VALUE_TYPES
+from vyre_py.pyfront import words
 
 ROOT = Path(vy.__file__).parent.parent
 STUB = ast.parse(Path(words.__file__).with_name("names.pyi").read_text()).body

@@ -13,15 +13,15 @@ import attrs
 
 from vyre_py.errors import ValidationError, shown
 from vyre_py.forks import Lock
-from vyre_py.front.python.source import Definition
-from vyre_py.front.python.translate import Translation, link_attributes, translate
 from vyre_py.gate.targets import SUBGROUP_SIZES, as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.nodes import Program, walk
+from vyre_py.pyfront.checker import GateTypes, in_python
+from vyre_py.pyfront.source import Definition
+from vyre_py.pyfront.translate import Translation, link_attributes, translate
 from vyre_py.runtime.device_array import DeviceArray
 from vyre_py.runtime.loading import compile
 from vyre_py.runtime.module import Dimensions, Kernel, Module, grid_in_brackets
-from vyre_py.runtime.python_types import GateTypes, in_python
 
 _VERSIONS_KEPT = 32
 _lock = Lock()

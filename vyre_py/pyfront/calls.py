@@ -11,15 +11,15 @@ from typing import Any
 
 from vyre_py.errors import Span
 from vyre_py.front.builder.calls import BUILTINS
-from vyre_py.front.python import integers, operators
-from vyre_py.front.python.context import Context
-from vyre_py.front.python.expressions import expression, operands, type_word
-from vyre_py.front.python.source import Definition, definition_of
-from vyre_py.front.python.unit import number
-from vyre_py.front.python.words import NAMES, Word
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F32, F64
+from vyre_py.pyfront import integers, operators
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.expressions import expression, operands, type_word
+from vyre_py.pyfront.source import Definition, definition_of
+from vyre_py.pyfront.unit import number
+from vyre_py.pyfront.words import NAMES, Word
 
 _WHOLE: dict[Any, str] = {round: "round", math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
 _MATH: dict[Any, str] = {

@@ -6,13 +6,13 @@ import ast
 
 import attrs
 
-from vyre_py.front.python import hints, integers, operators
-from vyre_py.front.python.context import Context, Variable, type_name
-from vyre_py.front.python.expressions import SYMBOLS, expression, operands
-from vyre_py.front.python.origins import Origin
-from vyre_py.front.python.unit import Learnt, Lesson
 from vyre_py.ir import nodes as n
 from vyre_py.ir.types import I64, U64
+from vyre_py.pyfront import hints, integers, operators
+from vyre_py.pyfront.context import Context, Variable, type_name
+from vyre_py.pyfront.expressions import SYMBOLS, expression, operands
+from vyre_py.pyfront.origins import Origin
+from vyre_py.pyfront.unit import Learnt, Lesson
 
 
 def assign(

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vyre_py.errors import Span
-from vyre_py.front.python import integers
-from vyre_py.front.python.context import Context
-from vyre_py.front.python.expressions import expression, operands
-from vyre_py.front.python.origins import Origin
 from vyre_py.ir import nodes as n
 from vyre_py.ir.types import I64, U64
+from vyre_py.pyfront import integers
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.expressions import expression, operands
+from vyre_py.pyfront.origins import Origin
 
 
 class Count(NamedTuple):

@@ -11,15 +11,15 @@ import numpy as np
 from vyre_py.errors import Span, ValidationError, shown
 from vyre_py.front.builder import spelling
 from vyre_py.front.builder.calls import BUILTINS
-from vyre_py.front.python.captures import Captures
-from vyre_py.front.python.origins import Origin
-from vyre_py.front.python.source import Definition, refusal
-from vyre_py.front.python.words import LAYOUTS, type_named_by
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_TABLE_BYTES
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import AXIS_BUILTINS, ORDERS, PLAIN_BUILTINS
 from vyre_py.ir.types import F32, F64, I64, U64, VALUE_TYPES, MemoryType, ValueType
+from vyre_py.pyfront.captures import Captures
+from vyre_py.pyfront.origins import Origin
+from vyre_py.pyfront.source import Definition, refusal
+from vyre_py.pyfront.words import LAYOUTS, type_named_by
 
 _KNOWN_WORDS = n.RESERVED | {*BUILTINS, *AXIS_BUILTINS, *PLAIN_BUILTINS, *ORDERS}
 

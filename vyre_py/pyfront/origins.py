@@ -10,7 +10,7 @@ from vyre_py.ir.ops import AXIS_BUILTINS, NAMED_OPS, PLAIN_BUILTINS
 from vyre_py.ir.types import I64
 
 if TYPE_CHECKING:
-    from vyre_py.front.python.unit import Types, Unit
+    from vyre_py.pyfront.unit import Types, Unit
 
 _Expr = TypeVar("_Expr", bound=n.Expr)
 _KEEP_ORIGIN = {name for name, op in NAMED_OPS.items() if op.group == "number"}

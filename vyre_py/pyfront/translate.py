@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vyre_py.errors import nearest, shown
-from vyre_py.front.python import assignments, flow, hints
-from vyre_py.front.python.captures import Captures
-from vyre_py.front.python.context import Context
-from vyre_py.front.python.source import Definition, refusal
-from vyre_py.front.python.statements import Statements
-from vyre_py.front.python.unit import Learnt, Lesson, Types, Unit, free_name
 from vyre_py.ir import nodes as n
 from vyre_py.ir.config import bad_option
+from vyre_py.pyfront import assignments, flow, hints
+from vyre_py.pyfront.captures import Captures
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.source import Definition, refusal
+from vyre_py.pyfront.statements import Statements
+from vyre_py.pyfront.unit import Learnt, Lesson, Types, Unit, free_name
 
 _ARITHMETIC = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.BinOp, ast.operator, ast.Load)
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from vyre_py.front.python import assignments, flow, hints, integers, ranges
-from vyre_py.front.python.calls import text_of
-from vyre_py.front.python.context import Context, Variable, type_name
-from vyre_py.front.python.expressions import condition, expression, operands
 from vyre_py.ir import nodes as n
+from vyre_py.pyfront import assignments, flow, hints, integers, ranges
+from vyre_py.pyfront.calls import text_of
+from vyre_py.pyfront.context import Context, Variable, type_name
+from vyre_py.pyfront.expressions import condition, expression, operands
 
 _INSTEAD: dict[type[ast.AST], str] = {
     ast.FunctionDef: "define it outside, under @vy.function",

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vyre_py.errors import Span
-from vyre_py.front.python.context import Context
-from vyre_py.front.python.origins import Origin
-from vyre_py.front.python.source import refusal
 from vyre_py.ir import nodes as n
 from vyre_py.ir.types import I64, U64, ValueType
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.origins import Origin
+from vyre_py.pyfront.source import refusal
 
 
 def is_plain(cx: Context, node: n.Expr, type: ValueType) -> bool:

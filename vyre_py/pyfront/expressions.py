@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from vyre_py.errors import Span, shown
-from vyre_py.front.python import integers, operators
-from vyre_py.front.python.context import Context, Outer, type_name
-from vyre_py.front.python.unit import number
-from vyre_py.front.python.words import Word, type_named_by
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL
+from vyre_py.pyfront import integers, operators
+from vyre_py.pyfront.context import Context, Outer, type_name
+from vyre_py.pyfront.unit import number
+from vyre_py.pyfront.words import Word, type_named_by
 
 SYMBOLS: dict[type[ast.AST], str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"},
@@ -74,7 +74,7 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
                 result = operators.index(cx, result, index, span)
             return result
         case ast.Call():
-            from vyre_py.front.python.calls import call
+            from vyre_py.pyfront.calls import call
 
             return call(cx, node)
     fix = _INSTEAD.get(type(node), "write it with numbers, operators, indices and calls")

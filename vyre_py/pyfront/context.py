@@ -12,15 +12,15 @@ import attrs
 
 from vyre_py.errors import Span, ValidationError, nearest
 from vyre_py.front.builder.calls import BUILTINS
-from vyre_py.front.python import flow
-from vyre_py.front.python.origins import Origin, Origins
-from vyre_py.front.python.source import MISSING, Definition, refusal
-from vyre_py.front.python.unit import Unit, free_name
-from vyre_py.front.python.words import NAMES, Type, Word
 from vyre_py.ir import nodes as n
 from vyre_py.ir.foreign_names import vyre_name
 from vyre_py.ir.ops import NAMED_OPS
 from vyre_py.ir.types import VALUE_TYPES, ValueType
+from vyre_py.pyfront import flow
+from vyre_py.pyfront.origins import Origin, Origins
+from vyre_py.pyfront.source import MISSING, Definition, refusal
+from vyre_py.pyfront.unit import Unit, free_name
+from vyre_py.pyfront.words import NAMES, Type, Word
 
 _PURE_GROUPS = ("number", "integer", "float", "math")
 _PURE = {"len", "bitcast", *VALUE_TYPES} | {

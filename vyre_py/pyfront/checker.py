@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vyre_py.errors import Finding, Span, ValidationError
-from vyre_py.front.python.unit import Known
 from vyre_py.gate import declarations, folding
 from vyre_py.gate.calls import check_call
 from vyre_py.gate.expressions import Environment, Expressions
@@ -18,6 +17,7 @@ from vyre_py.gate.untyped import Untyped
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.types import VALUE_TYPES, MemoryType, ValueType
+from vyre_py.pyfront.unit import Known
 
 _IN_PYTHON = {
     "declare it `out` or `inout`": "annotate it vy.Out or vy.InOut",

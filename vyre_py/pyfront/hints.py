@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import attrs
 
-from vyre_py.front.python.calls import text_of
-from vyre_py.front.python.context import Context
-from vyre_py.front.python.expressions import expression, type_word
-from vyre_py.front.python.words import FACTS, LAYOUTS, Applied, In, InOut, Out
 from vyre_py.ir import nodes as n
+from vyre_py.pyfront.calls import text_of
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.expressions import expression, type_word
+from vyre_py.pyfront.words import FACTS, LAYOUTS, Applied, In, InOut, Out
 
 
 def syntax_of(value: Any, place: ast.AST) -> ast.expr:

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from vyre_py.errors import Span, ValidationError
-from vyre_py.front.python import integers
-from vyre_py.front.python.context import Context
-from vyre_py.front.python.origins import Origin
-from vyre_py.front.python.source import refusal
-from vyre_py.front.python.unit import number
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import BINARY_OPS
 from vyre_py.ir.types import BOOL, F64, I64, U64, ValueType
+from vyre_py.pyfront import integers
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.origins import Origin
+from vyre_py.pyfront.source import refusal
+from vyre_py.pyfront.unit import number
 
 _LARGEST_EXPONENT = 16
 
