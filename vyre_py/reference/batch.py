@@ -37,6 +37,8 @@ class Batch:
         self.on_print = on_print
         self.work = 0
         """The cost of what has run, in the unit of `Block.cost`."""
+        self.signallers: dict[int, int] = {}
+        """For the position of each atomic write, a thread that has made it."""
         self._units: dict[object, Any] = {}
         self.memory = dict(buffers)
         """The bits of each region: shared arrays workgroup by workgroup, private ones element by element."""

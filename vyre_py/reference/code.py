@@ -52,6 +52,8 @@ class AccessSite(NamedTuple):
     span: Span | None
     calls: tuple[Span, ...]
     """Those that lead to it from the kernel, the innermost first."""
+    position: int
+    """The block that works out its address."""
     builtin: str | None = None
     """The asynchronous builtin that makes it, if one does."""
 
@@ -91,6 +93,8 @@ class Block:
     """Where the group meets, or the obstacle stands."""
     starts_iteration: bool = False
     starts_with_atomic: bool = False
+    signals: bool = False
+    """Whether it starts with an atomic write or an arrival, which another thread may be waiting for."""
     condition: int | None = None
     target: int = END
     otherwise: int = END

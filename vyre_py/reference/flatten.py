@@ -233,7 +233,7 @@ class Flattener:
 
     def access_site(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
         builtin = node.intrinsic.name if isinstance(node, t.Special) else None
-        return AccessSite(region, kind, node.span, self.frame.calls, builtin)
+        return AccessSite(region, kind, node.span, self.frame.calls, len(self.out.code.blocks) - 1, builtin)
 
     def access(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
         region.kinds.add(kind)
@@ -276,7 +276,8 @@ class Flattener:
         code.acquires |= acquires
         code.releases |= releases
         site = memory.AtomicSite(access, name, meanings.atomic(name, node.type), acquires, releases, is_used)
-        self.out.fresh_block().starts_with_atomic = True
+        block = self.out.fresh_block()
+        block.starts_with_atomic, block.signals = True, name != "atomic_load"
         function = partial(memory.atomic, site, node.type.dtype)
         slot = self.out.compute(node.type.size, function, BATCH, offsets, *operands, cost=30)
         for operand in (offsets, *operands):

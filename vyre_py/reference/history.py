@@ -142,6 +142,7 @@ class History:
 def _unpublished(order: Order, earlier: Array, new: Accesses) -> Conflict | None:
     published = order.published(earlier, new.threads)
     if published.all():
+        order.note_handoffs(earlier, new.stamps)
         return None
     k = published.argmin()
     return Conflict(int(new.elements[k]), int(earlier[k]), int(new.stamps[k]))

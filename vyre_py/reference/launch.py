@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import zip_longest
 from math import prod
+from operator import attrgetter, itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,12 +18,14 @@ import numpy as np
 from vyre_py.errors import KernelFault
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.reference.batch import Batch
-from vyre_py.reference.code import Code, Region
+from vyre_py.reference.code import AccessSite, Code, Region
 from vyre_py.reference.flatten import flatten
+from vyre_py.reference.handoffs import Handoffs
 from vyre_py.reference.races import SHADOW_BYTES, RaceDetector, can_race
 from vyre_py.reference.releases import ReleaseGraph
 from vyre_py.reference.scheduler import Scheduler
 from vyre_py.reference.schedules import Schedule, batches_in_order
+from vyre_py.reference.stragglers import Delay, Straggler
 from vyre_py.reference.threads import Geometry, Threads, Triple
 from vyre_py.reference.tiles import TileCopies
 from vyre_py.reference.values import Array, bits_of
@@ -34,6 +41,12 @@ BATCH_BYTES = 128 << 20
 EXTRA_SCHEDULES = 6
 _SCHEDULES_WORK = 1_000_000
 """After the first extra schedule, none starts once the launch has done this much work."""
+_MOST_SITES = 32
+"""The pairs of sites that get a straggler each, whatever that costs."""
+_STRAGGLERS_WORK = 200_000
+"""Roughly what may go to stragglers beyond the first for each pair of sites."""
+_SLOWDOWN = 8
+"""A straggler is late until its run has taken so many times the work of the first run."""
 
 _prepared: WeakKeyDictionary[KernelDescriptor, dict[str, Code]] = WeakKeyDictionary()
 
@@ -66,17 +79,75 @@ def run(
         buffers = {where: bits_of(np.asarray(arg)) for where, arg in pairs if isinstance(where, Region)}
         scalars = [np.array([arg]) for where, arg in pairs if isinstance(where, int)]
         launch = _Launch(code, geometry, scalars, checks, step_limit)
-        seeds = range(EXTRA_SCHEDULES if checks and launch.depends_on_schedule() else 0)
-        initial = _copy_written(buffers) if seeds else buffers
-        work = launch.run(buffers, None, on_print)
-        for seed in seeds:
-            try:
-                work += launch.run(_copy_written(initial), Schedule(seed), None)
-            except KernelFault as fault:
-                fault.fix += ". It showed only when workgroups and atomics ran in another order, as they may"
-                raise
-            if work > _SCHEDULES_WORK:
-                break
+        reruns = checks and EXTRA_SCHEDULES > 0 and launch.depends_on_schedule()
+        initial = _copy_written(buffers) if reruns else buffers
+        first = launch.run(buffers, on_print=on_print)
+        if reruns:
+            _hold_threads_back(launch, initial, first)
+            _try_schedules(launch, initial, first.work)
+
+
+@attrs.define
+class _Run:
+    """What a run leaves for those that follow it."""
+
+    handoffs: Handoffs[AccessSite]
+    signallers: dict[int, Delay] = attrs.Factory(dict)
+    """For the position of each atomic write, a thread that made it."""
+    batches: list[Array] = attrs.Factory(list)
+    works: list[int] = attrs.Factory(list)
+
+    @property
+    def work(self) -> int:
+        return sum(self.works)
+
+    def batch_of(self, workgroup: int) -> int:
+        """For a run that took the workgroups in order."""
+        return bisect(self.batches, workgroup, key=itemgetter(0)) - 1
+
+
+def _try_schedules(launch: _Launch, initial: dict[Region, Array], work: int) -> None:
+    for seed in range(EXTRA_SCHEDULES):
+        with _explained("workgroups and atomics ran in another order, as they may"):
+            work += launch.run(_copy_written(initial), Schedule(seed)).work
+        if work > _SCHEDULES_WORK:
+            break
+
+
+def _hold_threads_back(launch: _Launch, initial: dict[Region, Array], first: _Run) -> None:
+    """Runs again only the batches of the straggler and of its receiver, from the memory that they found."""
+    unchecked = attrs.evolve(launch, checks=False)
+    memory, done = _copy_written(initial), 0
+    for delay in sorted(_delays(launch.code, first), key=attrgetter("workgroup")):
+        chosen = sorted({first.batch_of(delay.workgroup), first.batch_of(delay.beside)})
+        unchecked.run(memory, batches=first.batches[done : chosen[0]])
+        done = chosen[0]
+        workgroups = np.concatenate([first.batches[number] for number in chosen])
+        most_work = _STRAGGLERS_WORK + _SLOWDOWN * sum(first.works[number] for number in chosen)
+        thread = launch.geometry.global_id(delay.workgroup, delay.local)
+        with _explained(f"thread {thread} fell behind and the others ran in another order, as they may"):
+            straggler = partial(Straggler, delay, most_work=most_work)
+            launch.run(_copy_written(memory), batches=[workgroups], straggler=straggler)
+
+
+def _delays(code: Code, first: _Run) -> list[Delay]:
+    """One for each pair of sites with a handoff, and on a small launch more threads of each."""
+    samples = first.handoffs.samples() if code.acquires and code.releases else []
+    groups = [[Delay(site.position, *threads) for site, *threads in sample] for sample in samples]
+    if code.waits:
+        groups += [[delay] for delay in first.signallers.values()]
+    in_turn = dict.fromkeys(delay for turn in zip_longest(*groups) for delay in turn if delay)
+    needed = min(_MOST_SITES, len({group[0] for group in groups[: len(samples)]}))
+    return list(in_turn)[: max(needed, _STRAGGLERS_WORK // max(first.works))]
+
+
+@contextmanager
+def _explained(circumstance: str) -> Iterator[None]:
+    try:
+        yield
+    except KernelFault as fault:
+        fault.fix += f". It showed only when {circumstance}"
+        raise
 
 
 def _copy_written(buffers: dict[Region, Array]) -> dict[Region, Array]:
@@ -106,20 +177,25 @@ class _Launch:
     def run(
         self,
         buffers: dict[Region, Array],
-        schedule: Schedule | None,
-        on_print: Callable[[str], object] | None,
-    ) -> int:
-        """Returns the work that it took."""
-        work = 0
+        schedule: Schedule | None = None,
+        *,
+        on_print: Callable[[str], object] | None = None,
+        batches: Iterable[Array] | None = None,
+        straggler: Callable[[Batch], Straggler] | None = None,
+    ) -> _Run:
         detector = RaceDetector.if_needed(self.code, self.geometry, buffers) if self.checks else None
         graph = detector.order.graph if detector and self.code.waits else None
-        for workgroups in self._batches(schedule, graph):
+        run = _Run(detector.order.handoffs if detector else Handoffs())
+        for workgroups in self._batches(schedule, graph) if batches is None else batches:
             threads = Threads(self.geometry, workgroups)
             batch = Batch(self.code, threads, buffers, schedule, detector, on_print)
             if detector:
                 detector.start_batch(threads)
             try:
-                Scheduler(self.code, batch, self.scalars, Watchdog(self.code, batch, self.step_limit)).run()
+                watchdog = Watchdog(self.code, batch, self.step_limit)
+                Scheduler(
+                    self.code, batch, self.scalars, watchdog, straggler(batch) if straggler else None
+                ).run()
                 batch.unit(TileCopies).finish()
             except KernelFault as fault:
                 # What follows a read of garbage is no news, unless it is the write that came too late.
@@ -127,9 +203,14 @@ class _Launch:
                     raise
             if detector and detector.unwritten_read:
                 raise detector.unwritten_read
-            work += batch.work
+            run.batches.append(workgroups)
+            run.works.append(batch.work)
+            for position, thread in batch.signallers.items():
+                number, local = divmod(thread, threads.workgroup_size)
+                workgroup = int(workgroups[number])
+                run.signallers.setdefault(position, Delay(position, workgroup, local, workgroup))
             batch.drop_units()
-        return work
+        return run
 
     def _batches(self, schedule: Schedule | None, graph: ReleaseGraph | None) -> Iterator[Array]:
         """Where spinning adds to `graph`, a batch is small unless the one before it added little."""

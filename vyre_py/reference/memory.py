@@ -174,6 +174,8 @@ def atomic(site: AtomicSite, dtype: np.dtype[Any], batch: Batch, offsets: Array,
             wrote = old == operands[0]
     else:
         site.update.discarding(memory, elements, *operands)
+    if site.name != "atomic_load":
+        batch.signallers.setdefault(site.access.position, int(batch.cohort[turns[0]]))
     if batch.detector and batch.detector.watches(region):
         batch.charge(80)
         batch.detector.atomic(site, batch.cohort[turns], elements, wrote)

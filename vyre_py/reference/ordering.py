@@ -13,6 +13,7 @@ import numpy as np
 
 from vyre_py.reference.atomics import Queues
 from vyre_py.reference.code import AccessSite, Code, Scope
+from vyre_py.reference.handoffs import Handoff, Handoffs
 from vyre_py.reference.hazards import Act
 from vyre_py.reference.releases import IDENTITY, IDENTITY_BITS, NOTHING, Knowledge, ReleaseGraph
 from vyre_py.reference.threads import Geometry, Threads, Triple
@@ -29,9 +30,10 @@ class Order:
         self._subgroup_shift = geometry.subgroup_size.bit_length() - 1
         self._workgroup_shift = max((geometry.workgroup_size - 1).bit_length(), self._subgroup_shift)
         self._sites: list[AccessSite | None] = []
-        self._now = 1 << IDENTITY_BITS
+        self.now = 1 << IDENTITY_BITS
         """Above the stamp of every access so far, and not above any to come."""
         self._graph_size = 0
+        self.handoffs: Handoffs[AccessSite] = Handoffs()
         self.graph: ReleaseGraph | None = None
         if (code.acquires and code.releases) or code.uses_warpgroups:
             self.graph = ReleaseGraph(self._subgroup_shift, self._workgroup_shift)
@@ -50,9 +52,9 @@ class Order:
             self._fenced = np.zeros(threads.count, np.int64)
 
     def stamp(self, site: AccessSite | None, threads: Array) -> Array:
-        stamps: Array = self._identities[threads] | self._now
+        stamps: Array = self._identities[threads] | self.now
         self._sites.append(site)
-        self._now += 1 << IDENTITY_BITS
+        self.now += 1 << IDENTITY_BITS
         return stamps
 
     def growth(self) -> int:
@@ -87,15 +89,15 @@ class Order:
 
     def barrier(self, scope: Scope, cohort: Array) -> None:
         who = slice(None) if cohort is self._threads.everyone else cohort
-        self._subgroup_times[who] = self._now
+        self._subgroup_times[who] = self.now
         if scope == "workgroup":
-            self._workgroup_times[who] = self._now
+            self._workgroup_times[who] = self.now
         if self.graph and scope == "warpgroup":
             # A release publishes its whole subgroup, whose barrier this also is.
             speakers = cohort[:: self._geometry.subgroup_size]
-            self._known.learn(self._now, speakers, self._release(self.graph, speakers))
+            self._known.learn(self.now, speakers, self._release(self.graph, speakers))
         if self.graph:
-            self._known.share(self._now, cohort, self._threads.leaders(scope, cohort))
+            self._known.share(self.now, cohort, self._threads.leaders(scope, cohort))
 
     def unseparated(self, earlier: Array, threads: Array, stamps: Array) -> Array:
         """The positions where neither program order nor a barrier puts `earlier` before `stamps`."""
@@ -122,11 +124,18 @@ class Order:
                     published[asked] = self.graph.publishes(roots[asked], earlier[asked])
         return published
 
+    def note_handoffs(self, earlier: Array, later: Array) -> None:
+        """Takes pairs of conflicting accesses that are `published`."""
+        for first, second in dict(zip(earlier.tolist(), later.tolist(), strict=True)).items():
+            workgroup, local = divmod(first & IDENTITY, 1 << self._workgroup_shift)
+            receiver = (second & IDENTITY) >> self._workgroup_shift
+            self.handoffs.add(Handoff(self.site(first), workgroup, local, receiver), self.site(second))
+
     def first_unordered(self, earlier: Array, threads: Array) -> tuple[int, int] | None:
         """One of the `earlier` stamps, and one of the threads whose present it does not happen before."""
         earlier = earlier[earlier != 0]
         earlier, threads = earlier.repeat(len(threads)), np.tile(threads, len(earlier))
-        open_ = self.unseparated(earlier, threads, self._identities[threads] | self._now)
+        open_ = self.unseparated(earlier, threads, self._identities[threads] | self.now)
         open_ = open_[~self.published(earlier[open_], threads[open_])]
         return (int(earlier[open_[0]]), int(threads[open_[0]])) if len(open_) else None
 
@@ -134,10 +143,10 @@ class Order:
         """A node that includes `node` and a release by each of the threads."""
         assert self.graph
         nodes = np.append(node, self._release(self.graph, threads))
-        return int(self.graph.join_groups(self._now, np.zeros_like(nodes), nodes)[1][0])
+        return int(self.graph.join_groups(self.now, np.zeros_like(nodes), nodes)[1][0])
 
     def acquire(self, threads: Array, node: int) -> None:
-        self._known.learn(self._now, threads, np.full(len(threads), node))
+        self._known.learn(self.now, threads, np.full(len(threads), node))
 
     def includes(self, node: int, stamps: Array) -> Array:
         assert self.graph
@@ -146,10 +155,10 @@ class Order:
     def event_after(self, node: int) -> tuple[int, int]:
         """The stamp of an event of no thread, and the only node that publishes it, on top of `node`."""
         assert self.graph
-        stamp = self._now | IDENTITY
+        stamp = self.now | IDENTITY
         self._sites.append(None)
-        self._now += 1 << IDENTITY_BITS
-        nodes = self.graph.add(self._now, np.array([node]), np.array([node]))
+        self.now += 1 << IDENTITY_BITS
+        nodes = self.graph.add(self.now, np.array([node]), np.array([node]))
         self.graph.record_accesses(nodes, np.array([stamp]))
         return stamp, int(nodes[0])
 
@@ -157,18 +166,18 @@ class Order:
         """Tells each run of `together` threads of an event of its own, and returns their stamps."""
         events = [self.event_after(NOTHING) for _ in threads[::together]]
         nodes = np.repeat([node for _, node in events], together)
-        self._known.learn(self._now, threads, nodes[: len(threads)])
+        self._known.learn(self.now, threads, nodes[: len(threads)])
         return [stamp for stamp, _ in events]
 
     def fence(self, cohort: Array, acquires: bool, releases: bool) -> None:
         if self.graph and acquires:
-            self._known.learn(self._now, cohort, self._observed.settled[cohort])
-            self._known.learn(self._now, cohort, self._observed.latest[cohort])
+            self._known.learn(self.now, cohort, self._observed.settled[cohort])
+            self._known.learn(self.now, cohort, self._observed.latest[cohort])
         if self.graph and releases:
             self._fenced[cohort] = self._release(self.graph, cohort)
 
     def _release(self, graph: ReleaseGraph, threads: Array) -> Array:
-        nodes = graph.add(self._now, self._known.settled[threads], self._known.latest[threads])
+        nodes = graph.add(self.now, self._known.settled[threads], self._known.latest[threads])
         times = self._subgroup_times[threads], self._workgroup_times[threads]
         graph.record_releases(nodes, self._identities[threads], *times)
         return nodes
@@ -183,16 +192,16 @@ class Order:
             offered[wrote] = self._release(self.graph, threads[wrote])
         elif len(fenced := np.flatnonzero(np.logical_and(offered, stamps))):
             # The write that carries a fence's release precedes whatever acquires it, as in PTX.
-            offered[fenced] = self.graph.add(self._now, offered[fenced], offered[fenced])
+            offered[fenced] = self.graph.add(self.now, offered[fenced], offered[fenced])
             self.graph.record_accesses(offered[fenced], stamps[fenced])
         if site.name == "atomic_store":
             self._overwrite(self.graph, heads, elements, offered)
             return
         seen = self._extend(self.graph, heads, elements, offered) if offered.any() else heads[elements]
         if site.acquires:
-            self._known.learn(self._now, threads, seen)
+            self._known.learn(self.now, threads, seen)
         elif self._has_acquire_fence:
-            self._observed.learn(self._now, threads, seen)
+            self._observed.learn(self.now, threads, seen)
 
     def _overwrite(self, graph: ReleaseGraph, heads: Array, elements: Array, offered: Array) -> None:
         """A store ends the release sequence, though one by a thread that acquired it keeps its chain."""
@@ -204,7 +213,7 @@ class Order:
         carried = (old != NOTHING) & graph.has_parent(offered, old)
         chains = np.where(carried, graph.chains(old), graph.upcoming(len(old)))
         heads[elements] = NOTHING
-        heads[elements[adds]] = graph.add(self._now, old * carried, offered, chains)
+        heads[elements[adds]] = graph.add(self.now, old * carried, offered, chains)
 
     def _extend(self, graph: ReleaseGraph, heads: Array, elements: Array, offered: Array) -> Array:
         """Read-modify-writes add to the release sequence. Returns the part of it that each one read."""
@@ -218,6 +227,6 @@ class Order:
         # A chain belongs to one element. A new one is named after its first node.
         opener = np.maximum.accumulate(nodes * (previous < 0))
         chains = np.where(old != NOTHING, graph.chains(old), opener)
-        graph.add(self._now, seen[adds], offered[adds], chains[adds])
+        graph.add(self.now, seen[adds], offered[adds], chains[adds])
         heads[queues.elements[queues.is_last]] = np.where(adds, nodes, seen)[queues.is_last]
         return queues.unsorted(seen)

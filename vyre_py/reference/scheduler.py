@@ -9,15 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from vyre_py.reference.batch import Batch
 from vyre_py.reference.code import BATCH, END, Block, Code
+from vyre_py.reference.stragglers import Straggler
 from vyre_py.reference.threads import Variables
 from vyre_py.reference.values import Array
-from vyre_py.reference.watchdog import Watchdog
+from vyre_py.reference.watchdog import Watchdog, digest
 
 Positions = dict[int, Array]
 """The cohort at each position."""
@@ -25,12 +27,18 @@ Positions = dict[int, Array]
 
 class Scheduler:
     def __init__(
-        self, code: Code, batch: Batch, scalars: Sequence[Array], watchdog: Watchdog | None = None
+        self,
+        code: Code,
+        batch: Batch,
+        scalars: Sequence[Array],
+        watchdog: Watchdog | None = None,
+        straggler: Straggler | None = None,
     ) -> None:
         self._code = code
         self._batch = batch
         self._threads = batch.threads
         self._watchdog = watchdog
+        self._straggler = straggler
         self._slots: list[Any] = list(code.slots)
         self._slots[BATCH] = batch
         self._variables = Variables(batch.threads.everyone, code.expiry)
@@ -47,6 +55,8 @@ class Scheduler:
         """At the start of a loop, until all others have had their turn."""
         self._delayed: Positions = {}
         """Before an atomic, at the whim of a seeded schedule."""
+        self._late: Positions = {}
+        """The straggler, until the others are blocked."""
         self._set_aside: Positions = {}
         """Until the one workgroup that the watchdog follows has finished."""
 
@@ -58,6 +68,11 @@ class Scheduler:
                 continue
             position = heappop(self._queue)
             cohort, block = self._ready.pop(position), self._code.blocks[position]
+            if self._straggler:
+                late = self._straggler.stops_before(block, cohort)
+                cohort = self._suspend(self._late, position, cohort, late)
+            if not len(cohort):
+                continue
             if block.meets and cohort is not everyone:
                 if position in self._meeting:
                     cohort = self._threads.merge(cohort, self._meeting.pop(position))
@@ -78,7 +93,10 @@ class Scheduler:
         slots, variables = self._slots, self._variables
         self._batch.cohort = cohort
         self._batch.charge(block.cost)
-        if block.starts_iteration and self._watchdog:
+        if self._straggler:
+            self._straggler.note_run(position, cohort)
+        # To spin for the straggler is no fault of the program's.
+        if block.starts_iteration and self._watchdog and not self._late:
             self._watchdog.count_iteration(block, cohort)
         for slot in block.inputs:
             slots[slot] = variables.read(slot, cohort)
@@ -129,8 +147,8 @@ class Scheduler:
 
     def _drop_dead_variables(self, position: int) -> None:
         if self._variables.any_expire_before(position):
-            suspended = (*self._meeting, *self._held, *self._yielded, *self._delayed, *self._set_aside)
-            self._variables.drop_before(min((position, *suspended)))
+            suspended = self._meeting, self._held, self._yielded, self._delayed, self._late, self._set_aside
+            self._variables.drop_before(min(chain([position], *suspended)))
 
     def _resume(self) -> bool:
         """Finds threads to run when none is ready. Returns False once all have finished."""
@@ -139,9 +157,11 @@ class Scheduler:
         if self._delayed and self._batch.schedule:
             position = self._batch.schedule.choose(list(self._delayed))
             self._add(self._ready, position, self._delayed.pop(position))
+        elif self._late and self._straggler and self._others_are_blocked(self._straggler):
+            self._straggler.let_pass()
+            self._add(self._ready, *self._late.popitem())
         elif self._yielded and self._watchdog:
-            if not self._give_head_start():
-                self._next_round(self._watchdog)
+            self._next_round(self._watchdog)
         elif self._set_aside and self._watchdog:
             self._watchdog.stop_following()
             for position in list(self._set_aside):
@@ -163,22 +183,17 @@ class Scheduler:
                 self._add(self._ready, position, self._held.pop(position))
         return bool(self._queue)
 
-    def _give_head_start(self) -> bool:
-        """Starts a round for only some threads. The watchdog would take it for a deadlock."""
-        schedule = self._batch.schedule
-        held = schedule.held_back(self._yielded, self._threads) if schedule and self._code.waits else None
-        if held is None:
-            return False
-        looping, self._yielded = self._yielded, {}
-        for position, cohort in looping.items():
-            if len(ahead := self._suspend(self._yielded, position, cohort, held[cohort])):
-                self._add(self._ready, position, ahead)
-        return True
+    def _others_are_blocked(self, straggler: Straggler) -> bool:
+        return not self._yielded or straggler.others_are_blocked(digest(self._state(self._yielded)))
 
     def _next_round(self, watchdog: Watchdog) -> None:
         looping, self._yielded = self._yielded, {}
-        watchdog.inspect(looping, self._meeting, self._state(looping))
-        followed = watchdog.workgroup_to_follow(looping)
+        watchdog.start_round()
+        followed = None
+        # The watchdog would take a wait for the straggler for a deadlock.
+        if not (self._straggler and self._straggler.is_late):
+            watchdog.inspect(looping, self._meeting, self._state(looping))
+            followed = watchdog.workgroup_to_follow(looping)
         for position, cohort in looping.items():
             if followed is not None:
                 others = cohort // self._threads.workgroup_size != followed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,10 +11,6 @@ from vyre_py.reference.values import Array
 
 _DELAYS_PER_BATCH = 16
 _GROWTH = 8
-_HEAD_START = 40
-"""In rounds: enough for a producer to fill a queue of 32."""
-_MINGLING = 8
-"""The rounds after a head start in which atomics are delayed afresh."""
 
 
 def batches_in_order(workgroups: int, most: Callable[[], int]) -> Iterator[Array]:
@@ -34,8 +30,6 @@ class Schedule:
         self._backwards, self._starts_in_order = seed == 0, seed == 1
         self._random = np.random.default_rng(seed)
         self._delayed: list[int] = []
-        self._rounds = 0
-        self._ahead: Array | None = None
 
     def batches(self, workgroups: int, most: Callable[[], int]) -> Iterator[Array]:
         """From either end one workgroup starts alone, so that a wait for an unstarted one is found out."""
@@ -43,7 +37,7 @@ class Schedule:
         size = 1 if self._backwards or self._starts_in_order else workgroups
         while len(order):
             size = min(size, most())
-            self._delayed, self._ahead = [], None
+            self._delayed = []
             yield np.sort(order[:size])
             order, size = order[size:], size * _GROWTH
 
@@ -56,22 +50,6 @@ class Schedule:
             return np.zeros(1, bool)
         self._delayed.append(position)
         return np.ones(len(cohort), bool) if self._backwards else self._half(cohort, threads)
-
-    def held_back(self, looping: Mapping[int, Array], threads: Threads) -> Array | None:
-        """Marks the threads of the batch that sit out a round: some run far ahead, and then the others."""
-        turn, rounds = divmod(self._rounds, _HEAD_START + _MINGLING)
-        self._rounds += 1
-        if turn > 1:
-            return None
-        if rounds >= _HEAD_START:
-            self._delayed = []
-            return None
-        if self._ahead is None and len(looping) > 1:
-            self._ahead = np.isin(threads.everyone, looping[self.choose(list(looping))])
-        elif self._ahead is None:
-            self._ahead = self._half(threads.everyone, threads)
-        held = self._ahead if turn else ~self._ahead
-        return None if all(held[cohort].all() for cohort in looping.values()) else held
 
     def _half(self, cohort: Array, threads: Threads) -> Array:
         """Marks about half: of the threads, of the subgroups or of the workgroups."""

@@ -154,6 +154,7 @@ def _tile_store(
 
 def _arrive(f: Flattener, node: t.Special, barrier: t.Reference) -> None:
     site, offset = _part(f, node, barrier, "write")
+    f.out.fresh_block().signals = True
     f.out.perform(_on(Barriers, Barriers.arrive, site), offset)
 
 

@@ -28,11 +28,11 @@ _FIRST_PROBE = 32
 _PROBE_ROUNDS = 16
 
 
-def _digest(arrays: Iterable[Array]) -> bytes:
-    digest = hashlib.sha256()
+def digest(arrays: Iterable[Array]) -> bytes:
+    sha = hashlib.sha256()
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
-    return digest.digest()
+        sha.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return sha.digest()
 
 
 class Watchdog:
@@ -89,6 +89,9 @@ class Watchdog:
             self._batch.work += _WORK_PER_NODE * self._batch.detector.order.growth()
         return (start.loop is not None and start.loop.waits) or self._batch.work > self._end_of_turn
 
+    def start_round(self) -> None:
+        self._end_of_turn = self._batch.work + _TURN
+
     def note_finished(self) -> None:
         self._stalled_since = None
 
@@ -97,7 +100,6 @@ class Watchdog:
     ) -> None:
         """Raises the fault, if there is one, at the end of a round."""
         work = self._batch.work
-        self._end_of_turn = work + _TURN
         if self._code.waits and self._is_stuck(looping, state):
             raise self._deadlock(looping, meeting)
         if self._stalled_since is None or not (self._code.waits or self._following_since is not None):
@@ -142,14 +144,14 @@ class Watchdog:
         return False
 
     def _recurs(self, state: Iterable[Array]) -> bool:
-        threads = _digest(state)
+        threads = digest(state)
         if threads not in self._seen:
             self._seen[threads] = set()
             return False
         written = [
             bits for region, bits in self._batch.memory.items() if region.kinds - {"read", "atomic read"}
         ]
-        memory = _digest(written)
+        memory = digest(written)
         recurs = memory in self._seen[threads]
         self._seen[threads].add(memory)
         return recurs
