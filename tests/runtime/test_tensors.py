@@ -9,7 +9,7 @@ from vyre_py.front.parser import parse
 from vyre_py.ir.signature import Parameter, Signature, TensorMap
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.runtime import tensors
-from vyre_py.simulator.tensor_map import decode_tensor_map
+from vyre_py.simulator.machine.tensor_map import decode_tensor_map
 
 I32, U32, F32 = (VALUE_TYPES[name] for name in ("i32", "u32", "f32"))
 PARAMETERS = Parameter("m", I32), Parameter("n", U32), Parameter("x", F32, "in", tensor=("m", "n"))

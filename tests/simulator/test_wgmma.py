@@ -9,8 +9,8 @@ from simulator.harness import aligned_copy, execute
 
 import vyre_py as vy
 from vyre_py.errors import DeviceError, KernelFault, ParseError
-from vyre_py.simulator.rounding import BF16
-from vyre_py.simulator.tensor_core import multiply_accumulate
+from vyre_py.simulator.arithmetic.rounding import BF16
+from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
 
 ROOT = Path(__file__).parents[2]
 THREADS = np.arange(128)[:, None]

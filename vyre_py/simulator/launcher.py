@@ -8,13 +8,13 @@ from math import prod
 import numpy as np
 
 from vyre_py.errors import LaunchError, nearest
-from vyre_py.simulator.memory import Memory, Region, Space
-from vyre_py.simulator.module import Entry, PtxModule
-from vyre_py.simulator.refusals import quoted
+from vyre_py.simulator.decoding.errors import quoted
+from vyre_py.simulator.decoding.symbols import Variable
+from vyre_py.simulator.loading.module import Entry, PtxModule
+from vyre_py.simulator.machine.memory import Memory, Region, Space
+from vyre_py.simulator.machine.state import Batch, Dim3, Grid
 from vyre_py.simulator.scalars import JUNK_BYTE, round_up
 from vyre_py.simulator.scheduler import Scheduler
-from vyre_py.simulator.state import Batch, Dim3, Grid
-from vyre_py.simulator.symbols import Variable
 
 _MOST_GRID = (2**31 - 1, 65535, 65535)
 _MOST_BLOCK = (1024, 1024, 64)
@@ -24,7 +24,7 @@ _MOST_LOCAL = 512 * 1024
 
 _BATCH_THREADS = 32768
 _BATCH_BYTES = 128 * 2**20
-# Of threads that retry a compare-and-swap on one word, one gets on in each lap: fewer waste less.
+# Of threads that retry a compare-and-swap on one word, one gets on in each iteration: fewer waste less.
 _CONTENDED_BATCH_THREADS = 2048
 _SHARED_START = 1024
 _GAP = 64

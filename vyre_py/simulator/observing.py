@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from vyre_py.simulator.memory import WINDOW_SIZE, WINDOWS
+from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS
+from vyre_py.simulator.machine.state import LANE, WARP, Slot, Step, Threads
 from vyre_py.simulator.scalars import Array
-from vyre_py.simulator.state import LANE, WARP, Slot, Step, Threads
 
 Kind = Literal["load", "store", "atomic", "copy", "matrix load", "matrix store"]
 

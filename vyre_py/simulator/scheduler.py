@@ -13,18 +13,18 @@ import numpy as np
 from lark import Token
 
 from vyre_py.errors import KernelFault, Source
-from vyre_py.simulator.flow import Block
-from vyre_py.simulator.refusals import quoted
+from vyre_py.simulator.decoding.control_flow import Block
+from vyre_py.simulator.decoding.errors import quoted
+from vyre_py.simulator.decoding.syntax import position
+from vyre_py.simulator.machine.state import Batch, Threads, counter
 from vyre_py.simulator.scalars import Array
-from vyre_py.simulator.state import Batch, Threads, counter
-from vyre_py.simulator.syntax import position
 
 DEFAULT_STEP_LIMIT = 1_000_000
-# What a lap costs depends on the loop and on the number of threads, so the default also has a time.
+# What an iteration costs depends on the loop and on the number of threads, so the default also has a time.
 DEFAULT_STALL_SECONDS = 20.0
-_LAPS_IN_A_TURN = 1024
+_ITERATIONS_IN_A_TURN = 1024
 _IDLE_POLLS_IN_A_TURN = 2
-_LAPS = counter()
+_ITERATIONS = counter()
 
 
 class Scheduler:
@@ -36,8 +36,8 @@ class Scheduler:
         self._queue: list[tuple[int, Block]] = []
         self._suspended: list[tuple[Block, Array]] = []
         self._turn = 0
-        self._laps = 0
-        self._lapping: dict[Block, int] = {}
+        self._iterations = 0
+        self._looping: dict[Block, int] = {}
         self._idle_rounds = 0
         self._last_exit = time.thread_time()
 
@@ -104,7 +104,7 @@ class Scheduler:
             else:
                 self._retire(threads.index)
                 return
-            if block.ends_lap and (block.spins or self._gives_way(threads, block)):
+            if block.ends_iteration and (block.spins or self._gives_way(threads, block)):
                 threads.flush()
                 self._suspended.append((target, threads.index))
                 return
@@ -154,25 +154,25 @@ class Scheduler:
         return None
 
     def _gives_way(self, threads: Threads, latch: Block) -> bool:
-        """Counts a lap of a loop, and says whether it is now the turn of other threads."""
-        laps = threads[_LAPS] = threads[_LAPS] + 1
+        """Counts an iteration of a loop, and says whether it is now the turn of other threads."""
+        iterations = threads[_ITERATIONS] = threads[_ITERATIONS] + 1
         limit = DEFAULT_STEP_LIMIT if self._step_limit is None else self._step_limit
-        self._laps += 1
-        if self._laps > limit and laps.max() > limit:
+        self._iterations += 1
+        if self._iterations > limit and iterations.max() > limit:
             reason = f"has taken more than {limit} backward branches"
-            raise self._endless(threads, latch, reason, "a larger step_limit=", laps > limit)
+            raise self._endless(threads, latch, reason, "a larger step_limit=", iterations > limit)
         if self._step_limit is None and time.thread_time() - self._last_exit > DEFAULT_STALL_SECONDS:
             reason = (
-                f"is still looping, after {laps[0]} laps, and no thread has finished for "
+                f"is still looping, after {iterations[0]} iterations, and no thread has finished for "
                 f"{DEFAULT_STALL_SECONDS:g} s, which is the simulator's default time limit"
             )
-            remedy = f"step_limit={DEFAULT_STEP_LIMIT}, which counts only laps and lifts the time limit,"
+            remedy = f"step_limit={DEFAULT_STEP_LIMIT}, which counts iterations and lifts the time limit,"
             raise self._endless(threads, latch, reason, remedy, None)
         # Threads that poll, and of which none left the loop, are probably waiting for others.
-        spins = latch.polls and self._lapping.get(latch) == threads.count
-        self._lapping[latch] = threads.count
-        self._turn += _LAPS_IN_A_TURN // _IDLE_POLLS_IN_A_TURN if spins else 1
-        if self._turn < _LAPS_IN_A_TURN:
+        spins = latch.polls and self._looping.get(latch) == threads.count
+        self._looping[latch] = threads.count
+        self._turn += _ITERATIONS_IN_A_TURN // _IDLE_POLLS_IN_A_TURN if spins else 1
+        if self._turn < _ITERATIONS_IN_A_TURN:
             return False
         self._turn = 0
         return bool(self._queue or self._suspended)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vyre_py.simulator import access
+from vyre_py.simulator.decoding.errors import malformed
+from vyre_py.simulator.decoding.literals import integer
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.movement import PREFETCH_SIZES
-from vyre_py.simulator.literals import integer
-from vyre_py.simulator.opcodes import Binder, Opcode, family
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.refusals import malformed
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import Batch, Slot, Step, Threads, counter
 from vyre_py.simulator.scalars import B64, PRED, U32, Array
-from vyre_py.simulator.state import Batch, Slot, Step, Threads, counter
 
 _COMMITS = counter()
 _BYTE = np.dtype(np.uint8)

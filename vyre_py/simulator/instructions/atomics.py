@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vyre_py.simulator import access, rounding
+from vyre_py.simulator.arithmetic import rounding
+from vyre_py.simulator.arithmetic.rounding import F32, FORMATS
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family
+from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.floats import extreme, flushing
 from vyre_py.simulator.instructions.integers import pairwise
 from vyre_py.simulator.instructions.movement import SCOPES, SHARED, take_space, without_cache_policy
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.rounding import F32, FORMATS
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import FLOATS, WORDS, Array, Type, junk
-from vyre_py.simulator.state import Step, Threads
 
 _HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 _TYPES = dict.fromkeys(("and", "or", "xor", "exch"), ("b32", "b64")) | {

@@ -5,10 +5,10 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from vyre_py.simulator.opcodes import Binder, Opcode, family
-from vyre_py.simulator.operands import Site
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.machine.state import GROUP, LANE, WARP, Batch, Step, Threads
 from vyre_py.simulator.scalars import PRED, U32, WARP_SIZE, Array
-from vyre_py.simulator.state import GROUP, LANE, WARP, Batch, Step, Threads
 
 _BARRIERS = 16
 # A thread first waits for the rest of its warp, then with it for the other warps.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator.literals import integer
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.operands import Site
+from vyre_py.simulator.decoding.literals import integer
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import B32, BITS, INTEGERS, PRED, S32, U32, WORDS, Array, DType
-from vyre_py.simulator.state import Step, Threads
 
 LOGIC: dict[str, Compute] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)

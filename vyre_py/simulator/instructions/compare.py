@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from vyre_py.simulator.arithmetic.rounding import F16, F32, FORMATS
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.bits import LOGIC
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.rounding import F16, F32, FORMATS
+from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import BITS, FLOATS, INTEGERS, PRED, S32, Array, Type
-from vyre_py.simulator.state import Step, Threads
 
 _EQUALITY: dict[str, Compute] = {"eq": np.equal, "ne": np.not_equal}
 _ORDER = _EQUALITY | {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}

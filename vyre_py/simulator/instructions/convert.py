@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator.instructions.floats import rectify, saturate
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.rounding import (
+from vyre_py.simulator.arithmetic.rounding import (
     BF16,
     F16,
     F32,
@@ -18,6 +16,8 @@ from vyre_py.simulator.rounding import (
     Format,
     round_sum,
 )
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.instructions.floats import rectify, saturate
 from vyre_py.simulator.scalars import B32, INTEGERS, S32, TYPES, U32, Array, Type
 
 _INTEGER_MODES = tuple(f"{mode}i" for mode in MODES)

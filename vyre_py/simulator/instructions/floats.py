@@ -7,13 +7,13 @@ from functools import partial, reduce
 
 import numpy as np
 
-from vyre_py.simulator import rounding
+from vyre_py.simulator.arithmetic import rounding
+from vyre_py.simulator.arithmetic.rounding import BF16, F16, F32, F64, FORMATS, MODES, Format
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.integers import pairwise
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.rounding import BF16, F16, F32, F64, FORMATS, MODES, Format
+from vyre_py.simulator.machine.state import Step
 from vyre_py.simulator.scalars import FLOATS, Array, Type
-from vyre_py.simulator.state import Step
 
 _EXACT: dict[str, Compute] = {
     "add": rounding.add,

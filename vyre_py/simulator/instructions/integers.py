@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.operands import Site
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.machine.state import Step, Threads, counter
 from vyre_py.simulator.scalars import B32, INTEGERS, S32, SIGNED, TYPES, U32, WORDS, Array, Type
-from vyre_py.simulator.state import Step, Threads, counter
 
 _CARRY = counter(np.bool_)
 _PAIRS = ("u16x2", "s16x2")

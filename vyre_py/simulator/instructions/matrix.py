@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator import access
-from vyre_py.simulator.collectives import Teams, collective
-from vyre_py.simulator.opcodes import Binder, Opcode, family
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.rounding import FORMATS
+from vyre_py.simulator.arithmetic.rounding import FORMATS
+from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.instructions.collectives import Teams, collective
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import LANE, WARP, Step, Threads
 from vyre_py.simulator.scalars import B32, F32, U64, WARP_SIZE, Array
-from vyre_py.simulator.state import LANE, WARP, Step, Threads
-from vyre_py.simulator.tensor_core import multiply_accumulate
 
 
 def _whole_warps(teams: Teams) -> Threads:

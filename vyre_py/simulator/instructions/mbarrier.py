@@ -11,12 +11,12 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from vyre_py.simulator import access
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.operands import Address, Site
 from vyre_py.simulator.instructions.movement import SHARED, take_space
-from vyre_py.simulator.opcodes import Binder, Opcode, family
-from vyre_py.simulator.operands import Address, Site
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import Batch, Step, Threads
 from vyre_py.simulator.scalars import B64, PRED, U32, Array
-from vyre_py.simulator.state import Batch, Step, Threads
 
 _MOST_COUNT = 2**20 - 1
 

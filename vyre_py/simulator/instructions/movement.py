@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator import access
-from vyre_py.simulator.memory import WINDOW_SIZE, WINDOWS
-from vyre_py.simulator.opcodes import Binder, Opcode, family, no_effect, nothing, pure
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.refusals import malformed
+from vyre_py.simulator.decoding.errors import malformed
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, no_effect, nothing, pure
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS
+from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import B64, BITS, INTEGERS, PRED, TYPES, U32, U64, Array, Type
-from vyre_py.simulator.state import Step, Threads
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 SHARED = ("shared", "shared::cta", "shared::cluster")

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from vyre_py.simulator import access
+from vyre_py.simulator.decoding.errors import malformed, quoted
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.operands import Site, split
 from vyre_py.simulator.instructions.async_copy import groups_left_pending
 from vyre_py.simulator.instructions.mbarrier import find_barriers
 from vyre_py.simulator.instructions.movement import SHARED, without_cache_policy
-from vyre_py.simulator.opcodes import Binder, Opcode, family
-from vyre_py.simulator.operands import Site, split
-from vyre_py.simulator.refusals import malformed, quoted
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import Batch, Step, Threads, counter
+from vyre_py.simulator.machine.tensor_map import CHUNK, MAP_ALIGNMENT, TensorMap, decode_tensor_map, swizzled
 from vyre_py.simulator.scalars import JUNK_BYTE, U32, Array
-from vyre_py.simulator.state import Batch, Step, Threads, counter
-from vyre_py.simulator.tensor_map import CHUNK, MAP_ALIGNMENT, TensorMap, decode_tensor_map, swizzled
 
 _BOX_ALIGNMENT = 128
 _COMMITS = counter()

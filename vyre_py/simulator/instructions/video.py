@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
 from vyre_py.simulator.scalars import U32, Array
 
 _OPERATIONS: dict[str, Compute] = {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator.collectives import ALL_LANES, Exchange, Teams, collective
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.atomics import ASSOCIATIVE
-from vyre_py.simulator.opcodes import Binder, Opcode, family
-from vyre_py.simulator.operands import Site
+from vyre_py.simulator.instructions.collectives import ALL_LANES, Exchange, Teams, collective
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, Step, Threads
 from vyre_py.simulator.scalars import B32, PRED, U32, Array, Type
-from vyre_py.simulator.state import LANE, LANE_BIT, Step, Threads
 
 
 def _synchronised(exchange: Exchange, result: Type, *operands: Type, has_flag: bool = False) -> Binder:

@@ -14,18 +14,18 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from vyre_py.simulator import access
-from vyre_py.simulator.collectives import aligned
+from vyre_py.simulator.arithmetic.rounding import FORMATS, Format
+from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
+from vyre_py.simulator.decoding.errors import malformed, quoted
+from vyre_py.simulator.decoding.literals import integer
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, nothing
+from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.async_copy import groups_left_pending
-from vyre_py.simulator.literals import integer
-from vyre_py.simulator.opcodes import Binder, Opcode, family, nothing
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.refusals import malformed, quoted
-from vyre_py.simulator.rounding import FORMATS, Format
+from vyre_py.simulator.instructions.collectives import aligned
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import GROUP, RANK, WARP, Batch, Slot, Step, Threads, counter
+from vyre_py.simulator.machine.tensor_map import CHUNK, swizzled
 from vyre_py.simulator.scalars import B32, B64, F32, PRED, WARP_SIZE, Array
-from vyre_py.simulator.state import GROUP, RANK, WARP, Batch, Slot, Step, Threads, counter
-from vyre_py.simulator.tensor_core import multiply_accumulate
-from vyre_py.simulator.tensor_map import CHUNK, swizzled
 
 _WARPS = 4
 _SHAPES = {f"m64n{columns}k16": columns for columns in range(8, 257, 8)}

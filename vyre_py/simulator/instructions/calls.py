@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from vyre_py.simulator import access
-from vyre_py.simulator.flow import Block, Liveness
-from vyre_py.simulator.operands import Usage
+from vyre_py.simulator.decoding.control_flow import Block, Liveness
+from vyre_py.simulator.decoding.operands import Usage
+from vyre_py.simulator.decoding.symbols import Variable
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.state import FRAME, Slot, Threads
 from vyre_py.simulator.scalars import U64, Array, DType, round_up
-from vyre_py.simulator.state import FRAME, Slot, Threads
-from vyre_py.simulator.symbols import Variable
 
 FRAME_ALIGNMENT = 16
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vyre_py.simulator.refusals import malformed, quoted
+from vyre_py.simulator.decoding.errors import malformed, quoted
 from vyre_py.simulator.scalars import WARP_SIZE, Type
 
 _INTEGER = re.compile(r"(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9][0-9]{0,19})(U?)")

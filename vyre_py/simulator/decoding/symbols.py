@@ -10,12 +10,12 @@ import attrs
 import numpy as np
 
 from vyre_py.errors import ParseError
-from vyre_py.simulator.flow import Block
-from vyre_py.simulator.literals import integer
-from vyre_py.simulator.refusals import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.control_flow import Block
+from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.literals import integer
+from vyre_py.simulator.decoding.syntax import Declaration
+from vyre_py.simulator.machine.state import Slot, register
 from vyre_py.simulator.scalars import TYPES, Type
-from vyre_py.simulator.state import Slot, register
-from vyre_py.simulator.syntax import Declaration
 
 _MOST_BYTES = 1 << 31
 _MOST_ALIGNMENT = 1 << 16

@@ -11,10 +11,10 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from vyre_py.errors import DeviceError
-from vyre_py.simulator.operands import Site
-from vyre_py.simulator.refusals import quoted, unsupported
+from vyre_py.simulator.decoding.errors import quoted, unsupported
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import TYPES, Array, Type
-from vyre_py.simulator.state import Step, Threads
 
 Binder: TypeAlias = Callable[[Site], Step]
 Compute: TypeAlias = Callable[..., Array]

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from vyre_py.simulator.rounding import F32, Format
+from vyre_py.simulator.arithmetic.rounding import F32, Format
 from vyre_py.simulator.scalars import Array
 
 _KEPT_BITS = 25

@@ -5,10 +5,10 @@ from __future__ import annotations
 import attrs
 
 from vyre_py.errors import Source
-from vyre_py.simulator.flow import Block
-from vyre_py.simulator.memory import Region
-from vyre_py.simulator.state import Dim3
-from vyre_py.simulator.symbols import Variable
+from vyre_py.simulator.decoding.control_flow import Block
+from vyre_py.simulator.decoding.symbols import Variable
+from vyre_py.simulator.machine.memory import Region
+from vyre_py.simulator.machine.state import Dim3
 
 
 @attrs.frozen(eq=False)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from lark import Token
 
-from vyre_py.simulator.state import Slot, Step
+from vyre_py.simulator.machine.state import Slot, Step
 
 _Node = TypeVar("_Node")
 
@@ -30,7 +30,7 @@ class Block:
         self.targets: list[Block] = []
         self.dispatch: dict[int, Block] | None = None
         self.rank = 0
-        self.ends_lap = False
+        self.ends_iteration = False
         self.polls = False
         self.contends = False
         self.phase_test: Token | None = None
@@ -71,7 +71,7 @@ def arrange(entry: Block) -> list[Block]:
     """The reachable blocks, each before its successors, with every loop whole before what follows it.
 
     Running the earliest block that has threads then brings them together again, whatever order the text
-    had. All the backward branches of a loop are led through a new last block, where threads meet each lap.
+    had. All the backward branches of a loop are led through a new last block, where its threads meet.
     """
     blocks = postorder([entry], lambda block: reversed(block.targets))[::-1]
     number = {block: position for position, block in enumerate(blocks)}
@@ -106,7 +106,7 @@ def _loop_body(
 
 
 def _awaited_phase(body: list[Block]) -> Token | None:
-    """The test of an mbarrier, if this loop does nothing else and each lap is like the last."""
+    """The test of an mbarrier, if this loop does nothing else and each iteration is like the last."""
     if not all(block.is_inert and not block.wait and block.dispatch is None for block in body):
         return None
     carried = {slot for block in body for slot in block.writes}
@@ -120,7 +120,7 @@ def _awaited_phase(body: list[Block]) -> Token | None:
 def _latch(header: Block, tails: list[Block], body: list[Block]) -> Block:
     latch = Block(tails[0].last_token)
     latch.targets = [header]
-    latch.ends_lap = True
+    latch.ends_iteration = True
     latch.polls = any(block.polls for block in body)
     latch.contends = any(block.contends for block in body)
     for tail in tails:
@@ -141,7 +141,7 @@ class Liveness:
         killed = {
             block: sum(1 << number[slot] for slot in block.writes if slot in number) for block in blocks
         }
-        has_loop = any(block.ends_lap for block in blocks)
+        has_loop = any(block.ends_iteration for block in blocks)
         changed = True
         while changed:
             changed = False

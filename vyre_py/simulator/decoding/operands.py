@@ -10,14 +10,14 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from vyre_py.simulator.flow import postorder
-from vyre_py.simulator.literals import integer, literal_bits
+from vyre_py.simulator.decoding.control_flow import postorder
+from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.literals import integer, literal_bits
+from vyre_py.simulator.decoding.symbols import Scope, Variable, undeclared
+from vyre_py.simulator.machine.special_registers import CLOCKS, SPECIAL
+from vyre_py.simulator.machine.state import FRAME, Slot, Step, Threads, constant, register
 from vyre_py.simulator.observing import Access, Kind, Touch
-from vyre_py.simulator.refusals import malformed, quoted, unsupported
 from vyre_py.simulator.scalars import PRED, TYPES, U64, Array, DType, Type
-from vyre_py.simulator.special import CLOCKS, SPECIAL
-from vyre_py.simulator.state import FRAME, Slot, Step, Threads, constant, register
-from vyre_py.simulator.symbols import Scope, Variable, undeclared
 
 _OPERAND = re.compile(r"((?:[^,{}\[\]()]|\{[^{}]*\}|\[[^\[\]]*\]|\((?:[^()]|\([^()]*\))*\))++)(?:,(?!\Z)|\Z)")
 _NAME_AND_OFFSET = re.compile(r"([A-Za-z_$%][\w$.]*)\s*(?:\[([^\]]*)\]|([-+].*))?", re.DOTALL)

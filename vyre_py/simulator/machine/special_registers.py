@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, RANK, Batch, Slot, coordinate
 from vyre_py.simulator.scalars import WARP_SIZE, Array
-from vyre_py.simulator.state import LANE, LANE_BIT, RANK, Batch, Slot, coordinate
 
 # Clocks change from one read to the next, so they are not slots.
 CLOCKS = {"%clock": 32, "%clock64": 64, "%globaltimer": 64, "%globaltimer_lo": 32}

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from vyre_py.errors import KernelFault
-from vyre_py.simulator.memory import WINDOW_SIZE, WINDOWS, Region
+from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS, Region
+from vyre_py.simulator.machine.state import GROUP, Slot, Threads
 from vyre_py.simulator.scalars import Array, DType
-from vyre_py.simulator.state import GROUP, Slot, Threads
 
 _INDEX = np.dtype(np.int64)
 _ROW_OFFSETS = {

@@ -10,20 +10,20 @@ from math import prod
 
 import vyre_py.simulator.instructions  # noqa: F401  (fills the table of instructions)
 from vyre_py.errors import ParseError, Source, VyreError
-from vyre_py.simulator import syntax
-from vyre_py.simulator.bodies import BodyBuilder, Context
-from vyre_py.simulator.calls import Call, Function
-from vyre_py.simulator.flow import Block, postorder
-from vyre_py.simulator.literals import integer
-from vyre_py.simulator.module import Entry, PtxModule
+from vyre_py.simulator.decoding import syntax
+from vyre_py.simulator.decoding.control_flow import Block, postorder
+from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.literals import integer
+from vyre_py.simulator.decoding.operands import Usage
+from vyre_py.simulator.decoding.symbols import Variable, undeclared, variable
+from vyre_py.simulator.decoding.syntax import Definition, Unit
+from vyre_py.simulator.instructions.calls import Call, Function
+from vyre_py.simulator.instructions.system_calls import SYSTEM_CALLS
+from vyre_py.simulator.loading.functions import BodyBuilder, Context
+from vyre_py.simulator.loading.module import Entry, PtxModule
+from vyre_py.simulator.machine.state import Dim3
 from vyre_py.simulator.observing import Observer
-from vyre_py.simulator.operands import Usage
-from vyre_py.simulator.refusals import malformed, quoted, unsupported
 from vyre_py.simulator.scalars import B64, round_up
-from vyre_py.simulator.state import Dim3
-from vyre_py.simulator.symbols import Variable, undeclared, variable
-from vyre_py.simulator.syntax import Definition, Unit
-from vyre_py.simulator.system import SYSTEM_CALLS
 
 RECURSION_STACK = 16 * 1024
 _HINTS = (".minnctapersm", ".maxnctapersm", ".noreturn", ".maxclusterrank")
@@ -191,7 +191,7 @@ class _Loader:
             start=kernel.start,
             local_size=stack[kernel] + RECURSION_STACK * recurses,
             registers=sum(function.liveness.most_held for function in reached),
-            contends=any(block.ends_lap and block.contends for f in reached for block in f.blocks),
+            contends=any(block.ends_iteration and block.contends for f in reached for block in f.blocks),
         )
 
     def _launch_bounds(self, definition: Definition) -> dict[str, Dim3]:

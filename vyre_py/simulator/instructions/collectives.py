@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from vyre_py.forks import cached_property
-from vyre_py.simulator.operands import Site
+from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, WARP, Batch, Slot, Step, Threads, constant
 from vyre_py.simulator.scalars import B32, WARP_SIZE, Array, junk
-from vyre_py.simulator.state import LANE, LANE_BIT, WARP, Batch, Slot, Step, Threads, constant
 
 ALL_LANES = 0xFFFFFFFF
 

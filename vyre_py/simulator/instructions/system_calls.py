@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vyre_py.simulator import access
-from vyre_py.simulator.calls import places, read_frame, write_frame
-from vyre_py.simulator.memory import MODULE_BASE
+from vyre_py.simulator.instructions.calls import places, read_frame, write_frame
+from vyre_py.simulator.machine import access
+from vyre_py.simulator.machine.memory import MODULE_BASE
+from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import U32, U64, round_up
-from vyre_py.simulator.state import Step, Threads
 
 _CONVERSION = re.compile(
     r"%([-+ #0']*)(\*|[0-9]{0,9})(?:\.(\*|[0-9]{0,9}))?(hh|h|ll|l|z|j|t)?([diouxXcspeEfFgGaA%])"

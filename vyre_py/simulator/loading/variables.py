@@ -8,12 +8,12 @@ from math import prod
 import numpy as np
 
 from vyre_py.errors import DeviceError
-from vyre_py.simulator.literals import integer, literal_bits
-from vyre_py.simulator.memory import MODULE_BASE, WINDOW_SIZE, WINDOWS, Region
-from vyre_py.simulator.refusals import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.literals import integer, literal_bits
+from vyre_py.simulator.decoding.symbols import Scope, Variable, undeclared, variable
+from vyre_py.simulator.decoding.syntax import Declaration
+from vyre_py.simulator.machine.memory import MODULE_BASE, WINDOW_SIZE, WINDOWS, Region
 from vyre_py.simulator.scalars import round_up
-from vyre_py.simulator.symbols import Scope, Variable, undeclared, variable
-from vyre_py.simulator.syntax import Declaration
 
 _GAP = 1 << 12
 _ADDRESS = re.compile(r"(?:generic\s*\(\s*([\w$%]+)\s*\)|([A-Za-z_$%][\w$]*))\s*([-+].*)?", re.DOTALL)

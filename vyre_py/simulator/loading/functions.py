@@ -8,19 +8,19 @@ import attrs
 import numpy as np
 from lark import Token
 
-from vyre_py.simulator import flow
-from vyre_py.simulator.calls import Call, Function, places, read_frame, write_frame
-from vyre_py.simulator.flow import Block
+from vyre_py.simulator.decoding import control_flow
+from vyre_py.simulator.decoding.control_flow import Block
+from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
+from vyre_py.simulator.decoding.opcodes import Opcode, decode
+from vyre_py.simulator.decoding.operands import Site, split
+from vyre_py.simulator.decoding.symbols import Scope, Table, Variable, variable
+from vyre_py.simulator.decoding.syntax import Body, Declaration, Definition
+from vyre_py.simulator.instructions.calls import Call, Function, places, read_frame, write_frame
+from vyre_py.simulator.loading.variables import Statics
+from vyre_py.simulator.machine.special_registers import CLOCKS
+from vyre_py.simulator.machine.state import Slot, Step, Threads, register
 from vyre_py.simulator.observing import Observer, watch_accesses, watch_branch
-from vyre_py.simulator.opcodes import Opcode, decode
-from vyre_py.simulator.operands import Site, split
-from vyre_py.simulator.refusals import malformed, quoted, unsupported
 from vyre_py.simulator.scalars import PRED, TYPES, U32, U64, round_up
-from vyre_py.simulator.special import CLOCKS
-from vyre_py.simulator.state import Slot, Step, Threads, register
-from vyre_py.simulator.symbols import Scope, Table, Variable, variable
-from vyre_py.simulator.syntax import Body, Declaration, Definition
-from vyre_py.simulator.variables import Statics
 
 _INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([\w$%]+)\s+)?([a-z][\w.:]*)\s*([^;]*);")
 _CONTROL = {"bra": "bra", "brx": "brx.idx", "call": "call", "ret": "ret", "exit": "exit"}
@@ -77,8 +77,8 @@ class BodyBuilder:
 
     def _conclude(self) -> None:
         function = self._function
-        function.blocks = flow.arrange(function.start)
-        function.liveness = flow.Liveness(function.blocks)
+        function.blocks = control_flow.arrange(function.start)
+        function.liveness = control_flow.Liveness(function.blocks)
         function.defined = True
 
     def _receive(self, definition: Definition, scope: Scope) -> None:

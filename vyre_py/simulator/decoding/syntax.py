@@ -11,7 +11,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken
 
 from vyre_py.errors import ParseError, Source, Span
 from vyre_py.grammars import read_grammar
-from vyre_py.simulator.refusals import quoted
+from vyre_py.simulator.decoding.errors import quoted
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
 _INSTRUCTION = re.compile(r"([^;]*;)(\s*)")

@@ -16,7 +16,7 @@ import numpy as np
 
 from vyre_py.errors import KernelFault
 from vyre_py.forks import cached_property
-from vyre_py.simulator.memory import Space
+from vyre_py.simulator.machine.memory import Space
 from vyre_py.simulator.scalars import WARP_SIZE, Array, DType, junk
 
 Dim3: TypeAlias = tuple[int, int, int]

@@ -1,0 +1,1 @@
+"""Floating-point arithmetic on bits. It shares nothing with the reference's."""

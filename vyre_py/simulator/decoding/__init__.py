@@ -1,0 +1,1 @@
+"""From PTX text to opcodes, operands and basic blocks."""

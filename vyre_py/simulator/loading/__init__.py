@@ -1,0 +1,1 @@
+"""Puts functions and variables together as a module that can be launched."""

@@ -1,0 +1,1 @@
+"""What a running kernel changes: registers and memory."""
