@@ -12,7 +12,7 @@ import vyre_py as vy
 from vyre_py.workers import Workers
 
 STATEMENTS = {
-    "long chain": ["v = v * v + c;"],
+    "long chain": ["w = w * w + n;"],
     "many variables": ["var a{k} = v + {k}.0; v *= c;", "v += a{k} * c;"],
     "checked loads": ["v += x[i * {k} + n];"],
     "branches": ["if v > {k}.0 {{ y[i] = v; v *= c; }}"],
@@ -22,8 +22,9 @@ KERNEL = """kernel k(n: u64, c: f32, x: in f32[], y: out f32[]) workgroup(64) {{
 shared tile: f32[64];
 let i = global_id.x;
 var v = x[i];
+var w = i;
 {}
-y[i] = v;
+y[i] = v + f32(w);
 }}"""
 
 

@@ -28,8 +28,7 @@ if TYPE_CHECKING:
         program_to_ptx_for_sm_and_subgroup,
     )
     from vyre_py.front.builder import Builder
-    from vyre_py.front.files import load
-    from vyre_py.front.parser import parse
+    from vyre_py.front.parser import load, parse
     from vyre_py.ir.config import DispatchConfig
     from vyre_py.ir.nodes import Program
     from vyre_py.pyfront.names import *  # noqa: F403
@@ -42,8 +41,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "emit.pipeline": ("program_to_ptx", "program_to_ptx_for_sm", "program_to_ptx_for_sm_and_subgroup"),
     "front.builder": ("Builder",),
-    "front.files": ("load",),
-    "front.parser": ("parse",),
+    "front.parser": ("load", "parse"),
     "pyfront.source": ("function",),
     "ir.config": ("DispatchConfig",),
     "ir.nodes": ("Program",),

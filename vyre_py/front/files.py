@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import codecs
 import os
-from typing import TYPE_CHECKING
 
 from vyre_py.errors import ParseError, printable
 from vyre_py.ir.limits import MAX_SOURCE_BYTES
-
-if TYPE_CHECKING:
-    from vyre_py.ir.nodes import Program
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -20,13 +16,6 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _SNIFFED_BYTES = 4096
-
-
-def load(path: str | os.PathLike[str]) -> Program:
-    """Parses a `.vyre` file."""
-    from vyre_py.front.parser import parse
-
-    return parse(read_text(path), os.fsdecode(path))
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

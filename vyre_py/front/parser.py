@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import cache
@@ -48,6 +49,11 @@ def parse(text: str, name: str = "<string>") -> n.Program:
             _source.reset(previous)
         _check_nesting(program)
     return program  # type: ignore[no-any-return]
+
+
+def load(path: str | os.PathLike[str]) -> n.Program:
+    """Parses a `.vyre` file."""
+    return parse(files.read_text(path), os.fsdecode(path))
 
 
 def tokens(text: str) -> Iterator[Token]:

@@ -14,7 +14,7 @@ from vyre_py.ir.config import DispatchConfig
 from vyre_py.ptx.entries import with_register_limit
 from vyre_py.runtime.assembler import Resources, assemble
 from vyre_py.stages import without_collection
-from vyre_py.tune.plan import Chunk
+from vyre_py.tune.chunks import Chunk
 
 
 class Options(NamedTuple):

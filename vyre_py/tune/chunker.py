@@ -19,7 +19,7 @@ from vyre_py.ir.types import ValueType
 from vyre_py.lower.effects import cannot_cut
 from vyre_py.lower.flatten import flatten
 from vyre_py.lower.steps import Step, Value, spell
-from vyre_py.tune.plan import GRID_ARGUMENTS, Chunk, Origin, scratch_argument
+from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, scratch_argument
 from vyre_py.tune.reloads import Reloads
 from vyre_py.tune.schedule import Schedule
 

@@ -20,7 +20,7 @@ from vyre_py.runtime.cubin import read_cubin
 from vyre_py.runtime.device_array import DeviceArray
 from vyre_py.runtime.devices import Device, find_device
 from vyre_py.runtime.module import Kernel, Loaded, Module
-from vyre_py.tune.plan import GRID_ARGUMENTS, Chunk, Plan, scratch_argument
+from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, PlanContents, scratch_argument
 
 Arguments = dict[str, bytes | Buffer]
 
@@ -31,7 +31,7 @@ class ChunkedKernel(Loaded, Kernel):
     __slots__ = ()
 
 
-def load_plan(plan: Plan, device: str, scratch_bytes: int) -> ChunkedKernel:
+def load_plan(plan: PlanContents, device: str, scratch_bytes: int) -> ChunkedKernel:
     limit = as_integer(scratch_bytes)
     if limit is None or limit < 0:
         raise bad_option("scratch_bytes is not a whole number from 0 up", "give a number of bytes")
@@ -39,7 +39,7 @@ def load_plan(plan: Plan, device: str, scratch_bytes: int) -> ChunkedKernel:
     return ChunkedKernel(backend, backend.entries[plan.signature.name])
 
 
-def _load_chunk(plan: Plan, chunk: Chunk, device: Device) -> Module:
+def _load_chunk(plan: PlanContents, chunk: Chunk, device: Device) -> Module:
     if device.kind == "reference":
         config = chunk.config(plan.config)
         return loading.compile(chunk.program, config, device.name, plan.signature.subgroup_size)
@@ -72,7 +72,7 @@ def _waves(grid: Extent, shape: Extent) -> Iterator[tuple[Extent, Extent]]:
 
 
 class _PlanBackend(Backend):
-    def __init__(self, plan: Plan, device: Device, scratch_bytes: int) -> None:
+    def __init__(self, plan: PlanContents, device: Device, scratch_bytes: int) -> None:
         super().__init__(device, {plan.signature.name: Entry(plan.signature.name, (), plan.signature)})
         self._plan = plan
         self._threads = math.prod(plan.signature.workgroup)

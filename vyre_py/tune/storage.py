@@ -24,7 +24,7 @@ from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.signature import read_signatures
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.runtime.assembler import Resources
-from vyre_py.tune.plan import GRID_ARGUMENTS, Chunk, Origin, Plan, scratch_argument
+from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, PlanContents, scratch_argument
 
 FORMAT = "vyre-plan"
 FORMAT_VERSION = 1
@@ -39,7 +39,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _files(plan: Plan) -> dict[str, bytes]:
+def _files(plan: PlanContents) -> dict[str, bytes]:
     """By name, the manifest last."""
     files, chunks = {}, []
     for chunk in plan.chunks:
@@ -75,7 +75,7 @@ def _files(plan: Plan) -> dict[str, bytes]:
     return files | {MANIFEST: json.dumps(manifest).encode() + b"\n"}
 
 
-def _plan(read: Callable[[str], bytes], where: str) -> Plan:
+def _plan(read: Callable[[str], bytes], where: str) -> PlanContents:
     try:
         manifest = json.loads(read(MANIFEST))
         if manifest["format"] != FORMAT:
@@ -95,7 +95,7 @@ def _plan(read: Callable[[str], bytes], where: str) -> Plan:
                 raise ValueError(f"{chunk.name} takes what the plan does not have")
         if not chunks or min(scratch.values(), default=1) < 1:
             raise ValueError("it has no chunks, or an empty scratch buffer")
-        return Plan(
+        return PlanContents(
             signature, config, find_target(manifest["sm"]).name, int(manifest["chunk"]), chunks, scratch
         )
     except OSError as error:
@@ -124,7 +124,7 @@ def _chunk(fields: dict[str, Any], read: Callable[[str], bytes]) -> Chunk:
     )
 
 
-def pack(plan: Plan) -> bytes:
+def pack(plan: PlanContents) -> bytes:
     """zipfile would compress on one core, so it stores what threads have compressed."""
     files = _files(plan)
     with ThreadPoolExecutor() as threads, zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
@@ -134,7 +134,7 @@ def pack(plan: Plan) -> bytes:
     return packed.getvalue()
 
 
-def unpack(packed: bytes) -> Plan:
+def unpack(packed: bytes) -> PlanContents:
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         return _plan(lambda name: zlib.decompress(archive.read(name)), "the cache")
 
@@ -159,8 +159,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def read_plan(folder: str | os.PathLike[str]) -> Plan:
-    """The plan that `vyre-ptx tune` or `Plan.save` wrote to a folder."""
+def read_folder(folder: str | os.PathLike[str]) -> PlanContents:
     path = _path(folder)
     with _locked(path):
         return _plan(lambda name: (path / name).read_bytes(), printable(str(path)))
@@ -184,7 +183,7 @@ def check_folder(folder: str | os.PathLike[str]) -> set[str]:
     raise VyreError(message, "remove it, or name another folder")
 
 
-def write_plan(plan: Plan, folder: str | os.PathLike[str]) -> None:
+def write_plan(plan: PlanContents, folder: str | os.PathLike[str]) -> None:
     """The manifest goes last, so a reader finds the old plan or the new. A failure takes back its files."""
     path, files, lock = _path(folder), _files(plan), ExitStack()
     new_folders = [parent for parent in (path, *path.parents) if not os.path.lexists(parent)]

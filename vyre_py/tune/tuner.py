@@ -17,7 +17,8 @@ from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.stages import logger, stage, without_collection
 from vyre_py.tune import storage
 from vyre_py.tune.build import ChunkBuilder, Options, warm_up
-from vyre_py.tune.plan import Chunk, Plan
+from vyre_py.tune.chunks import Chunk
+from vyre_py.tune.plan import Plan, plan_of
 from vyre_py.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def tune(
     key = cache.make_key("plan", compilation.key(), kernel, chunk, max_registers, tool)
     if (stored := cache.fetch(key)) is not None:
         logger.debug("cache: plan found, %d bytes", len(stored))
-        return storage.unpack(stored)
+        return plan_of(storage.unpack(stored))
 
     from vyre_py.gate.admit import admit
     from vyre_py.ir.nodes import Kernel
