@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vyre_py.forks import cached_property
 
@@ -14,11 +14,14 @@ _SHOWN_WIDTH = 80
 
 
 class Source:
-    """A named text whose lines end in a line feed."""
+    """A named text whose lines end in a line feed. Fixes are spelt for its `front_end`."""
 
-    def __init__(self, name: str, text: str) -> None:
+    def __init__(
+        self, name: str, text: str, front_end: Literal["text", "builder", "python"] = "text"
+    ) -> None:
         self.name = name
         self.text = text
+        self.front_end = front_end
 
     @cached_property
     def _lines(self) -> list[str]:
@@ -28,7 +31,7 @@ class Source:
         return self._lines[number - 1] if 0 < number <= len(self._lines) else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.name, self.text)
+        return Source, (self.name, self.text, self.front_end)
 
 
 class Span(NamedTuple):

@@ -214,7 +214,7 @@ REFUSED = {
     "y[0] = §n": r"vy.f32\(",
     "v = §vy.shared(vy.f32)": "vy.shared",
     "v = vy.shared(vy.f32, §u)": "captured numbers",
-    "§a, b = f": "one name to each",
+    "a, b = §f": "one name to each",
     "for i in §range(0, 4, 0): pass": "positive or negative",
     "for i in §enumerate(x): pass": "range",
     "§for i in range(4): pass\nelse: pass": "flag",

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from vyre_py.errors import printable
+from vyre_py.gate import fixes
 from vyre_py.gate.arguments import addressed, memory_argument, require_arguments, require_space
 from vyre_py.gate.expressions import Checked, Expressions, require_readable, require_type, require_writable
 from vyre_py.gate.findings import plural, refuse
@@ -93,7 +94,7 @@ def _conversion(checker: Expressions, node: n.Call, type: ValueType) -> Checked:
         )
     source = checker.settle(value)
     if type.lanes > 1 and source.type.lanes not in (1, type.lanes):
-        fix = f"convert lane by lane with {type.element}(v), or reinterpret with bitcast"
+        fix = f"convert each lane with {fixes.call(type.element, 'v', node.span)}, or use bitcast"
         raise refuse("type-mismatch", f"{source.type} and {type} differ in lanes", fix, node.span)
     converted = t.Convert(node.span, type.with_lanes(source.type.lanes), source)
     return t.Vector(node.span, type, (converted,)) if type.lanes > source.type.lanes else converted
@@ -109,7 +110,8 @@ def _bitcast(checker: Expressions, node: n.Call) -> Checked:
         same_size = VALUE_TYPES.get(f"{value.default.name[0]}{type.size * 8}", value.default)
         value = checker.coerce(value, same_size if value.default.lanes == 1 else value.default, "this")
     if BOOL in (type.element, value.type.element):
-        raise refuse("type-mismatch", "`bitcast` does not take bool", "convert: u8(b), bool(x)", node.span)
+        fix = f"convert a bool with {fixes.call('u8', 'x', node.span)}, and make one with `x != 0`"
+        raise refuse("type-mismatch", "`bitcast` does not take bool", fix, node.span)
     if value.type.size != type.size:
         message = f"{value.type} has {plural(value.type.size, 'byte')}, but {type} has {type.size}"
         raise refuse("type-mismatch", message, "bitcast to a type of the same size, then convert", node.span)

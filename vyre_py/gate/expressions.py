@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Span, printable
-from vyre_py.gate import folding
+from vyre_py.gate import fixes, folding
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
 from vyre_py.gate.scope import Scope, describe
 from vyre_py.gate.untyped import Flexible, Untyped, Value, common_default
@@ -20,7 +20,7 @@ from vyre_py.ir.foreign_names import vyre_name
 from vyre_py.ir.limits import MAX_EXPRESSION_DEPTH, MAX_NODES
 from vyre_py.ir.numbers import Number
 from vyre_py.ir.ops import AXIS_BUILTINS, BINARY_OPS, PLAIN_BUILTINS, UNARY_OPS, Op, role_type
-from vyre_py.ir.types import BOOL, F32, FLOATS, INTEGERS, NUMBERS, U64, VALUE_TYPES, ValueType
+from vyre_py.ir.types import BOOL, F32, F64, FLOATS, I32, I64, INTEGERS, NUMBERS, U64, VALUE_TYPES, ValueType
 
 Checked = Value | t.Reference | t.Stmt | ValueType | n.Text
 """Anything that an expression can stand for. A builtin that gives no value is a statement."""
@@ -88,7 +88,8 @@ class Expressions:
             if isinstance(checked, t.Element):
                 require_readable(checked.reference)
             elif (count := len(t.result_types(checked))) != 1:
-                fix = "take them apart: `let (a, b) = f(x);`" if count else "call it as a statement"
+                unpacking = "a, b = f(x)" if fixes.is_python(node.span) else "let (a, b) = f(x);"
+                fix = f"take them apart: `{unpacking}`" if count else "call it as a statement"
                 raise refuse("argument-count", f"this gives {plural(count, 'value')}, not 1", fix, node.span)
             return checked
         if isinstance(checked, (Untyped, Flexible)):
@@ -99,7 +100,9 @@ class Expressions:
             raise refuse(
                 "wrong-kind", "a text is not a value", "use texts in print, assert or trap", node.span
             )
-        fix = "index it on every axis" if isinstance(checked, t.Reference) else f"convert with {checked}(x)"
+        fix = "index it on every axis"
+        if isinstance(checked, ValueType):
+            fix = f"convert with {fixes.call(checked, 'x', node.span)}"
         raise refuse("wrong-kind", f"expected a value, but found {describe(checked)}", fix, node.span)
 
     def settle(self, value: Value) -> t.Expr:
@@ -111,26 +114,38 @@ class Expressions:
         if isinstance(value, Untyped):
             return value.as_type(type)
         if isinstance(value, Flexible):
-            return self._typed_operation(value.op, type, value.args, value.span)
+            taken = type if type.element in value.op.types else value.default
+            value = self._typed_operation(value.op, taken, value.args, value.span)
         if value.type is not type:
-            if value.type.lanes not in (1, type.lanes):
-                fix = "take one lane with v[k], or make a vector of the right length"
-                if type.lanes == 1 and what == "the assigned value":
-                    fix = "take one lane with v[k], or write them all with store(b, i, v)"
-            elif type.is_integer and value.type.is_float:
-                fix = f"convert it: {type}(...), which drops the fraction; or make the other side a float"
+            if value.type.lanes in (1, type.lanes):
+                fix = fixes.for_destination(value.type, type, value.span)
+            elif type.lanes == 1 and what == "the assigned value":
+                store = fixes.call("store", "b, i, v", value.span)
+                fix = f"take one lane with v[k], or write them all with {store}"
             else:
-                fix = "compare it: `x != 0`" if type is BOOL else f"convert it: {type}(...)"
+                fix = "take one lane with v[k], or make a vector of the right length"
             raise refuse("type-mismatch", f"{what} must be {type}, but is {value.type}", fix, value.span)
         return value
+
+    def operand(
+        self, value: Value, type: ValueType, peers: Sequence[Value], owner: str, span: Span | None
+    ) -> t.Expr:
+        """`value` as `type`, which it shares with its `peers` among the operands of `owner`."""
+        try:
+            return self.coerce(value, type, f"this operand of {owner}")
+        except Refused as refused:
+            raise _widening(value, type, peers, owner, span, refused) or refused from None
 
     def integer(self, value: Value, what: str, lanes: int = 1) -> t.Expr:
         """An index, count or lane number: any integer type."""
         typed = self.settle(value)
-        if not typed.type.is_integer or typed.type.lanes not in (1, lanes):
-            message = f"{what} must be an integer, but is {typed.type}"
-            raise refuse("type-mismatch", message, "convert it, as in u32(x)", typed.span)
-        return typed
+        if typed.type.lanes not in (1, lanes):
+            fix = "take one lane with v[k]"
+        elif not typed.type.is_integer:
+            fix = f"convert it: {fixes.conversion([typed.type], I64, typed.span)}"
+        else:
+            return typed
+        raise refuse("type-mismatch", f"{what} must be an integer, but is {typed.type}", fix, typed.span)
 
     def unify(self, values: Sequence[Value]) -> ValueType:
         """The type of the first typed value, or the default of them all."""
@@ -144,7 +159,8 @@ class Expressions:
     def constant(self, value: Value, what: str) -> Number:
         result = value.value if isinstance(value, Untyped) else folding.evaluate(self.settle(value))
         if result is None:
-            fix = "build it from literals, `const`s and subgroup_size, with operators, min, max and select"
+            named = "captured numbers" if fixes.is_python(value.span) else "`const`s"
+            fix = f"build it from literals, {named} and subgroup_size, with operators, min, max and select"
             raise refuse("not-constant", f"{what} must be a constant", fix, value.span)
         return result
 
@@ -183,9 +199,12 @@ class Expressions:
     def _typed_operation(self, op: Op, type: ValueType, args: list[Value], span: Span | None) -> t.Operation:
         name = f"`{op.symbol or op.name}`"
         require_type(op, type, span)
+        generic = [arg for role, arg in zip(op.operands, args, strict=True) if role == "T"]
         typed = []
         for role, arg in zip(op.operands, args, strict=True):
-            if role in "NL":
+            if role == "T":
+                typed.append(self.operand(arg, type, generic, name, span))
+            elif role in "NL":
                 typed.append(self.integer(arg, f"the count of {name}", type.lanes if role == "N" else 1))
             elif role == "C":
                 lanes = type.lanes if isinstance(arg, t.Expr) and arg.type.lanes > 1 else 1
@@ -317,12 +336,44 @@ def _type_members(type: ValueType) -> dict[str, Number]:
     return {"MIN": type.min, "MAX": type.max} if type.is_integer else {}
 
 
+def _widening(
+    value: Value, type: ValueType, peers: Sequence[Value], owner: str, span: Span | None, refused: Refused
+) -> Refused | None:
+    """Says which operands to widen, where `value` cannot take the `type` of its peers."""
+    types = [peer.type for peer in peers if isinstance(peer, t.Expr)]
+    # The target of `+=` is a destination, which no conversion can widen.
+    if not types or not refused.finding or isinstance(peers[0], t.Previous):
+        return None
+    if isinstance(value, Flexible):
+        types.append(value.default)
+    constant = fixes.type_for(value.value, type) if isinstance(value, Untyped) else None
+    wide = fixes.common_type([*types, constant] if constant else types)
+    if set(types) == {wide} or any(each.lanes not in (1, wide.lanes) for each in types):
+        return None
+    fix = fixes.for_operands(types, wide, span)
+    if not isinstance(value, t.Expr):
+        return Refused(refused.finding._replace(fix=fix))
+    message = f"the operands of {owner} differ in type: {' and '.join(map(str, dict.fromkeys(types)))}"
+    return refuse("type-mismatch", message, fix, span)
+
+
 def require_type(op: Op, type: ValueType, span: Span | None) -> None:
-    if type.element not in op.types:
-        allowed = _CLASS_NAMES.get(op.types) or ", ".join(map(str, op.types))
-        fixes = {"not": "complement bits with `~`, or compare: `x == 0`", "invert": "negate a bool with `!`"}
-        fix = fixes.get(op.name, f"convert it first, as in {F32 if F32 in op.types else op.types[-1]}(x)")
-        raise refuse("type-mismatch", f"`{op.symbol or op.name}` takes {allowed}, not {type}", fix, span)
+    if type.element in op.types:
+        return
+    usual = [each for each in (I32, I64, F32, F64) if each in op.types]
+    if op.name == "not":
+        fix = "complement bits with `~`, or compare: `x == 0`"
+    elif op.name == "invert" and type.element is BOOL:
+        fix = f"negate a bool with `{'not' if fixes.is_python(span) else '!'}`"
+    elif not usual:
+        fix = "compare it: `x != 0`"
+    else:
+        wide = next((each for each in usual if fixes.holds(each, type)), usual[-1])
+        fix = fixes.for_operands([type], wide.with_lanes(type.lanes), span)
+        if op.group == "atomic":
+            fix = f"make its memory of {wide}{fixes.loss([type], wide)}"
+    allowed = _CLASS_NAMES.get(op.types) or ", ".join(map(str, op.types))
+    raise refuse("type-mismatch", f"`{op.symbol or op.name}` takes {allowed}, not {type}", fix, span)
 
 
 def require_elements(reference: t.Reference) -> None:
@@ -334,14 +385,16 @@ def require_elements(reference: t.Reference) -> None:
 def require_readable(reference: t.Reference) -> None:
     if reference.storage.type.access == "out":
         name = reference.storage.name
-        raise refuse("access", f"`{name}` is `out`, and cannot be read", "declare it `inout`", reference.span)
+        fix = "annotate it vy.InOut" if fixes.is_python(reference.span) else "declare it `inout`"
+        raise refuse("access", f"`{name}` is `out`, and cannot be read", fix, reference.span)
 
 
 def require_writable(reference: t.Reference) -> None:
     storage = reference.storage
     if storage.space == "table":
-        fix = "copy it into a `var` array"
+        fix = f"copy it into a {'vy.private' if fixes.is_python(reference.span) else '`var`'} array"
         raise refuse("access", f"the table `{storage.name}` cannot be written", fix, reference.span)
     if storage.type.access == "in":
-        fix = "declare it `out` or `inout`"
+        is_python = fixes.is_python(reference.span)
+        fix = "annotate it vy.Out or vy.InOut" if is_python else "declare it `out` or `inout`"
         raise refuse("access", f"`{storage.name}` is `in`, and cannot be written", fix, reference.span)

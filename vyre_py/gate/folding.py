@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vyre_py.errors import Span
+from vyre_py.gate import fixes
 from vyre_py.gate.findings import refuse
 from vyre_py.ir import typed as t
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
@@ -88,7 +89,7 @@ def fold_untyped(op: Op, values: Sequence[Number], span: Span | None) -> Number 
         return function(*[round_to(F64, value) for value in values]) if function else None
     if op.name not in _INTEGER:
         return None
-    fix = "give an operand a type, as in 1u32, to get that type's rule"
+    fix = f"give an operand a type, as in {fixes.call('i64', 1, span)}, to get that type's rule"
     if op.name in ("div", "rem") and values[1] == 0:
         raise refuse("does-not-fit", "an untyped constant is divided by zero", fix, span)
     if op.name in ("shl", "shr") and not 0 <= values[1] <= MAX_CONSTANT_BITS:

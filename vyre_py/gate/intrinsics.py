@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from vyre_py.gate import fixes
 from vyre_py.gate.arguments import addressed, memory_argument, require_arguments
 from vyre_py.gate.expressions import Expressions, require_elements, require_readable, require_writable
 from vyre_py.gate.findings import refuse
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, INTRINSICS
-from vyre_py.ir.types import BF16, BOOL, F16, F32, Layout, ValueType
+from vyre_py.ir.types import BF16, BOOL, F16, F32, U64, Layout, ValueType
 
 _COPY_BYTES = (4, 8, 16)
 _MOST_PENDING = 63
@@ -91,7 +92,7 @@ def _store_fragment(checker: Expressions, node: n.Call, special: t.Special) -> N
 
 def _require_factor(type: ValueType, node: n.Call) -> None:
     if type not in (F16, BF16):
-        fix = "convert the factors, as in bf16(x)"
+        fix = f"convert the factors: {fixes.conversion([type], BF16, node.span)}"
         raise refuse("type-mismatch", f"`{node.name}` multiplies f16 or bf16, not {type}", fix, node.span)
 
 
@@ -126,10 +127,10 @@ def _tensor_block(
         message = f"the tensor holds {storage.type.element}, but the tile {tile.type.element}"
         raise refuse("type-mismatch", message, "give both the same type", tensor.span)
     corner = [checker.integer(value, "a row or column") for value in checker.values(args[1:])]
-    if any(coordinate.type.is_signed for coordinate in corner):
-        raise refuse(
-            "type-mismatch", "a row or column of a tensor is unsigned", "convert: u32(x)", tensor.span
-        )
+    for coordinate in corner:
+        if coordinate.type.is_signed:
+            fix = f"convert it: {fixes.conversion([coordinate.type], U64, coordinate.span)}"
+            raise refuse("type-mismatch", "a row or column of a tensor is unsigned", fix, coordinate.span)
     return (tensor, *corner)
 
 

@@ -7,7 +7,7 @@ from functools import cache
 
 from vyre_py import mathlib
 from vyre_py.errors import CompilerBug, ParseError, printable
-from vyre_py.gate import declarations
+from vyre_py.gate import declarations, fixes
 from vyre_py.gate.calls import check_call
 from vyre_py.gate.expressions import Environment, Expressions
 from vyre_py.gate.findings import Findings, Refused, refuse
@@ -137,9 +137,8 @@ class ProgramChecker:
                 function.body = body
                 if function.results and can_end(body):
                     message = f"`{item.name}` can reach its end without a result"
-                    self._findings.add(
-                        "missing-return", message, "end every path with `return x;`", item.span
-                    )
+                    fix = f"end every path with `return x{'' if fixes.is_python(item.span) else ';'}`"
+                    self._findings.add("missing-return", message, fix, item.span)
 
     def _salvage(self, node: n.Parameter, item: n.Function | n.Kernel) -> Symbol | None:
         """A parameter of a refused header, whose body may have findings of its own."""

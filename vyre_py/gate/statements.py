@@ -40,7 +40,7 @@ class Statements:
         checked = []
         for node in body:
             try:
-                if statement := _RULES[type(node)](self, node):
+                if statement := self.statement(node):
                     checked.append(statement)
             except Refused as refused:
                 self._checker.findings.record(refused.finding)
@@ -48,6 +48,9 @@ class Statements:
         self._scope.close()
         self._depth -= 1
         return tuple(checked)
+
+    def statement(self, node: n.Stmt) -> t.Stmt | None:
+        return _RULES[type(node)](self, node)
 
     def _recover(self, node: n.Stmt, checked: list[t.Stmt]) -> None:
         if isinstance(node, n.Return):
@@ -91,7 +94,7 @@ class Statements:
             value = self._checker.settle(self._checker.as_value(value, node))
         if (given := len(t.result_types(value))) != count:
             message = f"expected {count} values, but this gives {given}"
-            raise refuse("argument-count", message, "have one name or result for each value", node.span)
+            raise refuse("argument-count", message, "give one name to each value, or one result", node.span)
         return value
 
     def _declare_array(self, node: n.Declare) -> t.Stmt:
@@ -182,7 +185,7 @@ class Statements:
         if node.step and isinstance(given[2], Untyped) and given[2].value < 0:
             _counts_down(node.step, type)
         bounds = [*given, Untyped(1, node.span)][:3]
-        start, stop, step = [checker.coerce(bound, type, "a bound or step of this loop") for bound in bounds]
+        start, stop, step = [checker.operand(bound, type, given, "this loop", node.span) for bound in bounds]
         loop = t.For(node.span, t.Variable(node.name, type, False, node.span), start, stop, step, ())
         copies = 1
         if node.unroll is True:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import attrs
 
 from vyre_py.errors import Span
+from vyre_py.gate import fixes
 from vyre_py.gate.findings import refuse
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import Op
-from vyre_py.ir.types import F32, I64, U64, ValueType
+from vyre_py.ir.types import F32, F64, I64, U64, ValueType
 
 
 @attrs.define(eq=False)
@@ -28,15 +29,22 @@ class Untyped:
         if type.is_float:
             return t.Constant(self.span, type, round_to(type.element, value))
         shown = "this constant" if isinstance(value, int) and value.bit_length() > 128 else str(value)
+        span = self.span
         if not type.is_integer:
-            raise refuse("type-mismatch", f"expected {type}, but {shown} is a number", _TO_BOOL, self.span)
+            truths = "True or False" if fixes.is_python(span) else "true or false"
+            fix = f"write {truths}, or compare: `x != 0`"
+            raise refuse("type-mismatch", f"expected {type}, but {shown} is a number", fix, span)
         if isinstance(value, float):
-            fix = f"write an integer, or convert a typed float: {type.element}({value}f64)"
-            raise refuse("does-not-fit", f"expected {type}, but {value} is a float", fix, self.span)
+            forced = fixes.call(type.element, fixes.call(F64, value, span), span)
+            fix = f"use a float type, or write an integer; or write {forced}, which drops the fraction"
+            raise refuse("does-not-fit", f"expected {type}, but {value} is a float", fix, span)
         if not type.min <= value <= type.max:
             message = f"{shown} does not fit {type}, which runs from {type.min} to {type.max}"
-            fix = f"use a wider or signed type, or wrap a typed value: {type.element}(-1i64)"
-            raise refuse("does-not-fit", message, fix, self.span)
+            fix = "use a float type, or a constant of at most 64 bits"
+            if own := fixes.type_for(value, type):
+                forced = fixes.call(type.element, fixes.call(own, value, span), span)
+                fix = f"use a type that holds it; or write {forced}, which wraps"
+            raise refuse("does-not-fit", message, fix, span)
         return t.Constant(self.span, type, value)
 
 
@@ -51,8 +59,6 @@ class Flexible:
 
 
 Value = t.Expr | Untyped | Flexible
-
-_TO_BOOL = "write true or false, or compare: `x != 0`"
 
 
 def common_default(values: list[Untyped | Flexible]) -> ValueType:

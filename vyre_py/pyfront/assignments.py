@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ast
+import math
+from collections.abc import Iterator
 
 import attrs
 
+from vyre_py.errors import Span
+from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
-from vyre_py.ir.types import I64, U64
+from vyre_py.ir.types import I64, U64, ValueType
 from vyre_py.pyfront import hints, integers, operators
 from vyre_py.pyfront.context import Context, Variable, type_name
 from vyre_py.pyfront.expressions import SYMBOLS, expression, operands
-from vyre_py.pyfront.origins import Origin
-from vyre_py.pyfront.unit import Learnt, Lesson
+from vyre_py.pyfront.origins import TYPED, Facts, Origin
+from vyre_py.pyfront.unit import Restart, Widening
 
 
 def assign(
@@ -90,11 +94,11 @@ def store(
         # Python evaluates the value before the indices, and vyre after them.
         if needed or cx.has_effect(place) or (cx.has_effect(value) and not _has_pure_indices(cx, place)):
             value = cx.pin(value)
-        if memory := cx.types.memory(place.base):
+        if memory := cx.checker.memory(place.base):
             value = integers.fitted(cx, value, memory.element)
         cx.out += [*needed, n.Assign(place, None, value, span)]
         return
-    if cx.types.memory(value):
+    if cx.checker.memory(value):
         fix = "use it by its own name, or pass it to a @vy.function"
         raise cx.refuse(target, "a buffer, array or row cannot be given another name", fix)
     if type:
@@ -102,27 +106,28 @@ def store(
     if target.id in cx.variables:
         _reassign(cx, target, value, type)
         return
-    value, origin = _first_value(cx, target, value, type)
-    is_constant = cx.types.value(value).constant is not None
+    value, facts = _first_value(cx, target, value, type)
+    is_constant = cx.known(value).constant is not None
     name = introduce(cx, target.id)
     if is_constant and target.id not in later:
-        cx.declare(n.Const(name, type, value, span), origin)
+        cx.declare(n.Const(name, type, value, span), facts)
     else:
-        cx.declare(n.Declare("var" if target.id in later else "let", (name,), type, value, span), origin)
+        cx.declare(n.Declare("var" if target.id in later else "let", (name,), type, value, span), facts)
 
 
 def _reassign(cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | None) -> None:
     span, variable = cx.span(target), cx.variables[target.id]
     place = n.Name(variable.name, span)
     if variable.awaited == []:
-        value, cx.origins.names[variable.name] = _first_value(cx, target, value, type)
-    if variable.awaited is not None and cx.types.value(value).untyped and not type:
-        _learn(cx, target, place, value)
+        value, facts = _first_value(cx, target, value, type)
+        cx.origins.names[variable.name] = facts._replace(largest=math.inf)
+    if variable.awaited is not None and cx.known(value).untyped and not type:
+        _widen(cx, target, place, value)
         variable.awaited.append(value)
     else:
         given = integers.alike(cx, [value, *(variable.awaited or ())])
-        cx.settle(variable, type or type_name(cx.types.common(given), span))
-        _learn(cx, target, place, value)
+        cx.settle(variable, type or type_name(cx.checker.common(given), span))
+        _widen(cx, target, place, value)
         value = _as_variable(cx, target, place, value)
         if type:
             _as_variable(cx, target, place, n.Call(type.name, (value,), span))
@@ -133,49 +138,65 @@ def _reassign(cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | N
 
 def _first_value(
     cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | None
-) -> tuple[n.Expr, Origin]:
-    """A variable's first value and its origin, given what its later assignments have shown."""
+) -> tuple[n.Expr, Facts]:
+    """A variable's first value and its facts, given what its later assignments ask for."""
     if type:
-        return value, Origin.TYPED
-    origin, lesson = cx.origins.of(value), cx.unit.lessons.get((cx.definition, target.id), Lesson())
-    if lesson.is_signed and origin <= Origin.ID and cx.types.value(value).type is U64:
+        return value, TYPED
+    facts, wanted = cx.origins.of(value), cx.unit.widenings.get((cx.definition, target.id), Widening())
+    if wanted.is_signed and facts.origin <= Origin.ID and cx.known(value).type is U64:
         value = integers.converted(cx, value, I64)
-    return value, max(origin, lesson.origin)
+    instance = wanted.instance if facts.instance is None else facts.instance
+    return value, Facts(max(facts.origin, wanted.origin), facts.largest, instance)
 
 
-def _learn(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> None:
+def _widen(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> None:
     """A variable that starts as a plain number must be able to hold every value that it is given."""
-    present = cx.origins.names.get(variable.name, Origin.TYPED)
-    if present > Origin.ID:
+    present = cx.origins.names.get(variable.name, TYPED)
+    if present.origin > Origin.ID:
         return
-    given, origin = cx.types.value(value).type, min(cx.origins.of(value), Origin.UNCLEAR)
-    if given not in (I64, U64):
-        # No earlier use has to change for it.
-        cx.origins.names[variable.name] = max(present, origin)
-        return
-    key = cx.definition, target.id
-    is_settled = cx.variables[target.id].awaited is None
-    lacks_sign = is_settled and given is I64 and cx.types.value(variable).type is U64
-    old = cx.unit.lessons.get(key, Lesson())
-    new = Lesson(max(old.origin, origin), old.is_signed or lacks_sign)
-    if new != old and (lacks_sign or origin > present):
-        cx.unit.lessons[key] = new
-        raise Learnt
+    given, facts = cx.known(value).type, cx.origins.of(value)
+    origin, key = min(facts.origin, Origin.UNCLEAR), (cx.definition, target.id)
+    old = new = cx.unit.widenings.get(key, Widening())
+    # No bound holds any longer.
+    cx.origins.names[variable.name] = Facts(max(present.origin, origin), instance=present.instance)
+    if given in (I64, U64):
+        is_settled = cx.variables[target.id].awaited is None
+        lacks_sign = is_settled and given is I64 and cx.known(variable).type is U64
+        if lacks_sign or origin > present.origin:
+            new = Widening(max(old.origin, origin), old.is_signed or lacks_sign, old.instance)
+    if present.instance is None and old.instance is None and facts.instance is not None:
+        cx.unit.widenings[key] = new._replace(instance=facts.instance)
+        raise Restart
+    if new != old:
+        cx.unit.widenings[key] = new
+        raise Restart
 
 
 def _as_variable(cx: Context, target: ast.Name, variable: n.Expr, value: n.Expr) -> n.Expr:
     """`value`, which must have the variable's type."""
-    if cx.types.memory(variable):
+    if cx.checker.memory(variable):
         raise cx.refuse(target, f"`{target.id}` is a buffer or array", f"assign an element: {target.id}[i]")
-    has = cx.types.value(variable).type
-    if has is I64 or cx.origins.of(variable) is Origin.TYPED:
+    has = cx.known(variable).type
+    if has is I64 or cx.origin(variable) is Origin.TYPED:
         value = integers.fitted(cx, value, has)
-    given = cx.types.value(value)
+    given = cx.known(value)
     misfits = has.is_integer and (given.type.is_float or (given.type.is_signed and not has.is_signed))
     if misfits if given.untyped else given.type is not has:
-        fix = f"convert the value with vy.{has}(...), or start with `{target.id} = vy.{given.type}(0)`"
+        fix = "; or ".join(_conversions(target.id, has, given.type, cx.span(target)))
         raise cx.refuse(target, f"`{target.id}` is {has}, and cannot become {given.type}", fix)
     return value
+
+
+def _conversions(name: str, has: ValueType, given: ValueType, span: Span) -> Iterator[str]:
+    """The ways to give a variable and its new value one type, the safest first."""
+    wide = fixes.common_type([has, given])
+    for type in dict.fromkeys(
+        [wide] if fixes.holds(wide, has) and fixes.holds(wide, given) else [wide, given]
+    ):
+        if type is has:
+            yield f"convert the new value: {fixes.conversion([given], has, span)}"
+        else:
+            yield f"convert its first value, as in `{name} = vy.{type}(0)`{fixes.loss([has, given], type)}"
 
 
 def _element(cx: Context, target: ast.expr) -> n.Index:
@@ -208,12 +229,12 @@ def update(cx: Context, node: ast.AugAssign) -> None:
 def _update_variable(cx: Context, node: ast.AugAssign, target: ast.Name, symbol: str) -> None:
     span, variable, value = cx.span(node), cx.read(target), expression(cx, node.value)
     if symbol not in ("<<", ">>", "**", "/"):
-        known = cx.types.value(value)
-        are_wide = not cx.types.memory(variable) and {known.type, cx.types.value(variable).type} <= {I64, U64}
+        known = cx.known(value)
+        are_wide = not cx.checker.memory(variable) and {known.type, cx.known(variable).type} <= {I64, U64}
         if known.type.is_float or not (known.untyped or are_wide):
             _as_variable(cx, target, variable, value)
     result = operators.binary(cx, symbol, variable, value, span)
-    _learn(cx, target, variable, result)
+    _widen(cx, target, variable, result)
     result = _as_variable(cx, target, variable, result)
     if isinstance(result, n.Binary) and result.left is variable:
         cx.out.append(n.Assign(variable, result.symbol, result.right, span))

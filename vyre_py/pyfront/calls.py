@@ -11,10 +11,11 @@ from typing import Any
 
 from vyre_py.errors import Span
 from vyre_py.front.builder.calls import BUILTINS
+from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F32, F64
-from vyre_py.pyfront import integers, operators
+from vyre_py.pyfront import indices, integers, operators
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, operands, type_word
 from vyre_py.pyfront.source import Definition, definition_of
@@ -68,16 +69,19 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
     args = operands(cx, node.args)
     if callee in _WHOLE:
         _require(cx, node, 1)
-        if cx.types.value(args[0]).type.is_integer:
-            return args[0]
+        if own := operators.overloaded(cx, _WHOLE[callee], args, span):
+            return own
+        if cx.known(args[0]).type.is_integer:
+            return operators.unary(cx, "pos", args[0], span)
         whole = n.Call("i64", (n.Call(_WHOLE[callee], tuple(args), span),), span)
         return operators.fold(cx, callee, args, span) or whole
     name = _MATH[callee]
     _require(cx, node, 2 if name == "%" else len(NAMED_OPS[name].operands))
     if folded := operators.fold(cx, callee, args, span):
         return folded
-    if not cx.types.common(args).is_float:
-        raise cx.refuse(node, f"in a kernel, `{spelt}` takes floats", "convert first, as in vy.f32(x)")
+    if not (given := cx.checker.common(args)).is_float:
+        fix = fixes.for_operands([given], F64.with_lanes(given.lanes), span)
+        raise cx.refuse(node, f"in a kernel, `{spelt}` takes floats", fix)
     return n.Binary("%", args[0], args[1], span) if name == "%" else n.Call(name, tuple(args), span)
 
 
@@ -96,7 +100,11 @@ def _conversion(cx: Context, node: ast.Call, callee: Any, type: str) -> n.Expr:
     if len(args) == 1 and cx.resolved(n.TypeName(type)) is F64 and integers.is_plain(cx, args[0], F32):
         fix = "start the variable as `x: float = 0.1` to keep them all, or make the table a NumPy array"
         raise cx.refuse(node, "this Python float is held in an f32, and has lost digits", fix)
-    folded = operators.fold(cx, callee, args, span) if callee in (int, float) and len(args) == 1 else None
+    folded = None
+    if callee in (int, float) and len(args) == 1:
+        folded = operators.fold(cx, callee, args, span) or operators.overloaded(
+            cx, callee.__name__, args, span
+        )
     return folded or n.Call(type, tuple(args), span)
 
 
@@ -132,17 +140,24 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
         raise cx.refuse(node, f"`vy.{name}` takes its arguments in order", "leave their names out")
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
     args = cx.in_order([partial(_argument, cx, name, arg) for arg in given])
+    if (
+        name in _ACCESSES - {"load_or"}
+        and len(args) > 1
+        and indices.is_negative_address(cx, args[1], given[1])
+    ):
+        message = f"this index is negative, and `{ast.unparse(node.func)}` does not count from the end"
+        raise cx.refuse(given[1], message, "add the length to it, as in len(x) - 1 - i")
     return _applied(cx, name, args, cx.span(node))
 
 
 def _applied(cx: Context, name: str, args: list[n.Expr], span: Span) -> n.Expr:
     """The call of a builtin, with the plain integers among its arguments fitted to the others."""
     op = NAMED_OPS.get(name)
-    if name in _ACCESSES and len(args) > 1 and (memory := cx.types.memory(args[0])):
+    if name in _ACCESSES and len(args) > 1 and (memory := cx.checker.memory(args[0])):
         values = args[2:] if name == "load" else [integers.fitted(cx, v, memory.element) for v in args[2:]]
-        args = [args[0], operators.address(cx, args[1]), *values]
+        args = [args[0], indices.address(cx, args[1]), *values]
     elif op and op.group != "atomic" and len(args) == len(op.operands):
-        if name in ("min", "max") and cx.types.common(args).is_integer:
+        if name in ("min", "max") and cx.checker.common(args).is_integer:
             return operators.integer_extreme(cx, name, args[0], args[1], span)
         if name == "abs":
             operators.require_sign(cx, args[0], span)
@@ -192,7 +207,8 @@ def _extreme(name: str, cx: Context, node: ast.Call) -> n.Expr:
 
 
 def _same(name: str, cx: Context, node: ast.Call) -> n.Expr:
-    return _applied(cx, name, operands(cx, node.args), cx.span(node))
+    args, span = operands(cx, node.args), cx.span(node)
+    return operators.overloaded(cx, name, args[:1], span) or _applied(cx, name, args, span)
 
 
 def _pow(cx: Context, node: ast.Call) -> n.Expr:

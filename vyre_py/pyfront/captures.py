@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-_PLAIN = (bool, int, float, str, np.generic)
-
 
 class Captures:
     def __init__(self) -> None:
@@ -31,16 +29,18 @@ class Captures:
     def are_current(self) -> bool:
         for reader, value in self._read.values():
             now = reader()
-            if now is not value and not _is_same_number(now, value):
+            if now is not value and fingerprint(now) != fingerprint(value):
                 return False
         return not self._contents or all(_content(table) == then for table, then in self._contents.values())
 
 
-def _is_same_number(a: object, b: object) -> bool:
-    if type(a) is int and type(b) is int:
-        return a == b
-    # By spelling, since Python takes 0.0 and -0.0 for equal.
-    return type(a) is type(b) and isinstance(a, _PLAIN) and repr(a) == repr(b)
+def fingerprint(value: object) -> Hashable:
+    """Equal for what a kernel cannot tell apart. Python itself takes 0.0 and -0.0 for equal."""
+    if isinstance(value, np.generic):
+        return value.dtype, value.tobytes()
+    if type(value) is float:
+        return float, value.hex()
+    return type(value), value if type(value) in (int, str) else id(value)
 
 
 def _content(table: Any) -> object:

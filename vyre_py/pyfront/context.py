@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,14 +13,16 @@ import attrs
 
 from vyre_py.errors import Span, ValidationError, nearest
 from vyre_py.front.builder.calls import BUILTINS
+from vyre_py.gate.declarations import value_type
 from vyre_py.ir import nodes as n
 from vyre_py.ir.foreign_names import vyre_name
 from vyre_py.ir.ops import NAMED_OPS
 from vyre_py.ir.types import VALUE_TYPES, ValueType
 from vyre_py.pyfront import flow
-from vyre_py.pyfront.origins import Origin, Origins
+from vyre_py.pyfront.checker import Checker
+from vyre_py.pyfront.origins import TYPED, Facts, Origin, Origins, plain_facts
 from vyre_py.pyfront.source import MISSING, Definition, refusal
-from vyre_py.pyfront.unit import Unit, free_name
+from vyre_py.pyfront.unit import Unit, free_name, number
 from vyre_py.pyfront.words import NAMES, Type, Word
 
 _PURE_GROUPS = ("number", "integer", "float", "math")
@@ -45,11 +48,17 @@ class Outer(NamedTuple):
 
 
 class Context:
-    def __init__(self, unit: Unit, definition: Definition) -> None:
+    def __init__(
+        self, unit: Unit, definition: Definition, call: Callable[[Context, ast.Call], n.Expr]
+    ) -> None:
         self.unit = unit
         self.definition = definition
-        self.types = unit.types.for_function()
-        self.origins = Origins(unit, self.types)
+        self.call = call
+        self.checker = Checker(unit.checker.environment, unit.checker.scope)
+        self.known = self.checker.known
+        self.origins = Origins(self.checker, unit.facts, unit.operators)
+        self.negative_names: set[str] | None = None
+        """Worked out by `indices`, when it first needs them."""
         self.out: list[n.Stmt] = []
         self.variables: dict[str, Variable] = {}
         self.assigned: set[str] | None = set()
@@ -74,6 +83,32 @@ class Context:
         self.unit.local_names.add(name)
         return name
 
+    def origin(self, node: n.Expr) -> Origin:
+        return self.origins.of(node).origin
+
+    # Constants.
+
+    def number(self, name: str, value: Any, span: Span) -> n.Expr:
+        node = number(name, value, span)
+        return self.origins.mark(node, plain_facts(value)) if self.known(node).untyped else node
+
+    def rely_on(self, node: n.Expr) -> None:
+        """The program will not show that it depends on this constant, so it must refuse an override."""
+        constant, span = self.known(node).constant, node.span
+        if span and constant == constant and any(isinstance(part, n.Name) for part in n.walk(node)):
+            same = n.Binary("==", node, number("this", constant, span), span)
+            text = n.Text("Python computed with this value; change it with the kernel's with_constants", span)
+            self.out.append(n.Evaluate(n.Call("static_assert", (same, text), span), span))
+
+    def decided(self, test: n.Expr) -> bool | None:
+        """The truth of a constant condition, if the code that it rules out is to be skipped."""
+        truth = self.known(test).constant
+        self.unit.has_dead_code |= truth is not None
+        if truth is None or not self.unit.skips_dead_code:
+            return None
+        self.rely_on(test)
+        return bool(truth)
+
     # Names.
 
     def read(self, node: ast.Name) -> n.Name:
@@ -87,9 +122,9 @@ class Context:
     def settle(self, variable: Variable, type: n.TypeName | None = None) -> None:
         """Fixes the type of a variable that was declared ahead."""
         if variable.awaited is not None and (type or variable.awaited):
-            variable.type = type or type_name(self.types.common(variable.awaited), variable.awaited[0].span)
+            variable.type = type or type_name(self.checker.common(variable.awaited), variable.awaited[0].span)
             variable.awaited = None
-            self.types.declare(n.Declare("var", (variable.name,), variable.type, None, variable.type.span))
+            self.checker.define(n.Declare("var", (variable.name,), variable.type, None, variable.type.span))
 
     def outer(self, node: ast.expr) -> Outer | None:
         """What `node` names outside the function: a variable, an attribute of one, or a fixed item."""
@@ -136,7 +171,7 @@ class Context:
         return callee.value.name if callee and isinstance(callee.value, Word) else None
 
     def resolved(self, type: n.TypeName) -> ValueType:
-        return self.types.value(n.Call(type.name, (n.Literal(0, None, type.span),), type.span)).type
+        return value_type(self.checker, type)
 
     # Statements that an expression needs before it.
 
@@ -149,10 +184,12 @@ class Context:
         finally:
             self.out = outer
 
-    def declare(self, statement: n.Declare | n.Const, origin: Origin = Origin.TYPED) -> None:
-        self.types.declare(statement)
+    def declare(self, statement: n.Declare | n.Const, facts: Facts = TYPED) -> None:
+        self.checker.define(statement)
         names = statement.names if isinstance(statement, n.Declare) else (statement.name,)
-        self.origins.names.update(dict.fromkeys(names, origin))
+        if isinstance(statement, n.Declare) and statement.keyword == "var":
+            facts = facts._replace(largest=math.inf)
+        self.origins.names.update(dict.fromkeys(names, facts))
         self.out.append(statement)
 
     def temporary(self, value: n.Expr, keyword: str = "let", wanted: str = "value") -> n.Name:
@@ -183,9 +220,9 @@ class Context:
         """Evaluates `node` now, for later use. What is untyped stays so."""
         if not variables_too and self.is_pure(node):
             return node
-        is_memory = (isinstance(node, n.Call) and node.name == "transposed") or self.types.memory(node)
+        is_memory = (isinstance(node, n.Call) and node.name == "transposed") or self.checker.memory(node)
         if not is_memory:
-            known = self.types.value(node)
+            known = self.known(node)
             if known.constant is not None:
                 return node
             if not known.untyped:

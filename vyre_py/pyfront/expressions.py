@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from vyre_py.errors import Span, shown
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL
-from vyre_py.pyfront import integers, operators
+from vyre_py.pyfront import indices, integers, operators
 from vyre_py.pyfront.context import Context, Outer, type_name
 from vyre_py.pyfront.unit import number
 from vyre_py.pyfront.words import Word, type_named_by
@@ -20,6 +20,7 @@ SYMBOLS: dict[type[ast.AST], str] = {
     **{ast.Pow: "**", ast.LShift: "<<", ast.RShift: ">>", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"},
     **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
 }
+_UNARY: dict[type[ast.AST], str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _INSTEAD: dict[type[ast.AST], str] = {
     ast.Slice: "move several elements with vy.load_vector(b, i, 4) and vy.store(b, i, v)",
     ast.Tuple: "give each value a name of its own, or make a vector such as vy.f32x2(a, b)",
@@ -45,23 +46,17 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
             return n.Member(owner, name, span)
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as value)) if not isinstance(value, bool):
             return number("this", -value, span)
-        case ast.UnaryOp(ast.USub(), operand):
-            return operators.negate(cx, expression(cx, operand), span)
-        case ast.UnaryOp(ast.UAdd(), operand):
-            return expression(cx, operand)
-        case ast.UnaryOp(ast.Invert(), operand):
-            return integers.signed(cx, n.Unary("~", expression(cx, operand), span))
         case ast.UnaryOp(ast.Not(), operand):
             return n.Unary("!", condition(cx, operand), span)
+        case ast.UnaryOp(op, operand):
+            return operators.unary(cx, _UNARY[type(op)], expression(cx, operand), span)
         case ast.BinOp(left, op, right) if type(op) in SYMBOLS:
             a, b = operands(cx, [left, right])
             return operators.binary(cx, SYMBOLS[type(op)], a, b, span)
         case ast.BoolOp(op, [first, *others]):
             result = condition(cx, first)
             for other in others:
-                with cx.aside() as needed:
-                    right_side = condition(cx, other)
-                result = _logical(cx, "&&" if isinstance(op, ast.And) else "||", result, needed, right_side)
+                result = _logical(cx, isinstance(op, ast.And), result, partial(condition, cx, other))
             return result
         case ast.Compare(left, ops, rights) if all(type(op) in SYMBOLS for op in ops):
             return _chain(cx, expression(cx, left), list(zip(ops, rights, strict=True)), span)
@@ -69,14 +64,12 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
             return _conditional(cx, node)
         case ast.Subscript(base, position):
             positions = position.elts if isinstance(position, ast.Tuple) else [position]
-            result, *indices = operands(cx, [base, *positions])
-            for index in indices:
-                result = operators.index(cx, result, index, span)
+            result, *values = operands(cx, [base, *positions])
+            for index, written in zip(values, positions, strict=True):
+                result = indices.index(cx, result, index, written, span)
             return result
         case ast.Call():
-            from vyre_py.pyfront.calls import call
-
-            return call(cx, node)
+            return cx.call(cx, node)
     fix = _INSTEAD.get(type(node), "write it with numbers, operators, indices and calls")
     raise cx.refuse(node, f"a kernel cannot compute `{ast.unparse(node):.80}`", fix)
 
@@ -87,7 +80,7 @@ def operands(cx: Context, nodes: Sequence[ast.expr]) -> list[n.Expr]:
 
 def condition(cx: Context, node: ast.expr) -> n.Expr:
     value = expression(cx, node)
-    type = cx.types.value(value).type
+    type = cx.known(value).type
     if type is not BOOL:
         fix = "compare it: `x != 0`" if type.lanes == 1 else "test one lane, or use &, | and vy.select"
         raise cx.refuse(node, f"a truth value must be a bool, and this is {type}", fix)
@@ -101,9 +94,7 @@ def type_word(cx: Context, node: ast.expr) -> str | None:
         if element:
             span = cx.span(node)
             vector = n.TypeName("vec", (n.Name(element, span), lanes), (), span)
-            name = cx.fresh("Lanes")
-            cx.types.declare(n.Parameter(name, None, vector, (), span))
-            return cx.types.value(n.Name(name, span)).type.name
+            return cx.resolved(vector).name
     outer = cx.outer(node)
     type = type_named_by(outer.value) if outer else None
     if outer is None or type is None:
@@ -129,18 +120,24 @@ def _captured(cx: Context, node: ast.expr, outer: Outer) -> n.Expr:
     if name := type_word(cx, node):
         return n.Name(name, span)
     if outer.name is None and not isinstance(value, (tuple, list)) and not getattr(value, "ndim", 0):
-        return number(shown(value) if isinstance(node, ast.Constant) else ast.unparse(node), value, span)
+        return cx.number(shown(value) if isinstance(node, ast.Constant) else ast.unparse(node), value, span)
     return n.Name(cx.unit.constant(outer.name or "table", value, span), span)
 
 
-def _logical(cx: Context, symbol: str, left: n.Expr, needed: list[n.Stmt], right: n.Expr) -> n.Expr:
+def _logical(cx: Context, is_and: bool, left: n.Expr, make_right: Callable[[], n.Expr]) -> n.Expr:
+    """`and` or `or`. The right side is evaluated only if the left leaves the answer open."""
     span = left.span
-    if not needed:
-        return n.Binary(symbol, left, right, span)
+    if (truth := cx.decided(left)) is not None:
+        return make_right() if truth == is_and else left
+    with cx.aside() as needed:
+        right = make_right()
+        settles = cx.decided(right) == (not is_and)
+    if not needed and not settles:
+        return n.Binary("&&" if is_and else "||", left, right, span)
     result = cx.temporary(left, "var", "holds")
-    undecided = result if symbol == "&&" else n.Unary("!", result, span)
+    undecided = result if is_and else n.Unary("!", result, span)
     cx.out.append(n.If((n.Arm(undecided, (*needed, n.Assign(result, None, right, span)), span),), (), span))
-    return result
+    return n.Literal(not is_and, None, span) if settles else result
 
 
 def _chain(cx: Context, first: n.Expr, links: list[tuple[ast.cmpop, ast.expr]], span: Span) -> n.Expr:
@@ -152,15 +149,13 @@ def _chain(cx: Context, first: n.Expr, links: list[tuple[ast.cmpop, ast.expr]], 
 
     left, right = cx.in_order([lambda: first, middle])
     result = operators.compare(cx, SYMBOLS[type(op)], left, right, span)
-    if not rest:
-        return result
-    with cx.aside() as needed:
-        remainder = _chain(cx, right, rest, span)
-    return _logical(cx, "&&", result, needed, remainder)
+    return _logical(cx, True, result, partial(_chain, cx, right, rest, span)) if rest else result
 
 
 def _conditional(cx: Context, node: ast.IfExp) -> n.Expr:
     span, test = cx.span(node), condition(cx, node.test)
+    if (truth := cx.decided(test)) is not None:
+        return expression(cx, node.body if truth else node.orelse)
     with cx.aside() as then:
         chosen = expression(cx, node.body)
     with cx.aside() as otherwise:
@@ -170,7 +165,7 @@ def _conditional(cx: Context, node: ast.IfExp) -> n.Expr:
     if not then and not otherwise and cx.is_pure(chosen) and cx.is_pure(other):
         return both
     result = n.Name(cx.fresh("chosen"), span)
-    type = type_name(cx.types.value(both).type, span)
+    type = type_name(cx.known(both).type, span)
     cx.declare(n.Declare("var", (result.name,), type, None, span), cx.origins.of(both))
     arm = n.Arm(test, (*then, n.Assign(result, None, chosen, span)), span)
     cx.out.append(n.If((arm,), (*otherwise, n.Assign(result, None, other, span)), span))

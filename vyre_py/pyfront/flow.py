@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 def _named(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
@@ -15,30 +15,52 @@ def bound(nodes: Iterable[ast.AST]) -> set[str]:
     return _named(nodes, ast.Store)
 
 
+def read(nodes: Iterable[ast.AST]) -> set[str]:
+    return _named(nodes, ast.Load)
+
+
 def changed(nodes: Sequence[ast.AST]) -> set[str]:
     """The names that are bound, or that have an element or lane assigned."""
-    names = bound(nodes)
+    names = set()
     for node in (node for root in nodes for node in ast.walk(root)):
         match node:
-            case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
                 names.add(name)
     return names
+
+
+def assignments(body: Sequence[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
+    """Each name with what it is assigned, in order. A loop's variable is assigned its range."""
+    for statement in body:
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                pairs = list(zip(targets, values, strict=False))
+            case ast.Assign(targets, value):
+                pairs = [(target, value) for target in targets]
+            case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
+                pairs = [(target, value)]
+            case ast.AugAssign(ast.Name(name) as target, op, value):
+                pairs = [(target, ast.BinOp(ast.Name(name, ast.Load()), op, value))]
+            case _:
+                pairs = []
+        yield from ((target.id, value) for target, value in pairs if isinstance(target, ast.Name))
+        yield from assignments([*getattr(statement, "body", ()), *getattr(statement, "orelse", ())])
 
 
 def live_before(statement: ast.stmt, after: set[str]) -> set[str]:
     """The names whose values may be read from `statement` on. It may list too many, never too few."""
     match statement:
         case ast.Assign() | ast.AnnAssign(value=ast.expr()):
-            return _named([statement], ast.Load) | (after - bound([statement]))
+            return read([statement]) | (after - bound([statement]))
         case ast.AugAssign():
-            return _named([statement], ast.Load) | bound([statement]) | after
+            return read([statement]) | bound([statement]) | after
         case ast.If(test, body, orelse):
-            return _named([test], ast.Load) | _live(body, after) | _live(orelse, after)
+            return read([test]) | _live(body, after) | _live(orelse, after)
         case ast.For(target, source, body):
-            return _named([source], ast.Load) | (_live(body, set()) - bound([target])) | after
+            return read([source]) | (_live(body, set()) - bound([target])) | after
         case ast.While(test, body):
-            return _named([test], ast.Load) | _live(body, set()) | after
-    return _named([statement], ast.Load) | after
+            return read([test]) | _live(body, set()) | after
+    return read([statement]) | after
 
 
 def _live(body: Sequence[ast.stmt], after: set[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from vyre_py.errors import Span
@@ -14,31 +15,46 @@ from vyre_py.pyfront.source import refusal
 
 def is_plain(cx: Context, node: n.Expr, type: ValueType) -> bool:
     """Whether it is one of Python's own, and held as `type`."""
-    if cx.origins.of(node) > Origin.ID:
+    if cx.origin(node) > Origin.ID:
         return False
-    known = cx.types.value(node)
+    known = cx.known(node)
     return known.type is type and not known.untyped
 
 
 def wraps(cx: Context, unsigned: n.Expr) -> bool:
     """Whether it may have gone below zero. A plain u64 would have become an i64 first."""
-    return cx.origins.of(unsigned) > Origin.ID or cx.types.value(unsigned).type is not U64
+    return cx.origin(unsigned) > Origin.ID or cx.known(unsigned).type is not U64
 
 
 def is_typed_u64(cx: Context, node: n.Expr) -> bool:
-    return cx.origins.of(node) is Origin.TYPED and cx.types.value(node).type is U64
+    return cx.origin(node) is Origin.TYPED and cx.known(node).type is U64
+
+
+def may_be_large(cx: Context, node: n.Expr) -> bool:
+    """Whether it is one of Python's own that may be past the greatest `i64`."""
+    facts = cx.origins.of(node)
+    return facts.origin < Origin.TYPED and facts.largest > I64.max and cx.known(node).type is U64
+
+
+def of_mixed_signs(cx: Context, signed: n.Expr, unsigned: n.Expr) -> bool:
+    """Whether they are an `i64` and a `u64` that Python would take together, though neither holds both."""
+    if may_be_large(cx, unsigned):
+        return cx.known(signed).type is I64
+    return is_typed_u64(cx, unsigned) and is_plain(cx, signed, I64)
 
 
 def is_unsigned_difference(cx: Context, node: n.Expr) -> bool:
     if not (isinstance(node, n.Binary) and node.symbol == "-"):
         return False
-    known = cx.types.value(node)
+    known = cx.known(node)
     return known.type.kind == "unsigned" and not known.untyped
 
 
 def converted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
     """A conversion that the author did not write, and that so keeps the origin."""
-    return cx.origins.mark(n.Call(type.name, (node,), node.span), cx.origins.of(node))
+    return cx.origins.mark(
+        n.Call(type.name, (node,), node.span), cx.origins.of(node)._replace(largest=math.inf)
+    )
 
 
 def fitted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
@@ -54,7 +70,7 @@ def _wrapped(cx: Context, node: n.Expr) -> n.Expr:
         case n.Call("i64", (inner,)) if is_plain(cx, inner, U64):
             return inner
         case n.Binary("+" | "-" | "*" as symbol, left, right):
-            known = map(cx.types.value, (left, right))
+            known = map(cx.known, (left, right))
             if not any(each.untyped and each.type is I64 for each in known):
                 return n.Binary(symbol, fitted(cx, left, U64), fitted(cx, right, U64), node.span)
     return converted(cx, node, U64)
@@ -62,20 +78,20 @@ def _wrapped(cx: Context, node: n.Expr) -> n.Expr:
 
 def alike(cx: Context, nodes: Sequence[n.Expr], *, may_wrap: bool = False) -> list[n.Expr]:
     """The operands of one operation. With `may_wrap`, a negative one takes the type of a written `u64`."""
-    if all(cx.origins.of(node) > Origin.ID for node in nodes):
+    if all(cx.origin(node) > Origin.ID for node in nodes):
         return list(nodes)
     if any(is_typed_u64(cx, node) for node in nodes):
         return [fitted(cx, node, U64) if may_wrap else node for node in nodes]
-    is_signed = any(cx.types.value(node).type is I64 for node in nodes)
+    is_signed = any(cx.known(node).type.is_signed for node in nodes)
     return [fitted(cx, node, I64) if is_signed else node for node in nodes]
 
 
 def signed(cx: Context, result: n.Unary | n.Binary) -> n.Expr:
     """A difference, negation or complement, as an `i64` if Python's may be negative."""
-    origin, span = cx.origins.of(result), result.span
+    origin, span = cx.origin(result), result.span
     if origin is Origin.TYPED:
         return result
-    known = cx.types.value(result)
+    known = cx.known(result)
     is_natural = known.constant is not None and (known.untyped or known.constant <= I64.max)
     if known.type is not U64 or is_natural:
         return result

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from vyre_py.errors import Span, ValidationError
+from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
 from vyre_py.ir.numbers import round_to
-from vyre_py.ir.ops import BINARY_OPS
-from vyre_py.ir.types import BOOL, F64, I64, U64, ValueType
+from vyre_py.ir.types import F64, I64, U64, ValueType
 from vyre_py.pyfront import integers
 from vyre_py.pyfront.context import Context
-from vyre_py.pyfront.origins import Origin
+from vyre_py.pyfront.origins import Facts, Origin
 from vyre_py.pyfront.source import refusal
-from vyre_py.pyfront.unit import number
 
 _LARGEST_EXPONENT = 16
 
@@ -36,90 +36,147 @@ _FLOAT_BODIES = {
     "first_min": "return select(b < a, b, a);",
     "first_max": "return select(b > a, b, a);",
 }
-# For a plain integer {s} that may be negative, and a {u} that is declared u64. Neither type holds both.
-_MIXED_RESULTS = {
-    "floor_div": (I64, "select({s} < 0, ~i64(u64(~{s}) / {u}), i64(u64({s}) / {u}))"),
-    "floor_mod": (U64, "select({s} < 0, {u} - 1 - u64(~{s}) % {u}, u64({s}) % {u})"),
-    "min": (I64, "select({s} < 0, {s}, i64(min(u64({s}), {u})))"),
-    "max": (U64, "max(u64(max({s}, 0)), {u})"),
-    "lt": (BOOL, "({s} < 0) | (u64({s}) < {u})"),
-    "le": (BOOL, "({s} < 0) | (u64({s}) <= {u})"),
-    "ne": (BOOL, "({s} < 0) | (u64({s}) != {u})"),
-    "gt": (BOOL, "({s} >= 0) & (u64({s}) > {u})"),
-    "ge": (BOOL, "({s} >= 0) & (u64({s}) >= {u})"),
-    "eq": (BOOL, "({s} >= 0) & (u64({s}) == {u})"),
+# For an i64 `a` and a u64 `b`, each with its result's type. Neither type holds both.
+_NATURAL = "u64(select(a < 0, ~a, a))"
+_SIGNED_FIRST = {
+    "floor_div": (I64, f"let whole = i64({_NATURAL} / b); return select(a < 0, ~whole, whole);"),
+    "floor_mod": (U64, f"let rest = {_NATURAL} % b; return select(a < 0, b - 1 - rest, rest);"),
+    "min": (I64, "return select(a < 0, a, i64(min(u64(a), b)));"),
+    "max": (U64, "return max(u64(max(a, 0)), b);"),
 }
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"} | {
-    name: name for name in ("min", "max", "eq", "ne")
+_REST = "let rest = i64(a % u64(abs(b))); let up = (rest != 0) & (b < 0);"
+_UNSIGNED_FIRST = {
+    "floor_div": (I64, f"{_REST} return i64(a / u64(abs(b))) * sign(b) - i64(up);"),
+    "floor_mod": (I64, f"{_REST} return select(up, rest + b, rest);"),
+    "min": (I64, "return select(b < 0, b, i64(min(a, u64(b))));"),
+    "max": (U64, "return max(a, u64(max(b, 0)));"),
 }
+_METHODS = {
+    **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"},
+    **{"<<": "lshift", ">>": "rshift", "&": "and", "|": "or", "^": "xor"},
+    **{"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"},
+}
+_FUNCTIONS: dict[str, Any] = {
+    "round": round,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "trunc": math.trunc,
+    "int": int,
+    "float": float,
+}
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
-def _call(
-    cx: Context,
-    name: str,
-    types: list[ValueType],
-    result: ValueType,
-    body: str,
-    args: list[n.Expr],
-    span: Span,
+def helper(
+    cx: Context, name: str, args: list[n.Expr], types: list[ValueType], result: ValueType, body: str
 ) -> n.Call:
+    """The call of a function of `a` and `b`, whose body is `.vyre` text."""
     parameters = ", ".join(f"{letter}: {type}" for letter, type in zip("ab", types, strict=False))
-    wanted = "_".join([name, *dict.fromkeys(type.name for type in types)])
-    text = cx.unit.with_own_names(f"({parameters}) -> {result} {{ {body} }}", "a b rest up near whole")
-    return n.Call(cx.unit.operator(wanted, text, span), tuple(args), span)
+    wanted, span = "_".join([name, *dict.fromkeys(type.name for type in types)]), args[0].span
+    return n.Call(
+        cx.unit.operator(wanted, f"({parameters}) -> {result} {{ {body} }}", span), tuple(args), span
+    )
 
 
-def _mixed(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr | None:
-    """One of `_MIXED_RESULTS`, if these are its operands."""
-    if integers.is_plain(cx, left, I64) and integers.is_typed_u64(cx, right):
-        result, text = _MIXED_RESULTS[name]
-        plain, types, text = left, [I64, U64], text.format(s="a", u="b")
-    elif name in _MIRRORED and integers.is_plain(cx, right, I64) and integers.is_typed_u64(cx, left):
-        result, text = _MIXED_RESULTS[_MIRRORED[name]]
-        plain, types, text = right, [U64, I64], text.format(s="b", u="a")
+def _mixed(cx: Context, name: str, left: n.Expr, right: n.Expr) -> n.Expr | None:
+    """The exact quotient, remainder or extreme, if the operands are of mixed signs."""
+    if integers.of_mixed_signs(cx, left, right):
+        unsigned, types, (result, body) = right, [I64, U64], _SIGNED_FIRST[name]
+    elif integers.of_mixed_signs(cx, right, left):
+        unsigned, types, (result, body) = left, [U64, I64], _UNSIGNED_FIRST[name]
     else:
         return None
-    call = _call(cx, name, types, result, f"return {text};", [left, right], span)
-    return cx.origins.mark(call, cx.origins.of(plain) if result is I64 else Origin.TYPED)
+    facts, origins = cx.origins.of(unsigned), sorted(map(cx.origin, (left, right)))
+    if facts.origin is Origin.TYPED:
+        if unsigned is left and name.startswith("floor"):
+            return None
+        call = helper(cx, name, [left, right], types, result, body)
+        return cx.origins.mark(call, Facts(origins[0] if result is I64 else Origin.TYPED))
+    if name.startswith("floor"):
+        body = "if b == 0 { return 0; } " + body  # as for any i64
+    call = helper(cx, name, [left, right], types, result, body)
+    if result is U64 and facts.largest < math.inf:
+        return cx.origins.mark(call, Facts(origins[origins[1] is not Origin.TYPED], U64.max))
+    # A variable has no bound. Its running maximum is an i64, like the values that it is taken over.
+    return call if result is I64 else integers.converted(cx, call, I64)
 
 
 def fold(cx: Context, function: Callable[..., Any], operands: list[n.Expr], span: Span) -> n.Expr | None:
     """What Python computes, if the operands are untyped constants."""
-    known = [cx.types.value(operand) for operand in operands]
-    if not all(each.untyped and each.constant is not None for each in known):
-        return None
+    values = []
+    for operand in operands:
+        known, instance = cx.known(operand), cx.origins.of(operand).instance
+        value = known.constant if instance is None else instance
+        if (
+            not known.untyped
+            or known.constant is None
+            or (value is instance and known.constant.__ne__(value))
+        ):
+            return None
+        values.append(value)
     try:
-        result = function(*[each.constant for each in known])
-    except (ArithmeticError, ValueError) as error:
+        result = function(*values)
+    except (ArithmeticError, TypeError, ValueError) as error:
         raise refusal(f"this constant cannot be computed: {error}", "change its operands", span) from None
     if isinstance(result, complex):
         raise refusal("this constant is not a real number", "change its operands", span)
-    for operand, each in zip(operands, known, strict=True):
-        if each.constant == each.constant and any(isinstance(part, n.Name) for part in n.walk(operand)):
-            # The program no longer shows the dependence, so it must refuse an override.
-            same = n.Binary("==", operand, number("this", each.constant, span), span)
-            text = n.Text("Python computed with this value; change it with the kernel's with_constants", span)
-            cx.out.append(n.Evaluate(n.Call("static_assert", (same, text), span), span))
-    return number("this", result, span)
+    for operand in operands:
+        cx.rely_on(operand)
+    return cx.number("this", result, span)
+
+
+def overloaded(cx: Context, name: str, operands: list[n.Expr], span: Span) -> n.Expr | None:
+    """What Python computes, if an operand's class defines the operator `__name__` anew, as `IntFlag` does."""
+    for operand, method in zip(
+        operands, (f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"), strict=False
+    ):
+        instance = cx.origins.of(operand).instance
+        kind, plain = type(instance), int if isinstance(instance, int) else float
+        if instance is None or getattr(kind, method, None) is getattr(plain, method, None):
+            continue
+        if folded := fold(cx, _FUNCTIONS.get(name) or getattr(operator, f"__{name}__"), operands, span):
+            return folded
+        if not _keeps_bits(cx, kind, name, operands):
+            fix = f"take the plain number with {plain.__name__}(x), or compute this outside the kernel"
+            raise refusal(f"`{kind.__name__}` has its own `{method}`, which a kernel cannot run", fix, span)
+        left, right = integers.alike(cx, operands, may_wrap=True)
+        result = n.Binary(next(symbol for symbol in "&|^" if _METHODS[symbol] == name), left, right, span)
+        facts = cx.origins.of(result)
+        return (
+            result
+            if facts.origin is Origin.TYPED
+            else cx.origins.mark(result, facts._replace(instance=instance))
+        )
+    return None
+
+
+def _keeps_bits(cx: Context, kind: type, name: str, operands: list[n.Expr]) -> bool:
+    """A flag's `&`, `|` and `^` are an `int`'s, unless it drops unknown bits or the result is negative."""
+    if name not in ("and", "or", "xor") or getattr(kind, "_boundary_", enum.CONFORM) is enum.CONFORM:
+        return False
+    is_flags = getattr(kind, f"__{name}__") is getattr(enum.Flag, f"__{name}__")
+    return is_flags and (name == "and" or not any(integers.is_plain(cx, each, I64) for each in operands))
 
 
 def _fold_unrounded(
     cx: Context, function: Callable[..., Any], operands: list[n.Expr], span: Span
 ) -> n.Expr | None:
     """`fold`, where vyre would first round an integer to a float. Python compares and divides it exactly."""
-    constants = [cx.types.value(operand).constant for operand in operands]
+    constants = [cx.known(operand).constant for operand in operands]
     if any(isinstance(each, int) and round_to(F64, each) != each for each in constants):
         return fold(cx, function, operands, span)
     return None
 
 
 def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    if own := overloaded(cx, _METHODS[symbol], [left, right], span):
+        return own
     if symbol == "/":
         return _divide(cx, left, right, span)
     if symbol in ("//", "%"):
         return _floored(cx, symbol, left, right, span)
     if symbol in ("<<", ">>"):
-        return cx.origins.mark(_shift(cx, symbol, left, right, span), cx.origins.of(left))
+        return _shift(cx, symbol, left, right, span)
     if symbol == "**":
         return _power(cx, left, right, span)
     left, right = integers.alike(cx, [left, right], may_wrap=True)
@@ -128,24 +185,26 @@ def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) ->
 
 
 def _divide(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
-    type = cx.types.common([left, right])
-    if type.is_float:
+    known = [cx.known(left), cx.known(right)]
+    if any(each.type.is_float for each in known):
         return n.Binary("/", left, right, span)
-    if all(known.untyped and known.constant is not None for known in map(cx.types.value, (left, right))):
+    if all(each.untyped and each.constant is not None for each in known):
         in_floats = n.Binary("/", n.Binary("*", n.Literal(1.0, None, span), left, span), right, span)
         return _fold_unrounded(cx, operator.truediv, [left, right], span) or in_floats
-    fix = "write `//` for a whole quotient, or convert first: vy.f32(a) / vy.f32(b)"
+    type = cx.checker.common([left, right])
+    types = [type if each.untyped else each.type for each in known]
+    fix = f"write `//` for a whole quotient, or {fixes.for_operands(types, F64.with_lanes(type.lanes), span)}"
     raise refusal(f"`/` would give a float, and its operands are {type}", fix, span)
 
 
 def _floored(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     name = "floor_div" if symbol == "//" else "floor_mod"
-    if mixed := _mixed(cx, name, left, right, span):
+    if mixed := _mixed(cx, name, left, right):
         return mixed
     left, right = integers.alike(cx, [left, right])
     plain = n.Binary("/" if symbol == "//" else "%", left, right, span)
-    type = cx.types.common([left, right])
-    known = [cx.types.value(left), cx.types.value(right)]
+    type = cx.checker.common([left, right])
+    known = [cx.known(left), cx.known(right)]
     are_natural = all(each.constant is not None and each.constant >= 0 for each in known)
     is_unsigned = type.kind == "unsigned" and not all(each.untyped for each in known)
     if type.kind == "bool" or is_unsigned or (are_natural and type.is_integer):
@@ -153,15 +212,15 @@ def _floored(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) 
     if folded := fold(cx, operator.floordiv if symbol == "//" else operator.mod, [left, right], span):
         return folded
     body = (_FLOAT_BODIES if type.is_float else _INTEGER_BODIES)[name]
-    return _call(cx, name, [type, type], type, body, [left, right], span)
+    return helper(cx, name, [left, right], [cx.checker.common([left, right], f"`{symbol}`")] * 2, type, body)
 
 
 def _shift(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     plain = n.Binary(symbol, left, right, span)
-    value, count = cx.types.value(left), cx.types.value(right)
+    value, count = cx.known(left), cx.known(right)
     if count.constant is not None and count.constant < 0:
         raise refusal("this shift count is negative", "shift the other way", span)
-    result = cx.types.value(plain)
+    result = cx.known(plain)
     if result.untyped and result.constant is not None:
         return plain
     type = result.type
@@ -172,7 +231,9 @@ def _shift(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) ->
     else:
         body = f"return select(u64(b) < {type.bits}, a {symbol} b, 0);"
     name = "shift_left" if symbol == "<<" else "shift_right"
-    return _call(cx, name, [type, count.type], type, body, [left, right], span)
+    return cx.origins.mark(
+        helper(cx, name, [left, right], [type, count.type], type, body), Facts(cx.origin(left))
+    )
 
 
 def _bounded_power(base: Any, exponent: Any) -> Any:
@@ -184,12 +245,12 @@ def _bounded_power(base: Any, exponent: Any) -> Any:
 def _power(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     if folded := fold(cx, _bounded_power, [left, right], span):
         return folded
-    type, exponent = cx.types.value(left).type, cx.types.value(right)
+    type, exponent = cx.known(left).type, cx.known(right)
     if isinstance(exponent.constant, int) and 0 <= exponent.constant <= _LARGEST_EXPONENT:
-        fold(cx, int, [right], span)
+        cx.rely_on(right)
         body = f"return {' * '.join('a' * exponent.constant) or 1};"
-        return _call(cx, f"power{exponent.constant}", [type], type, body, [left], span)
-    if cx.types.common([left, right]).is_float:
+        return helper(cx, f"power{exponent.constant}", [left], [type], type, body)
+    if cx.checker.common([left, right]).is_float:
         return n.Call("pow", (left, right), span)
     fix = f"use a constant exponent from 0 to {_LARGEST_EXPONENT}, a shift, or floats"
     raise refusal("`**` cannot take these integers", fix, span)
@@ -199,13 +260,13 @@ def integer_extreme(cx: Context, name: str, left: n.Expr, right: n.Expr, span: S
     for value, limit in ((left, right), (right, left)):
         if name == "max" and _is_zero(limit):
             require_sign(cx, value, span)
-    return _mixed(cx, name, left, right, span) or n.Call(name, tuple(integers.alike(cx, [left, right])), span)
+    return _mixed(cx, name, left, right) or n.Call(name, tuple(integers.alike(cx, [left, right])), span)
 
 
 def require_sign(cx: Context, value: n.Expr, span: Span) -> None:
     """`max(a - b, 0)` and `abs(a - b)` are written for a difference that can be negative."""
     if integers.is_unsigned_difference(cx, value) and integers.wraps(cx, value):
-        raise _never_negative(cx.types.value(value).type, span)
+        raise _never_negative(cx.known(value).type, span)
 
 
 def _is_zero(node: n.Expr) -> bool:
@@ -213,68 +274,64 @@ def _is_zero(node: n.Expr) -> bool:
 
 
 def _never_negative(type: ValueType, span: Span) -> ValidationError:
-    fix = "make it signed before anything is subtracted, as in vy.i64(n) - 1"
+    fix = f"make it signed before anything is subtracted: {fixes.conversion([type], I64, span)}"
     return refusal(f"a {type} is never negative: below 0 it wraps", fix, span)
 
 
 def extreme(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     """Python's `min` and `max` keep their first operand unless the second beats it, NaN or not."""
-    type = cx.types.common([left, right])
-    if not type.is_float:
+    if any(cx.origins.of(each).instance is not None for each in (left, right)):
+        if folded := fold(cx, min if name == "min" else max, [left, right], span):
+            return folded
+        overloaded(cx, "lt" if name == "min" else "gt", [right, left], span)
+    if not cx.checker.common([left, right]).is_float:
         return integer_extreme(cx, name, left, right, span)
-    folded = fold(cx, min if name == "min" else max, [left, right], span)
-    body = _FLOAT_BODIES[f"first_{name}"]
-    return folded or _call(cx, f"first_{name}", [type, type], type, body, [left, right], span)
+    if folded := fold(cx, min if name == "min" else max, [left, right], span):
+        return folded
+    type = cx.checker.common([left, right], f"`{name}`")
+    call = helper(cx, f"first_{name}", [left, right], [type, type], type, _FLOAT_BODIES[f"first_{name}"])
+    return cx.origins.mark(call, cx.origins.choice([left, right]))
 
 
 def compare(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    if own := overloaded(cx, _METHODS[symbol], [left, right], span):
+        return own
     value, limit = (left, right) if symbol in ("<", ">=") else (right, left)
     if symbol not in ("==", "!=") and _is_zero(limit):
-        known = cx.types.value(value)
+        known = cx.known(value)
         if known.type.kind == "unsigned" and known.constant is None and integers.wraps(cx, value):
             raise _never_negative(known.type, span)
-    name = BINARY_OPS[symbol].name
-    if mixed := _mixed(cx, name, left, right, span):
-        return mixed
-    has_float = any(cx.types.value(operand).type.is_float for operand in (left, right))
-    if has_float and (folded := _fold_unrounded(cx, getattr(operator, name), [left, right], span)):
+    function = getattr(operator, _METHODS[symbol])
+    if integers.of_mixed_signs(cx, left, right) or integers.of_mixed_signs(cx, right, left):
+        return _compare_mixed(cx, symbol, [cx.pin(left), cx.pin(right)], span)
+    has_float = any(cx.known(operand).type.is_float for operand in (left, right))
+    if has_float and (folded := _fold_unrounded(cx, function, [left, right], span)):
         return folded
     left, right = integers.alike(cx, [left, right])
     return n.Binary(symbol, left, right, span)
 
 
-def negate(cx: Context, operand: n.Expr, span: Span) -> n.Expr:
+def _compare_mixed(cx: Context, symbol: str, operands: list[n.Expr], span: Span) -> n.Expr:
+    """A negative operand is the lesser. Any other is compared as a `u64`."""
+    side = [cx.known(operand).type for operand in operands].index(I64)
+    signed = n.Call("i64", (operands[side],), span)
+    is_negative = n.Binary("<", signed, n.Literal(0, None, span), span)
+    if_negative = getattr(operator, _METHODS[symbol])(*((0, -1) if side else (-1, 0)))
+    operands[side] = n.Call("u64", (signed,), span)
+    otherwise = n.Binary(symbol, operands[0], operands[1], span)
+    return n.Call("select", (is_negative, n.Literal(if_negative, None, span), otherwise), span)
+
+
+def unary(cx: Context, name: str, operand: n.Expr, span: Span) -> n.Expr:
+    if own := overloaded(cx, name, [operand], span):
+        return own
+    if name == "pos":
+        return cx.origins.mark(operand, cx.origins.of(operand)._replace(instance=None))
+    if name == "invert":
+        return integers.signed(cx, n.Unary("~", operand, span))
     result = integers.signed(cx, n.Unary("-", operand, span))
-    known = cx.types.value(result)
+    known = cx.known(result)
     if known.type.kind == "unsigned" and not known.untyped and known.constant != 0:
-        fix = "make it signed first, as in -vy.i64(x), or write `0 - x` to wrap"
+        fix = f"make it signed first: {fixes.conversion([known.type], I64, span)}; or write `0 - x` to wrap"
         raise refusal(f"a {known.type} cannot be negative", fix, span)
     return result
-
-
-def address(cx: Context, position: n.Expr) -> n.Expr:
-    """As in text, what a thread at an edge computes from its id is out of range below zero."""
-    return integers.fitted(cx, position, U64) if cx.origins.of(position) is Origin.ID else position
-
-
-def index(cx: Context, base: n.Expr, position: n.Expr, span: Span) -> n.Expr:
-    """`base[position]`, where a negative position counts from the end, unless it comes from an id."""
-    position = address(cx, position)
-    known = cx.types.value(position)
-    if not known.type.is_signed or known.type.lanes > 1 or (known.constant or 0) > 0 or known.constant == 0:
-        return n.Index(base, position, span)
-    length: n.Expr
-    if cx.types.memory(base):
-        length = n.Call("len", (_first_row(base),), span)
-    else:
-        length = n.Literal(cx.types.value(base).type.lanes, None, span)
-    if isinstance(position, n.Literal):
-        return n.Index(base, n.Binary("-", length, n.Literal(-position.value, None, span), span), span)
-    body = "return u64(a) + select(a < 0, b, 0);"
-    return n.Index(base, _call(cx, "from_end", [known.type, U64], U64, body, [position, length], span), span)
-
-
-def _first_row(base: n.Expr) -> n.Expr:
-    if isinstance(base, n.Index):
-        return n.Index(_first_row(base.base), n.Literal(0, None, base.span), base.span)
-    return base

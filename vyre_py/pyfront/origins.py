@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import math
+import operator
+from collections import ChainMap
+from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, NamedTuple
 
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, NAMED_OPS, PLAIN_BUILTINS
-from vyre_py.ir.types import I64
+from vyre_py.ir.types import I64, U64
+from vyre_py.pyfront.checker import Checker
 
-if TYPE_CHECKING:
-    from vyre_py.pyfront.unit import Types, Unit
-
-_Expr = TypeVar("_Expr", bound=n.Expr)
 _KEEP_ORIGIN = {name for name, op in NAMED_OPS.items() if op.group == "number"}
+_LARGEST_SIZE = 1 << 42
+"""No id or length reaches it."""
+_BOUNDS: dict[str, Callable[[float, float], float]] = {
+    **dict.fromkeys("+|^", operator.add),
+    **dict.fromkeys("%&", min),
+    **dict.fromkeys(("/", ">>"), lambda left, _: left),
+    "*": operator.mul,
+    "<<": lambda left, count: left * 2**count if count < 64 else math.inf,
+}
 
 
 class Origin(IntEnum):
@@ -28,54 +38,82 @@ class Origin(IntEnum):
     TYPED = 3
 
 
+class Facts(NamedTuple):
+    origin: Origin = Origin.TYPED
+    largest: float = math.inf
+    """An upper bound, if it is a plain `u64`."""
+    instance: Any = None
+    """The object, or one like it, if in Python this is of a subclass of `int` or `float`."""
+
+
+TYPED = Facts()
+
+
+def plain_facts(value: Any) -> Facts:
+    return Facts(Origin.PLAIN, instance=None if type(value) in (bool, int, float) else value)
+
+
 class Origins:
-    """For the expressions of one function."""
+    """The facts of one function's expressions."""
 
-    def __init__(self, unit: Unit, types: Types) -> None:
-        self.names = dict.fromkeys(PLAIN_BUILTINS, Origin.ID)
+    def __init__(self, checker: Checker, constants: dict[str, Facts], operators: set[str]) -> None:
+        self.names = ChainMap(dict.fromkeys(PLAIN_BUILTINS, Facts(Origin.ID, _LARGEST_SIZE)), constants)
         """By the program's spelling."""
-        self._unit = unit
-        self._types = types
+        self._checker = checker
+        self._operators = operators
         # Equal nodes may differ in origin. Holding each keeps its identity its own.
-        self._found: dict[int, tuple[n.Expr, Origin]] = {}
+        self._found: dict[int, tuple[n.Expr, Facts]] = {}
 
-    def mark(self, node: _Expr, origin: Origin) -> _Expr:
-        self._found[id(node)] = node, origin
+    def mark(self, node: n.Expr, facts: Facts) -> n.Expr:
+        if facts.origin is Origin.PLAIN:
+            known = self._checker.known(node)
+            if isinstance(known.constant, int):
+                is_huge = known.untyped and known.constant > I64.max
+                facts = Facts(Origin.UNCLEAR if is_huge else Origin.PLAIN, known.constant, facts.instance)
+        self._found[id(node)] = node, facts
         return node
 
-    def of(self, *nodes: n.Expr) -> Origin:
-        for node in nodes:
-            if id(node) not in self._found:
-                origin = self._derived(node)
-                self.mark(node, Origin.UNCLEAR if origin is Origin.PLAIN and self._is_huge(node) else origin)
-        return max((self._found[id(node)][1] for node in nodes), default=Origin.TYPED)
+    def of(self, node: n.Expr) -> Facts:
+        if id(node) not in self._found:
+            self.mark(node, self._derived(node))
+        return self._found[id(node)][1]
 
-    def _is_huge(self, node: n.Expr) -> bool:
-        known = self._types.value(node)
-        return known.untyped and isinstance(known.constant, int) and known.constant > I64.max
-
-    def _derived(self, node: n.Expr) -> Origin:
+    def _derived(self, node: n.Expr) -> Facts:
         match node:
             case n.Literal(suffix=None) | n.Call("len"):
-                return Origin.PLAIN
-            case n.Name(name) if name in self.names:
-                return self.names[name]
-            case n.Name() | n.Index() if _root(node) in self._unit.plain_names:
-                return Origin.TYPED if self._types.memory(node) else Origin.PLAIN
+                return Facts(Origin.PLAIN, _LARGEST_SIZE)
+            case n.Name() | n.Index() if not self._is_row(node):
+                return self.names.get(_root(node), TYPED)
             case n.Member(owner) if owner in AXIS_BUILTINS:
-                return Origin.ID
-            case n.Unary(_, operand) | n.Binary("<<" | ">>", operand):
-                return self.of(operand)
-            case n.Binary(_, left, right):
-                return self.of(left, right)
-            case n.Call("select", args):
-                return self.of(*args[1:])
-            case n.Call(name, args) if name in _KEEP_ORIGIN or name in self._unit.operators:
-                return self.of(*args)
-        return Origin.TYPED
+                return Facts(Origin.ID, _LARGEST_SIZE)
+            case n.Unary(_, operand):
+                return Facts(self.of(operand).origin)
+            case n.Binary(symbol, left, right):
+                a, b = self.of(left), self.of(right)
+                largest = (
+                    _BOUNDS[symbol](_capped(a.largest), _capped(b.largest)) if symbol in _BOUNDS else math.inf
+                )
+                return Facts(a.origin if symbol in ("<<", ">>") else max(a.origin, b.origin), largest)
+            case n.Call("select", (_, *args)) | n.Call("min" | "max", (*args,)) if args:
+                return self.choice(args)
+            case n.Call(name, args) if args and (name in _KEEP_ORIGIN or name in self._operators):
+                return Facts(self.choice(list(args)).origin)
+        return TYPED
+
+    def _is_row(self, node: n.Expr) -> bool:
+        return _root(node) in self.names and self._checker.memory(node) is not None
+
+    def choice(self, nodes: list[n.Expr]) -> Facts:
+        origins, bounds, instances = zip(*map(self.of, nodes), strict=True)
+        instance = next((each for each in instances if each is not None), None)
+        return Facts(max(origins), max(bounds), None if max(origins) is Origin.TYPED else instance)
 
 
-def _root(node: n.Expr) -> str | None:
+def _capped(bound: float) -> float:
+    return bound if bound == math.inf else min(abs(bound), U64.max)
+
+
+def _root(node: n.Expr) -> str:
     while isinstance(node, n.Index):
         node = node.base
-    return node.name if isinstance(node, n.Name) else None
+    return node.name if isinstance(node, n.Name) else ""

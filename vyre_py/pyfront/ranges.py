@@ -12,10 +12,10 @@ from vyre_py.ir.types import I64, U64
 from vyre_py.pyfront import integers
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, operands
-from vyre_py.pyfront.origins import Origin
+from vyre_py.pyfront.origins import Facts, Origin
 
 
-class Count(NamedTuple):
+class Loop(NamedTuple):
     start: n.Expr
     stop: n.Expr
     step: n.Expr | None
@@ -23,22 +23,22 @@ class Count(NamedTuple):
     """Python's item from the counter, where they are not the same."""
 
 
-def count(cx: Context, node: ast.expr) -> Count:
+def loop_over(cx: Context, node: ast.expr) -> Loop:
     span = cx.span(node)
     zero = n.Literal(0, None, span)
     if not isinstance(node, ast.Call):
         memory = cx.pin(expression(cx, node), variables_too=True)
-        if cx.types.memory(memory):
-            return Count(zero, n.Call("len", (memory,), span), None, lambda k: n.Index(memory, k, span))
+        if cx.checker.memory(memory):
+            return Loop(zero, n.Call("len", (memory,), span), None, lambda k: n.Index(memory, k, span))
     callee = cx.outer(node.func) if isinstance(node, ast.Call) and not node.keywords else None
     if not (isinstance(node, ast.Call) and callee and callee.value is range and 1 <= len(node.args) <= 3):
         fix = "loop over range(start, stop, step), whose step may be negative, or over a buffer or array"
         raise cx.refuse(node, f"a kernel cannot loop over `{ast.unparse(node):.80}`", fix)
     bounds = operands(cx, node.args)
     start, stop, *rest = [zero, *bounds] if len(bounds) == 1 else bounds
-    if not all(cx.types.value(bound).type.is_integer for bound in bounds):
+    if not all(cx.known(bound).type.is_integer for bound in bounds):
         raise cx.refuse(node, "`range` takes integers", "count with one, and convert it inside the loop")
-    step = cx.types.value(rest[0]) if rest else None
+    step = cx.known(rest[0]) if rest else None
     if step and step.constant == 0:
         raise cx.refuse(node, "the step of a `range` cannot be 0", "give a positive or negative one")
     if step and (step.type.is_signed if step.constant is None else step.constant < 0):
@@ -46,21 +46,23 @@ def count(cx: Context, node: ast.expr) -> Count:
     return _upwards(cx, start, stop, rest)
 
 
-def _upwards(cx: Context, start: n.Expr, stop: n.Expr, step: list[n.Expr]) -> Count:
-    first = cx.types.value(start).type
-    if first is I64 and cx.origins.of(start) <= Origin.ID:
+def _upwards(cx: Context, start: n.Expr, stop: n.Expr, step: list[n.Expr]) -> Loop:
+    first = cx.known(start).type
+    if first is I64 and integers.may_be_large(cx, stop):
+        stop = n.Call("min", (stop, n.Literal(I64.max, None, stop.span)), stop.span)
+    if first is I64 and cx.origin(start) <= Origin.ID:
         stop, *step = [_signed(cx, b) if integers.is_typed_u64(cx, b) else b for b in (stop, *step)]
     elif first is U64 and integers.is_plain(cx, stop, I64):
         zero = n.Literal(0, None, stop.span)
         stop = integers.converted(cx, n.Call("max", (stop, zero), stop.span), U64)
     start, stop, *step = integers.alike(cx, [start, _not_below_zero(cx, stop), *step])
-    return Count(start, stop, step[0] if step else None)
+    return Loop(start, stop, step[0] if step else None)
 
 
 def _not_below_zero(cx: Context, stop: n.Expr) -> n.Expr:
     """`range(n - 1)` is empty for an unsigned `n` of 0, and must not wrap to a loop without end."""
     if isinstance(stop, n.Binary) and integers.is_unsigned_difference(cx, stop):
-        if cx.types.value(stop).constant is not None:
+        if cx.known(stop).constant is not None:
             return n.Binary("-", n.Call("max", (stop.left, stop.right), stop.span), stop.right, stop.span)
         return n.Call("sub_sat", (_not_below_zero(cx, stop.left), stop.right), stop.span)
     return stop
@@ -72,20 +74,20 @@ def _signed(cx: Context, bound: n.Expr) -> n.Expr:
     return n.Call("i64", (bound,), bound.span)
 
 
-def _either_way(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Span) -> Count:
+def _either_way(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Span) -> Loop:
     """Counts the distance from `start`, as an i64."""
-    bounds, origin = (start, stop, step), cx.origins.of(start)
-    written = [cx.types.value(bound).type for bound in bounds if cx.origins.of(bound) is Origin.TYPED]
-    type, last = next(iter(written), U64), cx.types.value(stop)
+    bounds, origin = (start, stop, step), cx.origin(start)
+    written = [cx.known(bound).type for bound in bounds if cx.origin(bound) is Origin.TYPED]
+    type, last = next(iter(written), U64), cx.known(stop)
     may_pass_zero = last.type.is_signed if last.constant is None else last.constant < -1
-    if not type.is_signed and (may_pass_zero or cx.types.value(step).constant is None):
+    if not type.is_signed and (may_pass_zero or cx.known(step).constant is None):
         type = I64
     first, end, stride = [cx.pin(_signed(cx, bound), variables_too=True) for bound in bounds]
     direction = n.Call("sign", (stride,), span)
 
     def item(counter: n.Expr) -> n.Expr:
         value = n.Binary("+", first, n.Binary("*", counter, direction, span), span)
-        return cx.origins.mark(n.Call(type.name, (value,), span), origin)
+        return cx.origins.mark(n.Call(type.name, (value,), span), Facts(origin))
 
     distance = n.Binary("*", n.Binary("-", end, first, span), direction, span)
-    return Count(n.Literal(0, None, span), distance, n.Call("abs", (stride,), span), item)
+    return Loop(n.Literal(0, None, span), distance, n.Call("abs", (stride,), span), item)

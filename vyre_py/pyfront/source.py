@@ -1,16 +1,20 @@
 """A decorated function's syntax tree, and what the names in it refer to."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
+import copy
+import dis
+import inspect
 import linecache
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from vyre_py.errors import Finding, Source, Span, ValidationError, shown
@@ -18,6 +22,7 @@ from vyre_py.front.builder.caller import span_at
 
 MISSING: Any = object()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_MAY_IMPORT = (ast.Import, ast.ImportFrom, ast.If, ast.Try, ast.With)
 _MARK = "__vyre_definition__"
 
 
@@ -33,7 +38,7 @@ class Definition:
             fix = "put the decorator directly on a `def`, and give its options by name"
             raise refusal(f"{shown(function)} is not a function made by `def`", fix, None)
         self.function = function
-        code = function.__code__
+        self.code = code = function.__code__
         self.source, self.tree = _find(function)
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # Python evaluates a header once, and keeps no cell for a name that only the header uses.
@@ -43,6 +48,8 @@ class Definition:
         outer = _defining_frame(frame, function)
         visible = ChainMap(dict(outer.f_locals) if outer else {}, function.__globals__)
         self._header = {name: visible[name] for name in set(_names_in(self.tree)) - live if name in visible}
+        if not _has_annotations_of(function, self.tree, visible):
+            raise _edited(code)
 
     def span(self, node: ast.AST) -> Span:
         return span_at(self.source, getattr(node, "lineno", self.tree.lineno), getattr(node, "col_offset", 0))
@@ -84,15 +91,10 @@ def _names_in(root: ast.AST) -> Iterator[str]:
 
 
 @lru_cache(maxsize=8)
-def _definitions(name: str, text: str) -> tuple[Source, dict[int, ast.FunctionDef]]:
-    try:
-        nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError):
-        nodes = []
-    found = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    return Source(name, text), {
-        min([node.lineno, *(d.lineno for d in node.decorator_list)]): node for node in found
-    }
+def _parsed(name: str, text: str) -> tuple[Source, list[ast.stmt]]:
+    with suppress(SyntaxError, ValueError):
+        return Source(name, text, "python"), ast.parse(text).body
+    return Source(name, text, "python"), []
 
 
 def _find(function: FunctionType) -> tuple[Source, ast.FunctionDef]:
@@ -101,16 +103,76 @@ def _find(function: FunctionType) -> tuple[Source, ast.FunctionDef]:
     lines = linecache.getlines(code.co_filename, function.__globals__)
     if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
         lines = sys.orig_argv[-len(sys.argv)].splitlines()
-    text = "".join(line.removesuffix("\n") + "\n" for line in lines)
-    source, definitions = _definitions(code.co_filename, text)
-    tree = definitions.get(code.co_firstlineno)
-    if tree is not None and tree.name == code.co_name:
-        return source, tree
-    if lines:
-        message = f"`{code.co_name}` is no plain `def` at line {code.co_firstlineno} of {code.co_filename}"
-        raise refusal(message, "remove `async`; if the file was edited, import it again", None)
-    fix = "define it in a file, a notebook or IPython; for `exec`, write the text to a file and import that"
-    raise refusal(f"Python kept no source for `{code.co_name}`", fix, None)
+    if not lines:
+        fix = (
+            "define it in a file, a notebook or IPython; for `exec`, write the text to a file and import that"
+        )
+        raise refusal(f"Python kept no source for `{code.co_name}`", fix, None)
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise refusal(f"`{code.co_name}` is no plain `def`", "remove `async`", None)
+    source, module = _parsed(code.co_filename, "".join(line.removesuffix("\n") + "\n" for line in lines))
+    line = code.co_firstlineno
+    enclosing = [statement for statement in module if line <= (statement.end_lineno or 0)][:1]
+    # Imports change how a call is compiled. A notebook compiles each statement without them.
+    others = [statement for statement in module if isinstance(statement, _MAY_IMPORT)]
+    for tree in (node for root in enclosing for node in ast.walk(root) if isinstance(node, ast.FunctionDef)):
+        if line == (tree.decorator_list[0] if tree.decorator_list else tree).lineno:
+            compiled = (_compiled(statements, code) for statements in (others + enclosing, enclosing))
+            if any(_is_among(code, each, tree) for each in compiled):
+                return source, tree
+    raise _edited(code)
+
+
+def _edited(code: CodeType) -> ValidationError:
+    message = f"the text of `{code.co_name}` in {code.co_filename} has changed since Python compiled it"
+    return refusal(message, "reload the module, or run the program or the cell again", None)
+
+
+def _compiled(statements: list[ast.stmt], like: CodeType) -> CodeType:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | like.co_flags & __future__.annotations.compiler_flag
+    statements = [each for each in statements if getattr(each, "module", None) != "__future__"]
+    try:
+        compiled: CodeType = compile(ast.Module(statements, []), like.co_filename, "exec", flags, True)
+    except SyntaxError:
+        raise _edited(like) from None
+    return compiled
+
+
+def _is_among(code: CodeType, compiled: CodeType, tree: ast.FunctionDef) -> bool:
+    """Whether `compiled` defines the function that Python has as `code`."""
+    if (compiled.co_name, compiled.co_firstlineno) != (code.co_name, code.co_firstlineno):
+        return any(_is_among(code, each, tree) for each in compiled.co_consts if isinstance(each, CodeType))
+    if "@pytest_ar" not in code.co_names:
+        return compiled.replace(co_linetable=code.co_linetable) == code
+    # pytest rewrites each `assert`, so only the other lines can be compared.
+    asserts = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
+    skipped = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+    ours, theirs = (
+        {step for step in _steps(each) if step[0].lineno not in skipped} for each in (compiled, code)
+    )
+    return ours == theirs
+
+
+def _steps(code: CodeType) -> Iterator[tuple[dis.Positions, str]]:
+    for step in dis.get_instructions(code):
+        if step.positions and step.argval is not None and step.argrepr and step.opcode not in dis.hasjrel:
+            yield step.positions, step.argrepr
+
+
+def _has_annotations_of(function: FunctionType, tree: ast.FunctionDef, names: Mapping[str, Any]) -> bool:
+    """They are not part of its code, so those in the text are evaluated again."""
+    header = copy.copy(tree)
+    header.args = ast.arguments(tree.args.posonlyargs, tree.args.args, None, [], [], None, [])
+    header.body, header.decorator_list = [ast.copy_location(ast.Pass(), tree)], []
+    defined: dict[str, Any] = {}
+    try:
+        exec(_compiled([header], function.__code__), dict(names), defined)
+        return all(
+            function.__annotations__.get(name) == each
+            for name, each in defined[tree.name].__annotations__.items()
+        )
+    except (NameError, AttributeError):  # Translating it names what is missing.
+        return True
 
 
 def function(definition: _Function, /) -> _Function:
@@ -125,4 +187,4 @@ def definition_of(value: object) -> Definition | None:
     if not isinstance(value, FunctionType):
         return None
     found = vars(value).get(_MARK)
-    return found if isinstance(found, Definition) and found.function.__code__ is value.__code__ else None
+    return found if isinstance(found, Definition) and found.code is value.__code__ else None

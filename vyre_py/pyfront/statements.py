@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,6 +12,7 @@ from vyre_py.pyfront import assignments, flow, hints, integers, ranges
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context, Variable, type_name
 from vyre_py.pyfront.expressions import condition, expression, operands
+from vyre_py.pyfront.origins import TYPED, Facts
 
 _INSTEAD: dict[type[ast.AST], str] = {
     ast.FunctionDef: "define it outside, under @vy.function",
@@ -20,8 +21,6 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.Import: "import it outside the function",
     ast.ImportFrom: "import it outside the function",
     ast.Match: "use `if` and `elif`",
-    ast.For: "replace the loop's `else` by a flag",
-    ast.While: "replace the loop's `else` by a flag",
     ast.AnnAssign: "give it a value too, as in `total: vy.f32 = 0.0`",
     ast.Raise: 'give it a plain text, as in raise ValueError("too long")',
 }
@@ -50,32 +49,39 @@ class Statements:
         cx.assigned = None if cx.assigned is None else cx.assigned & set(variables)
 
     def block(self, body: Sequence[ast.stmt]) -> None:
-        for node, (live, later) in zip(body, flow.futures(body), strict=True):
-            if isinstance(node, (ast.If, ast.For, ast.While)):
-                self._compound(node, live)
+        cx = self._cx
+        for position, (node, (live, later)) in enumerate(zip(body, flow.futures(body), strict=True)):
+            if cx.assigned is None and cx.unit.skips_dead_code:
+                return
+            if isinstance(node, ast.If):
+                test = condition(cx, node.test)
+                if (truth := cx.decided(test)) is not None:
+                    return self.block([*(node.body if truth else node.orelse), *body[position + 1 :]])
+                self._compound(node, live, partial(self._if, node, test))
+            elif isinstance(node, (ast.For, ast.While)) and node.orelse:
+                raise cx.refuse(node, "a kernel's loop has no `else`", "replace the loop's `else` by a flag")
+            elif isinstance(node, ast.For):
+                self._compound(node, live, partial(self._for, node))
+            elif isinstance(node, ast.While):
+                self._compound(node, live, partial(self._while, node))
             else:
                 self._simple(node, later)
 
-    def _compound(self, node: ast.If | ast.For | ast.While, live: set[str]) -> None:
+    def _compound(self, node: ast.stmt, live: set[str], translate: Callable[[], None]) -> None:
         """What it assigns and the rest of the block reads is declared ahead of it."""
         cx = self._cx
         names = sorted((flow.bound([node]) & live) - set(cx.variables))
         ahead = {name: Variable(cx.spelling[name], awaited=[]) for name in names}
         cx.variables.update(ahead)
-        for variable in ahead.values():
-            cx.origins.names.pop(variable.name, None)
+        cx.origins.names.update({variable.name: TYPED for variable in ahead.values()})
         with cx.aside() as statements:
-            if isinstance(node, ast.If):
-                self._if(node)
-            elif node.orelse:
-                raise cx.refuse(node, "a kernel's loop has no `else`", _INSTEAD[type(node)])
-            elif isinstance(node, ast.For):
-                self._for(node)
-            else:
-                self._while(node)
-        for variable in ahead.values():
+            translate()
+        for name, variable in ahead.items():
             cx.settle(variable)
-            cx.out.append(n.Declare("var", (variable.name,), variable.type, None, cx.span(node)))
+            if variable.type:
+                cx.out.append(n.Declare("var", (variable.name,), variable.type, None, cx.span(node)))
+            else:  # Only dead code assigns it.
+                del cx.variables[name]
         cx.out += statements
 
     def _simple(self, node: ast.stmt, later: set[str]) -> None:
@@ -134,9 +140,8 @@ class Statements:
             return tuple(values)
         return tuple(map(partial(integers.fitted, self._cx), values, self._result_types))
 
-    def _if(self, node: ast.If) -> None:
-        cx, span = self._cx, self._cx.span(node)
-        test, before = condition(cx, node.test), cx.assigned
+    def _if(self, node: ast.If, test: n.Expr) -> None:
+        cx, span, before = self._cx, self._cx.span(node), self._cx.assigned
         with self._scope() as then:
             self.block(node.body)
         after_then, cx.assigned = cx.assigned, before
@@ -160,10 +165,11 @@ class Statements:
         cx, span, before = self._cx, self._cx.span(node), self._cx.assigned
         with self._scope() as body:
             test = condition(cx, node.test)
+            is_dead = cx.known(test).constant is False and cx.decided(test) is False
             if body:
                 body.append(n.If((n.Arm(n.Unary("!", test, span), (n.Break(span),), span),), (), span))
                 test = n.Literal(True, None, span)
-            breaks = self._loop_body(node.body)
+            breaks = self._loop_body([] if is_dead else node.body)
         is_endless = isinstance(node.test, ast.Constant) and node.test.value is True
         after = _on_every_path(breaks) if is_endless else before
         cx.assigned = None if after is None else after & set(cx.variables)
@@ -179,19 +185,22 @@ class Statements:
                 raise cx.refuse(source, "`vy.unroll` takes a range, and perhaps a factor", fix)
             unroll = expression(cx, source.args[1]) if source.args[1:] else True
             source = source.args[0]
-        count = ranges.count(cx, source)
+        loop = ranges.loop_over(cx, source)
         if not isinstance(target, ast.Name):
             raise cx.refuse(target, "a kernel's loop has one variable", "count with range, and index inside")
+        first, end = cx.known(loop.start).constant, cx.known(loop.stop).constant
+        is_empty = first is not None and end is not None and first >= end
+        is_dead = is_empty and cx.decided(n.Binary(">=", loop.start, loop.stop, span))
         changed = flow.changed(node.body)
-        is_direct = not count.item and target.id not in changed and target.id not in cx.variables
+        is_direct = not loop.item and target.id not in changed and target.id not in cx.variables
         with self._scope() as body:
             counter = assignments.introduce(cx, target.id) if is_direct else cx.fresh("turn")
-            type = cx.types.common([count.start, count.stop, *([count.step] if count.step else [])])
-            cx.types.declare(n.Parameter(counter, None, type_name(type, span), (), span))
-            cx.origins.names[counter] = cx.origins.of(count.start)
+            type = cx.checker.common([loop.start, loop.stop, *([loop.step] if loop.step else [])])
+            cx.checker.define(n.Parameter(counter, None, type_name(type, span), (), span))
+            cx.origins.names[counter] = Facts(cx.origin(loop.start), cx.origins.of(loop.stop).largest)
             if not is_direct:
                 turn = n.Name(counter, span)
-                assignments.store(cx, target, count.item(turn) if count.item else turn, changed)
-            self._loop_body(node.body)
+                assignments.store(cx, target, loop.item(turn) if loop.item else turn, changed)
+            self._loop_body([] if is_dead else node.body)
         cx.assigned = before
-        cx.out.append(n.For(counter, count.start, count.stop, count.step, unroll, tuple(body), span))
+        cx.out.append(n.For(counter, loop.start, loop.stop, loop.step, unroll, tuple(body), span))

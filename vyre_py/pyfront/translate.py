@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vyre_py.errors import nearest, shown
+from vyre_py import gate
+from vyre_py.errors import ValidationError, nearest, shown
+from vyre_py.gate.findings import Halted, Refused
 from vyre_py.ir import nodes as n
 from vyre_py.ir.config import bad_option
-from vyre_py.pyfront import assignments, flow, hints
+from vyre_py.pyfront import assignments, calls, flow, hints
 from vyre_py.pyfront.captures import Captures
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.source import Definition, refusal
 from vyre_py.pyfront.statements import Statements
-from vyre_py.pyfront.unit import Learnt, Lesson, Types, Unit, free_name
+from vyre_py.pyfront.unit import Restart, Unit, Widening, free_name
 
 _ARITHMETIC = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.BinOp, ast.operator, ast.Load)
 
@@ -32,8 +33,8 @@ def link_attributes(definition: Definition, given: Mapping[str, Any]) -> dict[st
     """The attributes as the decorator spells them, so that `workgroup=THREADS` follows that constant."""
     tree = definition.tree
     linked = {name: hints.syntax_of(_plain(name, value), tree) for name, value in given.items()}
-    calls = [decorator for decorator in tree.decorator_list if isinstance(decorator, ast.Call)]
-    for keyword in (keyword for call in calls for keyword in call.keywords if keyword.arg in given):
+    decorators = [decorator for decorator in tree.decorator_list if isinstance(decorator, ast.Call)]
+    for keyword in (keyword for call in decorators for keyword in call.keywords if keyword.arg in given):
         parts = list(ast.walk(keyword.value))
         if all(isinstance(part, _ARITHMETIC) for part in parts):
             names = {part.id: definition.reader(part.id)() for part in parts if isinstance(part, ast.Name)}
@@ -58,16 +59,35 @@ def translate(
     definition: Definition,
     attributes: Mapping[str, ast.expr],
     overrides: Mapping[str, Any],
-    new_types: Callable[[], Types],
+    subgroup_size: int,
 ) -> Translation:
-    lessons: dict[tuple[Definition, str], Lesson] = {}
+    """Code that a constant condition rules out is kept if it is valid, so that the constant stays one of
+    the program's own, which a `DispatchConfig` can override. Python never runs it, so it may not be valid.
+    """
+    widenings: dict[tuple[Definition, str], Widening] = {}
+    skips_dead_code, overridable = False, set[str]()
     while True:
-        with suppress(Learnt):
-            return _kernel(Unit(new_types(), overrides, _function, lessons), definition, attributes)
+        unit = Unit(subgroup_size, overrides, _function, widenings, skips_dead_code)
+        unit.overridable = overridable
+        try:
+            translation = _kernel(unit, definition, attributes)
+            if unit.has_dead_code and not skips_dead_code:
+                gate.check(translation.program, None, "sm_90a", subgroup_size)
+            return translation
+        except Restart:
+            continue
+        except (Refused, Halted) as refused:
+            unit.checker.findings.record(refused.finding)
+            error = ValidationError(unit.checker.findings.in_source_order())
+        except ValidationError as refused:
+            error = refused
+        if skips_dead_code or not unit.has_dead_code:
+            raise error
+        skips_dead_code, widenings = True, {}
 
 
 def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.expr]) -> Translation:
-    cx, tree = Context(unit, definition), definition.tree
+    cx, tree = Context(unit, definition, calls.call), definition.tree
     span = cx.span(tree)
     if tree.args.defaults:
         raise cx.refuse(
@@ -76,7 +96,7 @@ def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.exp
     if hints.results(cx, tree.returns):
         raise cx.refuse(tree, "a kernel returns nothing", "write its results to a vy.Out buffer")
     try:
-        calls = [n.Call(name, hints.sizes(cx, node), cx.span(node)) for name, node in attributes.items()]
+        sizes = [n.Call(name, hints.sizes(cx, node), cx.span(node)) for name, node in attributes.items()]
         parameters = _parameters(cx)
         body = _body(cx, parameters, results=())
     except RecursionError:
@@ -91,14 +111,14 @@ def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.exp
             raise bad_option(f"`{tree.name}` captures no constant or type `{name}`", fix)
     is_usable = tree.name.isascii() and tree.name not in n.RESERVED | unit.top_names
     name = tree.name if is_usable else free_name(tree.name, unit.top_names)
-    kernel = n.Kernel(name, parameters, tuple(calls), body, span)
+    kernel = n.Kernel(name, parameters, tuple(sizes), body, span)
     items = sorted(unit.items, key=lambda item: isinstance(item, n.Function))
     names = {argument.arg: p.name for argument, p in zip(_arguments(tree), parameters, strict=True)}
     return Translation(n.Program((*items, kernel)), unit.captures, names)
 
 
 def _function(unit: Unit, definition: Definition, name: str) -> n.Function:
-    cx = Context(unit, definition)
+    cx = Context(unit, definition, calls.call)
     parameters, results = _parameters(cx), hints.results(cx, definition.tree.returns)
     return n.Function(name, parameters, results, _body(cx, parameters, results), cx.span(definition.tree))
 
@@ -116,9 +136,12 @@ def _parameters(cx: Context) -> tuple[n.Parameter, ...]:
 
 def _body(cx: Context, parameters: tuple[n.Parameter, ...], results: tuple[n.TypeName, ...]) -> n.Block:
     tree = cx.definition.tree
+    if cx.unit.skips_dead_code:
+        cx.unit.overridable |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        cx.unit.overridable |= flow.read(tree.body) - set(cx.spelling)
     cx.locals, changed = set(cx.spelling), flow.changed(tree.body)
     for argument, parameter in zip(_arguments(tree), parameters, strict=True):
-        cx.types.declare(parameter)
+        cx.checker.define(parameter)
         name = parameter.name
         if parameter.access is None and argument.arg in changed:
             name = cx.temporary(n.Name(name, parameter.span), "var", name).name

@@ -4,77 +4,70 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from vyre_py.errors import Span, ValidationError, shown
 from vyre_py.front.builder import spelling
 from vyre_py.front.builder.calls import BUILTINS
+from vyre_py.gate.expressions import Environment
+from vyre_py.gate.findings import Findings
+from vyre_py.gate.program import library_function
+from vyre_py.gate.scope import Scope
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_TABLE_BYTES
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import AXIS_BUILTINS, ORDERS, PLAIN_BUILTINS
-from vyre_py.ir.types import F32, F64, I64, U64, VALUE_TYPES, MemoryType, ValueType
-from vyre_py.pyfront.captures import Captures
-from vyre_py.pyfront.origins import Origin
+from vyre_py.ir.types import F32, F64, I64, U64, VALUE_TYPES, ValueType
+from vyre_py.pyfront.captures import Captures, fingerprint
+from vyre_py.pyfront.checker import Checker
+from vyre_py.pyfront.origins import Facts, Origin, plain_facts
 from vyre_py.pyfront.source import Definition, refusal
 from vyre_py.pyfront.words import LAYOUTS, type_named_by
 
+_OPERATORS_LOCALS = ("a", "b", "rest", "up", "near", "whole")
 _KNOWN_WORDS = n.RESERVED | {*BUILTINS, *AXIS_BUILTINS, *PLAIN_BUILTINS, *ORDERS}
+_KNOWN_WORDS |= {f"{name}_" for name in _OPERATORS_LOCALS}
+_TABLES = (list, tuple, range, np.ndarray)
 
 
-class Known(NamedTuple):
-    """What the gate knows of a value. If it is `untyped`, `type` is the one that it takes with no context."""
-
-    type: ValueType
-    untyped: bool = False
-    constant: int | float | None = None
-
-
-class Types(Protocol):
-    """The gate, which stands above this layer. Each method raises a `ValidationError` for what it refuses."""
-
-    def for_function(self) -> Types:
-        """One that sees the same top-level items, and no local names yet."""
-
-    def define(self, item: n.Const | n.TypeAlias | n.Function) -> None: ...
-    def declare(self, local: n.Declare | n.Const | n.Parameter) -> None: ...
-    def value(self, node: n.Expr) -> Known: ...
-    def memory(self, node: n.Expr) -> MemoryType | None: ...
-    def common(self, nodes: list[n.Expr]) -> ValueType:
-        """The type that these take as operands of one operation."""
-
-
-class Lesson(NamedTuple):
-    """What a later assignment shows of a variable that starts as a plain integer."""
+class Widening(NamedTuple):
+    """What later assignments ask of a variable that starts as a plain number."""
 
     origin: Origin = Origin.PLAIN
     is_signed: bool = False
+    instance: Any = None
 
 
-class Learnt(Exception):
-    """Starts the translation again, since a new `Lesson` changes what is already translated."""
+class Restart(Exception):
+    """Starts the translation again, since a new `Widening` changes what is already translated."""
 
 
 class Unit:
     def __init__(
         self,
-        types: Types,
+        subgroup_size: int,
         overrides: Mapping[str, Any],
         translate: Callable[[Unit, Definition, str], n.Function],
-        lessons: dict[tuple[Definition, str], Lesson],
+        widenings: dict[tuple[Definition, str], Widening],
+        skips_dead_code: bool,
     ) -> None:
-        self.types = types
-        self.lessons = lessons
+        findings = Findings()
+        self.checker = Checker(Environment(findings, subgroup_size, library_function), Scope(findings))
+        self.widenings = widenings
+        self.skips_dead_code = skips_dead_code
+        self.has_dead_code = False
         self.captures = Captures()
         self.items: list[n.Const | n.TypeAlias | n.Function] = []
         self.top_names: set[str] = set()
         self.local_names: set[str] = set()
         self.operators: set[str] = set()
         """The names of the functions that stand for Python's operators, which have no effects."""
-        self.plain_names: set[str] = set()
-        """The constants and tables that hold Python's numbers, not NumPy's."""
+        self.facts: dict[str, Facts] = {}
+        """Of the constants, and of the tables' entries."""
         self.overridable: set[str] = set()
         self.overrides = overrides
         self._translate = translate
@@ -89,33 +82,22 @@ class Unit:
         if definition in self._open:
             raise refusal(f"`{definition.tree.name}` calls itself", "use a loop: calls are inlined", span)
         self._open.add(definition)
-        self.captures.read((definition, "code"), lambda: definition.function.__code__)
+        for part in ("__code__", "__defaults__"):
+            self.captures.read((definition, part), partial(getattr, definition.function, part))
         name = self._item(
             definition, definition.tree.name, lambda new: self._translate(self, definition, new)
         )
         self._open.remove(definition)
         return next(item for item in self.items if isinstance(item, n.Function) and item.name == name)
 
-    def operator(self, wanted: str, text: str, span: Span) -> str:
+    def operator(self, wanted: str, text: str, span: Span | None) -> str:
         """The name of a function that is given as `.vyre` text from its parameters on."""
-        from vyre_py.front.parser import parse
 
         def make(name: str) -> n.Function:
-            (item,) = parse(f"fn {name}{text}").items
-            assert isinstance(item, n.Function)
             self.operators.add(name)
-            return spelling.placed(item, span)
+            return spelling.placed(attrs.evolve(_parsed(text), name=name), span)
 
         return self._item((wanted, text), wanted, make)
-
-    def with_own_names(self, text: str, names: str) -> str:
-        """An operator's text, with its local `names` kept apart from all top-level ones."""
-        for name in names.split():
-            if re.search(rf"\b{name}\b", text):
-                own = free_name(name, self.top_names)
-                self.local_names.add(own)
-                text = re.sub(rf"\b{name}\b", own, text)
-        return text
 
     def alias(self, wanted: str, type: ValueType, span: Span) -> str:
         def make(name: str) -> n.TypeAlias:
@@ -130,17 +112,13 @@ class Unit:
         return self._item((wanted, type), wanted, make)
 
     def constant(self, wanted: str, value: Any, span: Span) -> str:
-        is_table = isinstance(value, (list, tuple, range, np.ndarray))
-        if is_table:
-            self.captures.watch(value)
-
         def make(name: str) -> n.Const:
             given = self.overridden(wanted, value)
-            if is_table and getattr(value, "shape", None) != ():
-                table = _table(name, given, getattr(value, "dtype", None), span)
+            self.captures.watch(given)
+            if isinstance(value, _TABLES) and getattr(value, "shape", None) != ():
                 if not isinstance(value, np.ndarray) and _is_plain(given):
-                    self.plain_names.add(name)
-                return table
+                    self.facts[name] = Facts(Origin.PLAIN)
+                return _table(name, given, getattr(value, "dtype", None), span)
             default, chosen = number(name, value, span), number(name, given, span)
             if isinstance(default, n.Literal) and type(given) in (int, float):
                 # A plain number keeps the kind of the one that it replaces.
@@ -149,10 +127,10 @@ class Unit:
                 if isinstance(chosen, n.Literal):
                     chosen = n.Literal(chosen.value, default.suffix, span)
             if isinstance(chosen, n.Literal) and not chosen.suffix:
-                self.plain_names.add(name)
+                self.facts[name] = plain_facts(given)
             return n.Const(name, None, chosen, span)
 
-        return self._item((wanted, type(value).__name__, _identity(value)), wanted, make)
+        return self._item((wanted, fingerprint(value)), wanted, make)
 
     def _item(
         self, key: Hashable, wanted: str, make: Callable[[str], n.Const | n.TypeAlias | n.Function]
@@ -161,17 +139,20 @@ class Unit:
             name = free_name(wanted, self.top_names, self.local_names, {*LAYOUTS, "vec"})
             self.top_names.add(name)
             item = make(name)
-            self.types.define(item)
+            self.checker.define(item)
             self.items.append(item)
             self._names[key] = name
         return self._names[key]
 
 
-def _identity(value: object) -> Hashable:
-    if isinstance(value, int):
-        return value
-    # By spelling, since Python takes 0.0 and -0.0 for equal.
-    return repr(value) if isinstance(value, (float, np.generic)) else id(value)
+@cache
+def _parsed(text: str) -> n.Function:
+    from vyre_py.front.parser import parse
+
+    # No top-level name can be one of these, so that none is hidden.
+    (item,) = parse("fn f" + re.sub(rf"\b({'|'.join(_OPERATORS_LOCALS)})\b", r"\1_", text)).items
+    assert isinstance(item, n.Function)
+    return item
 
 
 def free_name(wanted: str, *taken: set[str]) -> str:
@@ -203,6 +184,12 @@ def _table(name: str, value: Any, dtype: Any, span: Span) -> n.Const:
     fix = "give rows of one length, with numbers of one type; pass a large array as an argument"
     if isinstance(value, np.ndarray) and value.nbytes > MAX_TABLE_BYTES:
         raise refusal(f"`{name}` is too large for a table", fix, span)
+    if not any(
+        getattr(type(value), "__getitem__", None) is kind.__getitem__ for kind in (*_TABLES, np.memmap)
+    ):
+        raise refusal(
+            f"`{name}` is not indexed as a table is", "copy its items to a tuple or a NumPy array", span
+        )
     try:
         entries = np.array(value, object)
     except ValueError:

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import attrs
 
-from vyre_py.errors import ValidationError, shown
+from vyre_py.errors import shown
 from vyre_py.forks import Lock
 from vyre_py.gate.targets import SUBGROUP_SIZES, as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.nodes import Program, walk
-from vyre_py.pyfront.checker import GateTypes, in_python
 from vyre_py.pyfront.source import Definition
 from vyre_py.pyfront.translate import Translation, link_attributes, translate
 from vyre_py.runtime.device_array import DeviceArray
@@ -107,11 +106,7 @@ class PythonKernel:
         if version is not None and version.translation.captures.are_current():
             return version
         with _lock:
-            try:
-                types = functools.partial(GateTypes, self.subgroup_size)
-                translation = translate(self._definition, self._attributes, self._constants, types)
-            except ValidationError as error:
-                raise in_python(error) from None
+            translation = translate(self._definition, self._attributes, self._constants, self.subgroup_size)
             key = translation.program, tuple(node.span for node in walk(translation.program))
             self._earlier[key] = loaded = self._earlier.pop(key, {})
             if len(self._earlier) > _VERSIONS_KEPT:
@@ -122,10 +117,7 @@ class PythonKernel:
     def _load(self, version: _Version, device: str) -> tuple[Module, Kernel]:
         with _lock:
             if device not in version.loaded:
-                try:
-                    module = compile(version.translation.program, self.config, device, self.subgroup_size)
-                except ValidationError as error:
-                    raise in_python(error) from None
+                module = compile(version.translation.program, self.config, device, self.subgroup_size)
                 # "auto" and the name that it resolves to share a module, and so its faults and prints.
                 (only,) = module.values()
                 version.loaded[device] = version.loaded.setdefault(module.device, (module, only))

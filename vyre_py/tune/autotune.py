@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,7 +16,7 @@ from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.runtime import cache
 from vyre_py.runtime.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.module import Dimensions, Kernel
+from vyre_py.runtime.module import Dimensions, Kernel, Module
 from vyre_py.runtime.python_kernel import PythonKernel, device_of
 from vyre_py.testing.compare import Comparison
 from vyre_py.testing.inputs import make_inputs
@@ -48,10 +48,15 @@ class Tuned:
     """The winner. Calling it launches `kernel` with the grid that its constants need."""
 
     constants: Constants
-    kernel: Kernel
     trials: tuple[Trial, ...]
     """Empty if the winner came from the cache."""
     _grid: Grid
+    _find: Callable[[], Kernel]
+
+    @property
+    def kernel(self) -> Kernel:
+        """For a kernel in Python, with the values that it captures now."""
+        return self._find()
 
     def __call__(self, *arguments: Any, stream: object = None, wait: bool = True) -> None:
         self.kernel(
@@ -80,14 +85,31 @@ class _Search:
     name: str | None
     grid: Grid
 
+    def _configured(self, subject: PythonKernel, constants: Constants) -> PythonKernel:
+        configured = subject.with_constants(**{**self.config.constants, **constants})
+        configured.config = attrs.evolve(self.config, constants=None)
+        return configured
+
     def variant(self, constants: Constants) -> tuple[ProgramOrPath, DispatchConfig]:
         if isinstance(self.subject, PythonKernel):
-            program = self.subject.with_constants(**{**self.config.constants, **constants}).program
-            return program, attrs.evolve(self.config, constants=None)
+            configured = self._configured(self.subject, constants)
+            return configured.program, configured.config
         return self.subject, attrs.evolve(self.config, constants={**self.config.constants, **constants})
 
     def load(self, constants: Constants) -> Kernel:
-        module = runtime.compile(*self.variant(constants), self.device.name, self.subgroup_size)
+        return self._kernel_of(
+            runtime.compile(*self.variant(constants), self.device.name, self.subgroup_size)
+        )
+
+    def tuned(self, constants: Constants, trials: Sequence[Trial]) -> Tuned:
+        if not isinstance(self.subject, PythonKernel):
+            kernel = self.load(constants)
+            return Tuned(constants, tuple(trials), self.grid, lambda: kernel)
+        winner, device = self._configured(self.subject, constants), self.device.name
+        winner.module(device)
+        return Tuned(constants, tuple(trials), self.grid, lambda: self._kernel_of(winner.module(device)))
+
+    def _kernel_of(self, module: Module) -> Kernel:
         if self.name is None and len(module) > 1:
             fix = f"name one with kernel=: {', '.join(list(module)[:20])}"
             raise bad_option(f"the program has {len(module)} kernels", fix)
@@ -124,9 +146,12 @@ class _Search:
             if not np.all(verdict):
                 raise _Mismatch("`accept` refused its results", "leave these constants out")
 
+    def digest(self, constants: Constants) -> str:
+        return Compilation(*self.variant(constants), self.device.target, self.subgroup_size).key()
+
     def key(self, candidates: list[Constants], arguments: Sequence[Any], check: object) -> str:
         gpu = self.device.require_gpu()
-        program = Compilation(*self.variant({}), self.device.target, self.subgroup_size).key()
+        program = self.digest({})
         sizes = [size_of(argument, self.device) for argument in arguments]
         grids = [_grid_for(self.grid, constants, arguments) for constants in candidates]
         spelt = [{name: _spelling(value) for name, value in each.items()} for each in candidates]
@@ -186,16 +211,20 @@ def autotune(
     choices = _candidates(candidates)
 
     key = search.key(choices, arguments, accept is not None) if remember and found.kind == "cuda" else None
-    if key and (stored := cache.fetch(key)) and stored.isdigit() and int(stored) < len(choices):
-        return Tuned(choices[int(stored)], search.load(choices[int(stored)]), (), grid)
+    position, _, digest = ((key and cache.fetch(key)) or b"").partition(b" ")
+    if position.isdigit() and int(position) < len(choices):
+        # The winner may run code, and capture values, that are dead under the default constants.
+        with suppress(ValidationError):
+            if digest == search.digest(choices[int(position)]).encode():
+                return search.tuned(choices[int(position)], ())
 
     small = _small_arguments(found, arguments, check)
     if accept and small is None:
         raise bad_option("`accept` cannot judge a random input", "give small arguments as check=")
     trials, winner = _try_all(search, choices, arguments, small, accept)
     if key:
-        cache.store(key, str(winner).encode())
-    return Tuned(choices[winner], search.load(choices[winner]), tuple(trials), grid)
+        cache.store(key, f"{winner} {search.digest(choices[winner])}".encode())
+    return search.tuned(choices[winner], trials)
 
 
 def _small_arguments(

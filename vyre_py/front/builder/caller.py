@@ -41,7 +41,7 @@ class Spans:
         name = frame.f_code.co_filename
         if name not in self._sources:
             linecache.checkcache(name)
-            self._sources[name] = Source(name, "".join(linecache.getlines(name, frame.f_globals)))
+            self._sources[name] = Source(name, "".join(linecache.getlines(name, frame.f_globals)), "builder")
         return span_at(self._sources[name], line, offset)
 
 

@@ -45,11 +45,11 @@ def number(value: Any, span: Span) -> n.Expr:
     if isinstance(value, int):
         if value.bit_length() > MAX_CONSTANT_BITS:
             raise misuse(f"a number has at most {MAX_CONSTANT_BITS} bits", "use a smaller one")
-        return n.Literal(int(value), suffix, span)
+        return n.Literal(int.__int__(value), suffix, span)
     if not isinstance(value, float):
         raise misuse(f"a {type(value).__name__} is not a value in a program", _instead_of(value))
     if math.isfinite(value):
-        return n.Literal(float(value), suffix, span)
+        return n.Literal(float.__float__(value), suffix, span)
     if suffix:
         member = n.Member(suffix, "NAN" if math.isnan(value) else "INF", span)
         return n.Unary("-", member, span) if value < 0 else member
@@ -99,7 +99,7 @@ def _parse_parameter(text: str) -> n.Parameter | None:
     return None
 
 
-def placed(node: _Node, span: Span) -> _Node:
+def placed(node: _Node, span: Span | None) -> _Node:
     """`node` with every part of it at `span`."""
 
     def move(part: Any) -> Any:

@@ -220,7 +220,7 @@ class Value:
     __format__ = _refused("a value has no text until the kernel runs", 'write b.print("x = {}", x)')
     __index__ = __int__ = __float__ = __round__ = __floor__ = __ceil__ = __trunc__ = _refused(
         "Python needs a number here, and this value is known only to the program",
-        "use the builder's own form: b.for_ for range, b.f32(x) for float, b.sqrt(x) for math.sqrt",
+        "use the builder's own form: b.for_ for range, b.f64(x) for float, b.sqrt(x) for math.sqrt",
     )
 
 

@@ -1,0 +1,105 @@
+"""Translates indices, and decides which of them count from the end.
+
+A difference of ids, such as `i - 1` or `n - 1 - i`, is out of range below zero, so that threads at an edge
+need no test. An index with nothing but subtracted terms, such as `-i - 1`, can only mean Python's wrap.
+"""
+
+from __future__ import annotations
+
+import ast
+from contextlib import suppress
+
+from vyre_py.errors import Span, ValidationError
+from vyre_py.ir import nodes as n
+from vyre_py.ir.types import I64, U64
+from vyre_py.pyfront import flow, integers, operators
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.origins import Origin
+
+
+def is_negative_address(cx: Context, position: n.Expr, written: ast.expr) -> bool:
+    """Whether it is written as a negative number, and would be held in a `u64`."""
+    if not (
+        integers.is_typed_u64(cx, position)
+        or (cx.origin(position) is Origin.ID and cx.known(position).type is I64)
+    ):
+        return False
+    if cx.negative_names is None:
+        cx.negative_names = _negative_names(cx)
+    return _is_negative(cx, written, cx.negative_names)
+
+
+def address(cx: Context, position: n.Expr) -> n.Expr:
+    return integers.fitted(cx, position, U64) if cx.origin(position) is Origin.ID else position
+
+
+def index(cx: Context, base: n.Expr, position: n.Expr, written: ast.expr, span: Span) -> n.Expr:
+    is_negative = is_negative_address(cx, position, written)
+    position = integers.converted(cx, position, I64) if is_negative else address(cx, position)
+    known = cx.known(position)
+    if (
+        not known.type.is_signed
+        or known.type.lanes > 1
+        or (known.constant is not None and known.constant >= 0)
+    ):
+        return n.Index(base, position, span)
+    length: n.Expr
+    if cx.checker.memory(base):
+        length = n.Call("len", (_first_row(base),), span)
+    else:
+        length = n.Literal(cx.known(base).type.lanes, None, span)
+    if isinstance(position, n.Literal):
+        return n.Index(base, n.Binary("-", length, n.Literal(-position.value, None, span), span), span)
+    body = "return u64(a) + select(a < 0, b, 0);"
+    return n.Index(
+        base, operators.helper(cx, "from_end", [position, length], [known.type, U64], U64, body), span
+    )
+
+
+def _first_row(base: n.Expr) -> n.Expr:
+    if isinstance(base, n.Index):
+        return n.Index(_first_row(base.base), n.Literal(0, None, base.span), base.span)
+    return base
+
+
+def _negative_names(cx: Context) -> set[str]:
+    """The variables that are given a negative value, and are never added to."""
+    assignments, rising = list(flow.assignments(cx.definition.tree.body)), set[str]()
+    # Twice, since in a loop a variable may be read before the statement that adds to it.
+    for _ in range(2):
+        negative: set[str] = set()
+        for name, value in assignments:
+            if _is_negative(cx, value, negative - rising):
+                negative.add(name)
+            elif name in negative and name in flow.read([value]):
+                rising.add(name)
+    return negative - rising
+
+
+def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
+    def negative(part: ast.expr) -> bool:
+        return _is_negative(cx, part, names)
+
+    match node:
+        case ast.Name(name) if name in cx.locals:
+            return name in names
+        case ast.UnaryOp(ast.USub() | ast.Invert(), operand) | ast.BinOp(ast.Constant(0), ast.Sub(), operand):
+            return not negative(operand)
+        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right):
+            return negative(left) and negative(right) == isinstance(op, ast.Add)
+        case ast.BinOp(left, ast.Mult() | ast.FloorDiv() | ast.BitXor(), right):
+            return negative(left) != negative(right)
+        case ast.BinOp(signed, ast.LShift() | ast.RShift(), _) | ast.BinOp(_, ast.Mod(), signed):
+            return negative(signed)
+        case ast.IfExp(_, chosen, other) | ast.BinOp(chosen, ast.BitOr(), other):
+            return negative(chosen) or negative(other)
+        case ast.Call(ast.Name("min" | "max") | ast.Attribute(attr="min" | "max"), args):
+            return any(map(negative, args))
+        case ast.Call(ast.Name("range"), [start, stop, *step]):
+            ends_by_zero = negative(stop) or (isinstance(stop, ast.Constant) and stop.value == 0)
+            return negative(start) and (ends_by_zero or any(map(negative, step)))
+    with suppress(ValidationError):  # It is reported where it is translated.
+        if outer := cx.outer(node):
+            value = cx.unit.overrides.get(outer.name or "", outer.value)
+            return isinstance(value, int) and value < 0
+    return False
