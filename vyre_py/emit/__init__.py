@@ -1,1 +1,1 @@
-"""From a descriptor to LLVM IR, and from that to PTX."""
+"""From the middle IR to LLVM: what is common, `nvptx` for GPUs, and `host` for the CPU."""

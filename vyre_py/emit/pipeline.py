@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from vyre_py.emit.backend import llvm_to_ptx
-from vyre_py.emit.kernel import KernelWriter
-from vyre_py.emit.lines import LineTable, LocatingWriter
-from vyre_py.emit.writer import ModuleWriter
+from vyre_py.emit.nvptx.backend import llvm_to_ptx
+from vyre_py.emit.nvptx.pipeline import write_module
+from vyre_py.emit.nvptx.writer import GpuModule
 from vyre_py.gate import check
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir.config import DispatchConfig
@@ -57,22 +56,14 @@ def descriptor_to_ptx(descriptor: KernelDescriptor) -> str:
     return "".join(kernel.signature.comment() + "\n" for kernel in descriptor.kernels.values()) + ptx
 
 
-def _write_llvm(descriptor: KernelDescriptor) -> ModuleWriter:
-    module = ModuleWriter(descriptor.target)
-    first = next(iter(descriptor.kernels.values())).function
-    lines = LineTable(module, first.span) if descriptor.config.lineinfo else None
-    bounds = descriptor.config.bounds
+def _write_llvm(descriptor: KernelDescriptor) -> GpuModule:
     with stage("emit") as sizes, deep_recursion():
-        for kernel in descriptor.kernels.values():
-            if lines:
-                LocatingWriter(module, kernel, bounds, lines).write()
-            else:
-                KernelWriter(module, kernel, bounds).write()
+        module = write_module(descriptor)
         sizes["kernels"] = len(descriptor.kernels)
     return module
 
 
-def _warn_of_many_branches(written: ModuleWriter) -> None:
+def _warn_of_many_branches(written: GpuModule) -> None:
     for name, branches in written.branches.items():
         if branches > LARGE_KERNEL_BRANCHES:
             logger.warning(

@@ -1,293 +1,276 @@
-"""Writes the text of an LLVM module and of its functions."""
+"""Writes a function of the middle IR as LLVM text, once a target has lowered it."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import struct
+from collections.abc import Sequence
 
-from vyre_py.emit.values import LLVM_TYPES, Value
-from vyre_py.gate.targets import Target
-from vyre_py.ir.types import ValueType
-from vyre_py.lower.facts import Facts
+from vyre_py.emit.module import ModuleWriter
+from vyre_py.ir.numbers import to_bits
+from vyre_py.ir.types import BOOL, F32, F64, SCALARS, ValueType
+from vyre_py.mir.fold import never_wraps
+from vyre_py.mir.nodes import Function, Instruction, Value
 
-_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
-_ATTRIBUTES = (
-    "attributes #0 = { nounwind willreturn memory(none) }",
-    "attributes #1 = { nounwind convergent }",
-    "attributes #2 = { nounwind willreturn memory(inaccessiblemem: readwrite) }",
-    "!0 = !{}",
-    '!1 = !{!"llvm.loop.unroll.disable"}',
-)
+# The 16-bit floats travel as bits, so that LLVM has no conversions of its own to round twice in.
+LLVM_TYPES = {type: f"i{type.bits}" for type in SCALARS} | {BOOL: "i1", F32: "float", F64: "double"}
 
+# Each is for unsigned integers and `bool`, for signed integers, and for floats.
+_INSTRUCTIONS = {
+    **{name: (name, name, f"f{name}") for name in ("add", "sub", "mul")},
+    **{name: (name, name, "") for name in ("and", "or", "xor", "shl")},
+    "div": ("udiv", "sdiv", "fdiv"),
+    "rem": ("urem", "srem", ""),
+    "shr": ("lshr", "ashr", ""),
+    "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "ne": ("icmp ne", "icmp ne", "fcmp une"),
+    **{name: (f"icmp u{name}", f"icmp s{name}", f"fcmp o{name}") for name in ("lt", "le", "gt", "ge")},
+}
+_INTRINSICS = {
+    **{name: (f"u{name}", f"s{name}", "") for name in ("min", "max")},
+    **{f"{name}_sat": (f"u{name}.sat", f"s{name}.sat", "") for name in ("add", "sub")},
+    **{name: ("", "", name) for name in ("fma", "sqrt", "floor", "ceil", "trunc")},
+    "round": ("", "", "roundeven"),
+    "abs": ("", "abs", "fabs"),
+    "popcount": ("ctpop", "ctpop", ""),
+    "clz": ("ctlz", "ctlz", ""),
+    "ctz": ("cttz", "cttz", ""),
+    "reverse_bits": ("bitreverse", "bitreverse", ""),
+    "rotl": ("fshl", "fshl", ""),
+    "rotr": ("fshr", "fshr", ""),
+}
+_COLUMNS = {"bool": 0, "unsigned": 0, "signed": 1, "float": 2}
+_TAKE_A_POISON_FLAG = ("abs", "ctlz", "cttz")
 
-class ModuleWriter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.ptx_version = target.ptx_version
-        self.has_rolled_private_access = False
-        """Whether some `var` array is indexed by a run-time value, which more passes may make constant."""
-        self.branches: dict[str, int] = {}
-        """The conditional branches in each kernel."""
-        self._globals: dict[object, str] = {}
-        self._declarations: dict[str, None] = {}
-        self._functions: list[str] = []
-
-    def require_ptx(self, version: tuple[int, int]) -> None:
-        self.ptx_version = max(self.ptx_version, version)
-
-    def declare(self, line: str) -> None:
-        self._declarations[line] = None
-
-    def global_for(self, key: object, definition: Callable[[], str]) -> str:
-        """The name of the global that stands for `key`. No kernel's name can start like it."""
-        if key not in self._globals:
-            self._globals[key] = f"@__vyre_{len(self._globals)}"
-            self.declare(f"{self._globals[key]} = {definition()}")
-        return self._globals[key]
-
-    def rolled_loop(self) -> str:
-        """New metadata for a loop that neither LLVM nor ptxas may unroll."""
-        return self.metadata(f"distinct !{{{self._next_metadata()}, !1}}")
-
-    def metadata(self, node: str) -> str:
-        name = self._next_metadata()
-        self.declare(f"{name} = {node}")
-        return name
-
-    def _next_metadata(self) -> str:
-        return f"!{2 + len(self._declarations)}"  # !0 and !1 are in _ATTRIBUTES.
-
-    def add_function(self, text: str) -> None:
-        self._functions.append(text)
-
-    def text(self) -> str:
-        triple = 'target triple = "nvptx64-nvidia-cuda"'
-        return "\n\n".join(
-            [triple, "\n".join(self._declarations), *self._functions, "\n".join(_ATTRIBUTES), ""]
-        )
+_Edge = tuple[str, list[str]]
+"""The block that a jump comes from, and the values that it brings."""
 
 
-class Label:
-    __slots__ = ("is_named", "is_reached", "name")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.is_named = False
-        self.is_reached = False
+def spell(value: Value) -> str:
+    assert value.constant is not None
+    if value.type is F32 or value.type is F64:
+        return f"0x{struct.pack('>d', value.constant).hex()}"
+    return str(to_bits(value.type, value.constant) if value.type.is_float else value.constant)
 
 
-class Writer:
-    """One function. Values that cross blocks go through stack slots, which LLVM turns into registers."""
+class FunctionWriter:
+    """An instruction `x` is written by the method `write_x`. A target's own are written by their data."""
 
     def __init__(self, module: ModuleWriter) -> None:
         self.module = module
-        self.target = module.target
-        self.is_reachable = True
-        self.products: dict[str, tuple[str, Value, Value, range]] = {}
-        """The values that are the "lo" or "hi" half of a product, which a carry chain can multiply itself."""
-        self.spare: dict[str, range] = {}
-        """The lines that make a value, which are left out if nothing uses it."""
-        self.carry_flag: dict[str, str] = {}
-        """The values and slots that equal the hardware's carry flag here, each with "add" or "sub"."""
-        self.addresses: dict[object, str] = {}
-        """What this block has computed of shared addresses."""
-        self.branches = 0
+        self.lines: list[str] = []
+        self.prologue: list[str] = []
+        """Lines that go first, such as those of stack slots."""
+        self.names: dict[Value, str] = {}
+        self.types: dict[Value, str] = {}
+        """The LLVM types that are not those of `LLVM_TYPES`."""
         self.location = ""
         """What follows each instruction: its source position, or nothing."""
-        self._slots: list[str] = []
-        self._scratch: dict[tuple[ValueType, int], Value] = {}
-        self._lines: list[str] = []
+        self.branches = 0
+        self.label = "entry"
         self._count = 0
+        self._edges: dict[Instruction, tuple[str, list[_Edge]]] = {}
+        self._loop: Instruction | None = None
 
-    @property
-    def position(self) -> int:
-        return len(self._lines)
+    def text(self, header: str) -> str:
+        return "\n".join(["", f"{header} {{", "entry:", *self.prologue, *self.lines, "}"])
 
-    def body(self) -> str:
-        return "\n".join([*self._slots, *self.needed_lines()])
+    def inlined(self, name: str, function: Function) -> str:
+        """The definition of a straight-line function that LLVM is to inline."""
+        self.names.update({parameter: self.new_name() for parameter in function.parameters})
+        self.write_body(function.body)
+        type = self._returned(function.results)
+        value = self.typed(*function.results) if len(function.results) < 2 else f"{type} poison"
+        for position, result in enumerate(function.results if len(function.results) > 1 else ()):
+            value = f"{type} " + self.assign(f"insertvalue {value}, {self.typed(result)}, {position}")
+        self.do(f"ret {value or type}")
+        return self.text(
+            f"define internal {type} {name}({self.typed(*function.parameters)}) alwaysinline nounwind"
+        )
 
-    def needed_lines(self, kept: Sequence[str] = ()) -> list[str]:
-        """The lines so far, less those that make a spare value which is neither used nor `kept`."""
-        if not self.spare:
-            return self._lines
-        mentions = Counter([*kept, *re.findall(r"%v\d+", "\n".join(self._lines))])
-        unused = {line for ref, lines in self.spare.items() if mentions[ref] == 1 for line in lines}
-        return [text for line, text in enumerate(self._lines) if line not in unused]
+    def _returned(self, results: Sequence[Value]) -> str:
+        types = [self.type(result) for result in results]
+        return f"{{{', '.join(types)}}}" if len(types) > 1 else types[0] if types else "void"
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Starts with no lines, and drops those that are written inside. They must not branch."""
-        held = self._lines, self.products, self.spare, self.carry_flag
-        self._lines, self.products, self.spare, self.carry_flag = [], {}, {}, {}
-        yield
-        self._lines, self.products, self.spare, self.carry_flag = held
-
-    def paste(self, lines: str) -> None:
-        """Adds lines that were written aside, and may change the carry flag."""
-        self._lines.append(lines)
-        self.carry_flag = {}
+    def new_name(self, prefix: str = "%v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
 
     def do(self, instruction: str) -> None:
-        self._lines.append(f"  {instruction}{self.location}")
+        self.lines.append(f"  {instruction}{self.location}")
 
     def assign(self, instruction: str) -> str:
         self._count += 1
-        self._lines.append(f"  %v{self._count} = {instruction}{self.location}")
+        self.lines.append(f"  %v{self._count} = {instruction}{self.location}")
         return f"%v{self._count}"
 
-    def value(self, type: ValueType, instruction: str, facts: Facts | None = None) -> Value:
-        return Value(self.assign(instruction), type, facts)
+    def define(self, instruction: Instruction, text: str) -> None:
+        self.names[instruction.results[0]] = self.assign(text)
 
-    def cast(self, how: str, value: Value, type: ValueType, facts: Facts | None = None) -> Value:
-        """`value` as `type`, through the cast `how` unless LLVM has one type for both."""
-        if LLVM_TYPES[value.type] == LLVM_TYPES[type]:
-            return Value(value.ref, type, facts)
-        return self.value(type, f"{how} {value} to {LLVM_TYPES[type]}", facts)
-
-    def intrinsic(self, name: str, type: ValueType, *args: Value, facts: Facts | None = None) -> Value:
-        """Calls `llvm.<name>`, which is overloaded on its result."""
-        result = LLVM_TYPES[type]
-        name += "." + _suffix(type) + (f".{_suffix(args[0].type)}" if name.startswith("fpto") else "")
-        self.module.declare(f"declare {result} @llvm.{name}({', '.join(LLVM_TYPES[a.type] for a in args)})")
-        return self.value(type, f"call {result} @llvm.{name}({', '.join(map(str, args))})", facts)
-
-    def asm(
-        self,
-        text: str,
-        results: Sequence[ValueType],
-        *args: Value | str,
-        effects: bool = False,
-        ordered: bool = False,
-        in_place: int = 0,
-    ) -> list[Value]:
-        """Inline PTX over $0, $1, ...: first the results, then `args`, of which a str is a typed pointer.
-
-        With `effects` it is neither moved past memory accesses, nor removed, nor put under a branch.
-        With `ordered` it only keeps its place among others of its kind.
-        The first `in_place` of `args` share their registers with the results.
-        """
-        types = [LLVM_TYPES[type] for type in results]
-        inputs = ["l" if isinstance(arg, str) else _CONSTRAINTS[LLVM_TYPES[arg.type]] for arg in args]
-        inputs[:in_place] = map(str, range(in_place))
-        constraints = ["=" + _CONSTRAINTS[type] for type in types] + inputs + ["~{memory}"] * effects
-        returned = f"{{{', '.join(types)}}}" if len(types) > 1 else types[0] if types else "void"
-        call = (
-            f'call {returned} asm {"sideeffect " * (effects or ordered)}"{text}", "{",".join(constraints)}"'
-            f"({', '.join(map(str, args))}) #{2 if ordered else int(effects)}"
-        )
+    def define_all(self, results: Sequence[Value], call: str) -> None:
+        """`call` has {} for the type that it returns."""
+        returned = self._returned(results)
+        call = call.replace("{}", returned, 1)
         if not results:
             self.do(call)
-            return []
-        ref = self.assign(call)
-        if len(results) == 1:
-            return [Value(ref, results[0])]
-        return [self.value(type, f"extractvalue {returned} {ref}, {k}") for k, type in enumerate(results)]
-
-    def allocate(self, llvm_type: str, align: int) -> str:
-        self._count += 1
-        self._slots.append(f"  %s{self._count} = alloca {llvm_type}, align {align}")
-        return f"%s{self._count}"
-
-    def slot(self, type: ValueType) -> Value:
-        """A place for one scalar: its address, with the type of its content."""
-        return Value(self.allocate(LLVM_TYPES[type], type.size), type)
-
-    def scratch(self, type: ValueType, part: int = 0) -> Value:
-        """The slot that carries a result out of a branch. Set it last on each path, and get it at once.
-
-        All results of a type share it, because LLVM's time grows with slots times branches.
-        """
-        if (type, part) not in self._scratch:
-            self._scratch[type, part] = self.slot(type)
-        return self._scratch[type, part]
-
-    def get(self, slot: Value, facts: Facts | None = None) -> Value:
-        value = self.value(slot.type, f"load {LLVM_TYPES[slot.type]}, ptr {slot.ref}", facts)
-        self._copied(slot, value)
-        return value
-
-    def set(self, slot: Value, value: Value) -> None:
-        self.do(f"store {value}, ptr {slot.ref}")
-        self._copied(value, slot)
-
-    def _copied(self, source: Value, target: Value) -> None:
-        if source.ref in self.carry_flag:
-            self.carry_flag[target.ref] = self.carry_flag[source.ref]
+        elif len(results) == 1:
+            self.names[results[0]] = self.assign(call)
         else:
-            self.carry_flag.pop(target.ref, None)
+            whole = self.assign(call)
+            for position, result in enumerate(results):
+                self.names[result] = self.assign(f"extractvalue {returned} {whole}, {position}")
 
-    def label(self) -> Label:
-        self._count += 1
-        return Label(f"b{self._count}")
+    def name(self, value: Value) -> str:
+        return self.names[value] if value.number else spell(value)
 
-    def jump(self, label: Label, keep_rolled: bool = False) -> None:
-        self._end_block(f"br {self._target(label)}{self._loop_hint(keep_rolled)}")
+    def type(self, value: Value) -> str:
+        return self.types.get(value) or LLVM_TYPES[value.type]
 
-    def _loop_hint(self, keep_rolled: bool) -> str:
-        return f", !llvm.loop {self.module.rolled_loop()}" if keep_rolled else ""
+    def typed(self, *values: Value) -> str:
+        return ", ".join([f"{self.type(value)} {self.name(value)}" for value in values])
 
-    def branch(self, condition: Value, if_true: Label, if_false: Label, keep_rolled: bool = False) -> None:
-        if condition.known is not None:
-            self.jump(if_true if condition.known else if_false)
+    def shaped(self, scalar: str, like: Value) -> str:
+        """The LLVM type of as many `scalar`s as `like` has elements."""
+        return scalar
+
+    def write_body(self, body: Sequence[Instruction] | None) -> None:
+        for instruction in body or ():
+            self.write(instruction)
+
+    def write(self, instruction: Instruction) -> None:
+        if instruction.op in _INSTRUCTIONS:
+            self._write_binary(instruction)
+        elif instruction.op in _INTRINSICS:
+            self._write_intrinsic(instruction)
+        elif instruction.op.startswith("target_"):
+            instruction.data.write(self, instruction)
+        else:
+            getattr(self, f"write_{instruction.op}")(instruction)
+
+    def enter(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def _edge_to(self, target: Instruction, values: Sequence[Value]) -> str:
+        label, edges = self._edges[target]
+        names = [self.name(value) for value in values]
+        edges.append((self.label, names))
+        return f"label %{label}"
+
+    def _phis(self, target: Instruction, values: Sequence[Value]) -> list[str]:
+        _, edges = self._edges.pop(target)
+        return [
+            f"  {self.names[value]} = phi {self.type(value)} "
+            + ", ".join([f"[{names[position]}, %{source}]" for source, names in edges])
+            for position, value in enumerate(values)
+        ]
+
+    def write_block(self, block: Instruction) -> None:
+        self._edges[block] = (after := self.new_name("b")), []
+        self.write_body(block.body)
+        self.enter(after)
+        self.names.update({result: self.new_name() for result in block.results})
+        self.lines += self._phis(block, block.results)
+
+    def write_exit(self, exit: Instruction) -> None:
+        self.do(f"br {self._edge_to(exit.data, exit.args)}")
+
+    def write_if(self, branch: Instruction) -> None:
+        body, after = branch.body, self.new_name("b")
+        if not body:
             return
         self.branches += 1
-        hint = self._loop_hint(keep_rolled)
-        self._end_block(f"br {condition}, {self._target(if_true)}, {self._target(if_false)}{hint}")
-
-    def leave_unless(self, condition: Value, exit: Label) -> None:
-        if condition.known != 1:
-            stay = self.label()
-            self.branch(condition, stay, exit)
-            self.enter(stay)
-
-    def enter(self, label: Label) -> None:
-        """Starts the block `label`, which the block before it runs into."""
-        if self._is_block_open():
-            self.jump(label)
-        self._lines.append(f"{label.name}:")
-        self.is_reachable = label.is_reached
-        self.addresses = {}
-        self.carry_flag = {}
-
-    def resume(self, label: Label) -> None:
-        """Enters `label` if anything has jumped to it."""
-        if label.is_named:
-            self.enter(label)
-
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        after = self.label()
-        self.leave_unless(condition, after)
-        yield
-        if condition.known != 1:
-            self.enter(after)
-
-    def either(self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
-        if condition.known is not None:
-            (if_true if condition.known else if_false)()
-            return
-        after = self.label()
-        with self.when(condition):
-            if_true()
-            self.jump(after)
-        if_false()
+        condition, is_jump = self.name(branch.args[0]), body[0].op == "exit"
+        taken = self._edge_to(body[0].data, body[0].args) if is_jump else f"label %{after}.then"
+        self.do(f"br i1 {condition}, {taken}, label %{after}")
+        if not is_jump:
+            self.enter(f"{after}.then")
+            self.write_body(body)
+            if body[-1].op not in ("exit", "loop"):
+                self.do(f"br label %{after}")
         self.enter(after)
 
-    def _target(self, label: Label) -> str:
-        label.is_named = True
-        label.is_reached |= self.is_reachable
-        return f"label %{label.name}"
+    def write_loop(self, loop: Instruction) -> None:
+        self._edges[loop] = (head := self.new_name("b")), []
+        self.do(f"br {self._edge_to(loop, loop.args)}")
+        self.enter(head)
+        self.names.update({parameter: self.new_name() for parameter in loop.parameters})
+        position, outer, self._loop = len(self.lines), self._loop, loop
+        self.lines.append("")
+        self.begin_iteration(loop)
+        self.write_body(loop.body)
+        self.lines[position], self._loop = "\n".join(self._phis(loop, loop.parameters)), outer
 
-    def _is_block_open(self) -> bool:
-        return not self._lines or not self._lines[-1].startswith("  br ")
+    def begin_iteration(self, loop: Instruction) -> None:
+        """Lets a subclass act once the parameters have their values."""
 
-    def _end_block(self, terminator: str) -> None:
-        # Whatever follows starts a block without a name, which nothing reaches and LLVM removes.
-        self.do(terminator)
-        self.is_reachable = False
+    def write_next(self, next: Instruction) -> None:
+        assert self._loop
+        hint = f", !llvm.loop {self.module.rolled_loop()}" if next.data else ""
+        self.do(f"br {self._edge_to(self._loop, next.args)}{hint}")
+
+    def wrap_flag(self, instruction: Instruction) -> str:
+        return "" if not never_wraps(instruction) else " nsw" if instruction.result.type.is_signed else " nuw"
+
+    def _write_binary(self, instruction: Instruction) -> None:
+        a, b = instruction.args
+        opcode = _INSTRUCTIONS[instruction.op][_COLUMNS[a.type.kind]] + self.wrap_flag(instruction)
+        self.define(instruction, f"{opcode} {self.type(a)} {self.name(a)}, {self.name(b)}")
+
+    def _write_intrinsic(self, instruction: Instruction) -> None:
+        args = instruction.args
+        name = _INTRINSICS[instruction.op][_COLUMNS[args[0].type.kind]]
+        given = self.typed(*args[: name.startswith("fsh")], *args) + ", i1 false" * (
+            name in _TAKE_A_POISON_FLAG
+        )
+        self.define(instruction, f"call {self.type(args[0])} @llvm.{name}({given})")
+
+    def write_neg(self, instruction: Instruction) -> None:
+        self.define(instruction, f"fneg {self.typed(*instruction.args)}")
+
+    def write_not(self, instruction: Instruction) -> None:
+        (truth,) = instruction.args
+        self.define(instruction, f"icmp eq {self.typed(truth)}, zeroinitializer")
+
+    def write_select(self, instruction: Instruction) -> None:
+        self.define(instruction, f"select {self.typed(*instruction.args)}")
+
+    def write_assume(self, instruction: Instruction) -> None:
+        self.names[instruction.result] = self.name(instruction.args[0])
+
+    def write_mul_hi(self, instruction: Instruction) -> None:
+        result, bits = instruction.result, instruction.result.type.bits
+        wide, extend = self.shaped(f"i{2 * bits}", result), "sext" if result.type.is_signed else "zext"
+        x, y = (self.assign(f"{extend} {self.typed(arg)} to {wide}") for arg in instruction.args)
+        count = f"splat (i{2 * bits} {bits})" if wide.startswith("<") else bits
+        high = self.assign(f"lshr {wide} {self.assign(f'mul {wide} {x}, {y}')}, {count}")
+        self.define(instruction, f"trunc {wide} {high} to {self.type(result)}")
+
+    def _cast(self, how: str, instruction: Instruction) -> None:
+        (value,), type = instruction.args, self.type(instruction.result)
+        if self.type(value) == type:
+            self.write_assume(instruction)
+        else:
+            self.define(instruction, f"{how} {self.typed(value)} to {type}")
+
+    def write_bitcast(self, instruction: Instruction) -> None:
+        self._cast("bitcast", instruction)
+
+    def write_convert(self, instruction: Instruction) -> None:
+        source, type = instruction.args[0].type, instruction.result.type
+        if source.is_float and type.is_integer:
+            name = "fptosi" if type.is_signed else "fptoui"
+            self.define_all(
+                instruction.results, f"call {{}} @llvm.{name}.sat({self.typed(*instruction.args)})"
+            )
+        else:
+            self._cast(_cast_between(source, type), instruction)
 
 
-def _suffix(type: ValueType) -> str:
-    return f"{'f' if type.is_float else 'i'}{type.bits}"
+def _cast_between(source: ValueType, type: ValueType) -> str:
+    if source.is_float:
+        return "fpext" if type.bits > source.bits else "fptrunc"
+    if type.is_float:
+        return "sitofp" if source.is_signed else "uitofp"
+    if source is not BOOL and type.bits < source.bits:
+        return "trunc"
+    return "sext" if source.is_signed else "zext"

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import attrs
 
 from vyre_py.errors import Span
+from vyre_py.forks import cached_property
 from vyre_py.gate.targets import Target
 from vyre_py.ir import typed as t
 from vyre_py.ir.config import DispatchConfig
-from vyre_py.ir.signature import Signature, Site
+from vyre_py.ir.signature import Parameter, Signature, Site
 
 
 @attrs.frozen(eq=False)
@@ -41,6 +42,11 @@ class CheckedKernel:
     """The most that a thread can start with, given the workgroup and `min_workgroups`."""
     operations: int
     """Its size in operations, with calls inlined and loops unrolled."""
+
+    @cached_property
+    def buffers(self) -> dict[t.Storage, Parameter]:
+        declared = zip(self.function.parameters, self.signature.parameters, strict=True)
+        return {typed: parameter for typed, parameter in declared if isinstance(typed, t.Storage)}
 
     def site_span(self, position: int) -> Span | None:
         return next(node.span for (node, _), site in self.sites.items() if site == position)

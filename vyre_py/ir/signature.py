@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from typing import Any
 
@@ -72,6 +73,11 @@ class Signature:
     """The parameters that follow the declared ones: "status", a pointer (see `ir.status`)."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """These follow `hidden`."""
+
+    @property
+    def threads(self) -> int:
+        """In one workgroup."""
+        return math.prod(self.workgroup)
 
     @property
     def can_trap(self) -> bool:

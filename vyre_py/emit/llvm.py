@@ -1,0 +1,95 @@
+"""Runs LLVM on the text of a module: some passes, and a code generator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+from vyre_py.errors import CompilerBug
+from vyre_py.forks import Lock
+from vyre_py.stages import stage
+
+_MOST_TEXT_FOR_THIS_THREAD = 100_000
+"""LLVM is done with less in a moment, and starting a thread would only add to that."""
+
+_Result = TypeVar("_Result")
+_lock = Lock()
+
+
+class Machine(NamedTuple):
+    """What to generate code for, and how hard to try, from 0 to 3."""
+
+    triple: str
+    cpu: str
+    features: str
+    level: int
+
+
+def generate(text: str, passes: Sequence[str], machine: Machine, as_object: bool = False) -> Any:
+    """Assembly text, or the bytes of an object file."""
+    work = partial(_generate, text, passes, machine, as_object)
+    return work() if len(text) <= _MOST_TEXT_FOR_THIS_THREAD else _interruptibly(work)
+
+
+def _interruptibly(work: Callable[[], _Result]) -> _Result:
+    """Python handles Ctrl-C only between calls of LLVM. After one, the thread runs on unheeded."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="vyre-llvm", daemon=True).start()
+    return outcome.result()
+
+
+@cache
+def _target_machine(machine: Machine) -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    options = {"cpu": machine.cpu, "features": machine.features, "opt": machine.level}
+    return llvm.Target.from_triple(machine.triple).create_target_machine(**options, reloc="pic", codemodel="default")
+
+
+def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: bool) -> Any:
+    with _lock, ExitStack() as owned:
+        import llvmlite.binding as llvm
+
+        generator = _target_machine(machine)
+        # A context of its own keeps one compilation from changing the names in the next.
+        context = owned.enter_context(llvm.create_context())
+        with stage("llvm passes"):
+            try:
+                module = owned.enter_context(llvm.parse_assembly(text, context))
+                module.verify()
+            except RuntimeError as error:
+                raise CompilerBug(f"LLVM refused the emitted IR: {str(error)[:2000]}") from None
+            _run_passes(module, passes, generator)
+        with stage("llvm codegen") as sizes:
+            code = generator.emit_object(module) if as_object else generator.emit_assembly(module)
+            sizes["bytes of machine code" if as_object else "bytes of PTX"] = len(code)
+        return code
+
+
+def _run_passes(module: Any, passes: Sequence[str], generator: Any) -> None:
+    import llvmlite.binding as llvm
+
+    manager = llvm.create_new_module_pass_manager()
+    try:
+        for name in passes:
+            getattr(manager, f"add_{name}_pass")()
+        # A builder leaks 1.5 KB inside llvmlite. It cannot be kept, since a run leaves dead pointers in it.
+        with llvm.PipelineTuningOptions() as tuning, llvm.create_pass_builder(generator, tuning) as builder:
+            manager.run(module, builder)
+    finally:
+        # Its close() frees nothing: another base class hides this method.
+        llvm.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()

@@ -1,0 +1,155 @@
+"""`add_carry` and `sub_borrow` on the hardware's carry flag.
+
+Neither LLVM nor ptxas turns a carry that was held in a register back into the flag. So each step is inline
+PTX that stays in order, and the pass remembers which `bool` the flag still holds: a step that takes that
+one continues the chain. The flag is copied to a register only for other uses.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vyre_py.emit.nvptx.instructions import ORDERED, Asm, Llvm
+from vyre_py.ir.types import BOOL, U32, ValueType
+from vyre_py.mir.nodes import FALSE, Function, Instruction, Value
+from vyre_py.mir.passes.inline import CHAIN_OPS, product_in
+from vyre_py.mir.ranges import Facts
+from vyre_py.mir.rewriter import Rewriter
+
+_MOST_JOINED_STEPS = 128
+
+
+class Step(NamedTuple):
+    """One instruction that reads or sets the flag. `operands` has {0} for its result, and {1}, ... after it."""
+
+    opcode: str
+    operands: str
+
+    def text(self, names: Sequence[str]) -> str:
+        return f"{self.opcode} {self.operands.format(*names)};"
+
+    def write(self, w: Any, step: Instruction) -> None:
+        Asm(self.text([f"${k}" for k in range(1 + len(step.args))]), ORDERED).write(w, step)
+
+
+def chain_carries(function: Function) -> Function:
+    return function if function.ops.isdisjoint(CHAIN_OPS) else _Chainer().rewrite(function)
+
+
+class _Chainer(Rewriter):
+    def __init__(self) -> None:
+        super().__init__(dict.fromkeys(CHAIN_OPS, _Chainer._with_carry))
+        self._flag: tuple[Value, str, list[Instruction], int] | None = None
+        """The carry that the last step left, "add" or "sub", and that step's body and place in it."""
+
+    def _holds(self, carry: Value, name: str) -> bool:
+        """The flag does not outlive a branch or a call."""
+        if not self._flag or self._flag[:2] != (carry, name) or self._flag[2] is not self.body:
+            return False
+        return all(later.body is None and later.op != "call" for later in self.body[self._flag[3] :])
+
+    def _step(self, opcode: str, operands: str, type: ValueType, *args: Value) -> Value:
+        return self.emit("target_effect", args, (type,), Step(opcode, operands))[0]
+
+    def _with_carry(self, instruction: Instruction) -> Sequence[Value] | None:
+        (a, b, carry), name = instruction.args, instruction.op[:3]
+        if a.type.bits < U32.bits or None not in (a.known, b.known, carry.known):
+            return None
+        total = _range_of_sum(name, a, b, carry)
+        products = [product.op for product in map(product_in, (a, b)) if product]
+        if total and carry is FALSE and not products:
+            return self.op(name, a, b), FALSE
+        # ptxas fuses `sub.cc.u32` with a `mul.hi` before it, and then borrows in subtracting 0. `subc` is safe.
+        may_be_fused = name == "sub" and a.type.bits == 32 and a.known is None and b.facts.low < 1
+        reads_flag = carry is not FALSE or may_be_fused
+        if reads_flag and not self._holds(carry, name):
+            operands = "{0}, {1}, -1" if name == "add" else "{0}, 0, {1}"
+            self._step(f"{name}.cc.u32", operands, U32, self.convert(carry, U32))
+        result, self._flag = self._arithmetic(name, a, b, "c" * reads_flag), None
+        # The chain from a product's low half to its high half stays, since ptxas makes one instruction of it.
+        if total and "mul" not in products:
+            return self.assume(result, total), FALSE
+        word = self.emit("target_read", (), (U32,), Step(f"{name}c.u32", "{0}, 0, 0"))
+        # A carry is copied as 1 and a borrow as -1. Told so, LLVM reuses the word as a number or as a mask.
+        (carry,) = self.emit(
+            "target_value", word, (BOOL,), Llvm(f"trunc n{'u' if name == 'add' else 's'}w {{0}} to i1")
+        )
+        self._flag = carry, name, self.body, len(self.body)
+        return result, carry
+
+    def _arithmetic(self, name: str, a: Value, b: Value, carry_in: str) -> Value:
+        for term, addend in ((b, a), (a, b)):
+            if name == "add" and (product := product_in(term)):
+                half = "lo" if product.op == "mul" else "hi"
+                if carry_in and half == "hi" and a.type.bits == 64:
+                    continue  # ptxas mixes up the operands of `madc.hi.cc.u64` once it finds the carry to be 0.
+                opcode = f"mad{carry_in}.{half}.cc.u{a.type.bits}"
+                return self._step(opcode, "{0}, {1}, {2}, {3}", a.type, *product.args, addend)
+        return self._step(f"{name}{carry_in}.cc.u{a.type.bits}", "{0}, {1}, {2}", a.type, a, b)
+
+
+def _range_of_sum(name: str, a: Value, b: Value, carry: Value) -> Facts | None:
+    """The range of the result, if nothing can be carried out of it."""
+    if a.type.is_signed:
+        return None
+    least, most = b.facts.low + carry.facts.low, b.facts.high + carry.facts.high
+    if name == "sub":
+        least, most = -most, -least
+    total = Facts(a.facts.low + least, a.facts.high + most)
+    return total if total.within(0, a.type.max) else None
+
+
+def join_steps(function: Function) -> Function:
+    """Makes one statement of each run of steps in straight-line code, which LLVM then gets through sooner.
+
+    What lies between the steps of a run goes before it, or else after it. Works in place.
+    """
+    uses = Counter([*function.results, *(arg for instruction in function.body for arg in instruction.args)])
+    joined: list[Instruction] = []
+    run: list[Instruction] = []
+    later: list[Instruction] = []
+    is_late: dict[Value, bool] = {}
+    """For what the run makes, False, and for what must wait for its end, True."""
+    for instruction in function.body:
+        if isinstance(instruction.data, Step):
+            if any(is_late.get(arg) for arg in instruction.args) or len(run) == _MOST_JOINED_STEPS:
+                joined += [*_statement(run, uses), *later]
+                run, later, is_late = [], [], {}
+            run.append(instruction)
+            is_late[instruction.result] = False
+        elif any(arg in is_late for arg in instruction.args):
+            later.append(instruction)
+            is_late.update(dict.fromkeys(instruction.results, True))
+        else:
+            joined.append(instruction)
+    function.body = [*joined, *_statement(run, uses), *later]
+    function.ops.add("target_effect")
+    return function
+
+
+def _statement(steps: list[Instruction], uses: Counter[Value]) -> list[Instruction]:
+    """Inline PTX for some steps, in which what only they use has a register that LLVM never sees."""
+    if not steps:
+        return []
+    inside, made = Counter(arg for step in steps for arg in step.args), [step.result for step in steps]
+    outputs = [value for value in made if uses[value] > inside[value] or value is made[-1]]
+    inputs = [value for value in inside if value not in made]
+    names = {value: f"${k}" for k, value in enumerate(outputs + inputs)}
+    registers: Counter[int] = Counter()
+    for value in made:
+        if value not in names:
+            names[value] = f"%i{value.type.bits}_{registers[value.type.bits]}"
+            registers[value.type.bits] += 1
+    lines = [step.data.text([names[value] for value in (step.result, *step.args)]) for step in steps]
+    if registers:
+        lines = [
+            "{",
+            *[f".reg .b{bits} %i{bits}_<{count}>;" for bits, count in registers.items()],
+            *lines,
+            "}",
+        ]
+    return [
+        Instruction("target_effect", inputs, outputs, Asm("\\0A\\09".join(lines), ORDERED, writes_early=True))
+    ]

@@ -1,0 +1,173 @@
+"""Tile copies, phase barriers and warpgroup products. Derives byte counts, descriptors and commits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from vyre_py.emit.nvptx.instructions import Llvm, Load, Parameter, Store, asm
+from vyre_py.emit.nvptx.memory import pointer
+from vyre_py.emit.nvptx.rewriter import GpuRewriter
+from vyre_py.ir.intrinsics import FRAGMENT, MAX_TENSOR_EXTENT, PANEL_BYTES, WARPGROUP
+from vyre_py.ir.types import BOOL, F32, U32, U64
+from vyre_py.mir.nodes import Instruction, Value
+from vyre_py.mir.passes.ids import read_id
+from vyre_py.mir.rewriter import Rules
+from vyre_py.mir.views import ZERO, View, operands_of
+
+_SWIZZLE_128_BYTES = 1 << 62
+_EIGHT_ROWS = 8 * PANEL_BYTES
+
+
+def tensor_map_parameter(position: int) -> Parameter:
+    return Parameter("ptr", f"%map{position}")
+
+
+def _tensor_map(b: GpuRewriter, copy: Instruction) -> Value:
+    return b.emit("target_value", (), (U64,), tensor_map_parameter(b.kernel.tensor_maps[copy.data.node]))[0]
+
+
+def _pointer(b: GpuRewriter, view: View, elements_on: int = 0) -> Value:
+    """Naming a tile or barrier out of range is a fault that only the CPU names. Here it is kept inside."""
+    return pointer(b, view.storage, b.op("add", b.select(view.in_range, view.offset, ZERO), elements_on))
+
+
+def initialise_barriers(b: GpuRewriter) -> None:
+    arrays = [b.memory.whole(array) for array in b.kernel.shared if array.type.layout == "phase_barrier"]
+    if not arrays:
+        return
+    with b.when(b.op("eq", read_id(b, b.signature, "thread_index"), 0)):
+        for barriers in arrays:
+            for position in range(math.prod(barriers.shape)):
+                text = f"mbarrier.init.shared.b64 [$0], {barriers.storage.type.arrivals};"
+                asm(b, text, _pointer(b, barriers, position))
+            _async_fence(b)
+    b.emit("barrier", data="workgroup")
+
+
+def _async_fence(b: GpuRewriter) -> Sequence[Value]:
+    return asm(b, "fence.proxy.async.shared::cta;")
+
+
+def _arrive(b: GpuRewriter, arrive: Instruction) -> Sequence[Value]:
+    return asm(b, "mbarrier.arrive.shared.b64 _, [$0];", _pointer(b, b.memory.view(*operands_of(arrive))))
+
+
+def _wait(b: GpuRewriter, wait: Instruction) -> Sequence[Value]:
+    """A new barrier reads as if phase -1 were complete, so waiting for no phase passes at once."""
+    barrier, (phases,) = operands_of(wait)
+    signal, parity = (
+        _pointer(b, b.memory.view(barrier)),
+        b.op("and", b.op("add", b.convert(phases, U32), 1), 1),
+    )
+    with b.block() as done, b.loop():
+        (is_complete,) = asm(
+            b, "mbarrier.try_wait.parity.shared.b64 $0, [$1], $2;", signal, parity, types=[BOOL]
+        )
+        with b.when(is_complete):
+            b.exit(done)
+        b.next()
+    return ()
+
+
+def _panels(b: GpuRewriter, tile: View, row: Value, col: Value) -> list[tuple[Value, Value, Value]]:
+    """For each panel of a tile: its address, and its column and row in the tensor."""
+    rows, cols = tile.shape
+    width = PANEL_BYTES // tile.element.size
+    y, x = (b.convert(b.op("min", b.convert(at, U64), MAX_TENSOR_EXTENT), U32) for at in (row, col))
+    if x.facts.multiple * tile.element.size < 16:
+        # The hardware would end the whole context for a misaligned column.
+        x = b.op("and", x, U32.max + 1 - 16 // tile.element.size)
+    return [(_pointer(b, tile, first * rows), b.op("add", x, first), y) for first in range(0, cols, width)]
+
+
+def _tile_load(b: GpuRewriter, load: Instruction) -> Sequence[Value]:
+    target, _, (row,), (col,), barrier = operands_of(load)
+    tile = b.memory.view(target)
+    signal, size = _pointer(b, b.memory.view(barrier)), math.prod(tile.shape) * tile.element.size
+    # An arrival can overtake the reads before it, and the copy engine would overwrite what they are to read.
+    _async_fence(b)
+    asm(b, f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", signal)
+    text = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    for panel, x, y in _panels(b, tile, row, col):
+        asm(b, text + " [$0], [$1, {$2, $3}], [$4];", panel, _tensor_map(b, load), x, y, signal)
+    return ()
+
+
+def _tile_store(b: GpuRewriter, store: Instruction) -> Sequence[Value]:
+    _, (row,), (col,), source = operands_of(store)
+    text = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$0, {$1, $2}], [$3];"
+    for panel, x, y in _panels(b, b.memory.view(source), row, col):
+        asm(b, text, _tensor_map(b, store), x, y, panel)
+    return asm(b, "cp.async.bulk.commit_group;")
+
+
+def tile_store_wait(b: GpuRewriter, pending: int) -> Sequence[Value]:
+    return asm(b, f"cp.async.bulk.wait_group.read {pending};")
+
+
+def _descriptors(b: GpuRewriter, tile: View, sums_along_rows: bool) -> list[Value]:
+    """One for each step of 16. `sums_along_rows` if the terms of a sum lie side by side in a row."""
+    rows, cols = tile.shape
+    panel, width = rows * PANEL_BYTES, PANEL_BYTES // tile.element.size
+    if sums_along_rows:
+        starts = [k // width * panel + k % width * tile.element.size for k in range(0, cols, FRAGMENT)]
+    else:
+        starts = [k * PANEL_BYTES for k in range(0, rows, FRAGMENT)]
+    leading = 16 if sums_along_rows else panel
+    fixed = _SWIZZLE_128_BYTES | _EIGHT_ROWS >> 4 << 32 | leading >> 4 << 16
+    (address,) = b.emit("target_value", (_pointer(b, tile),), (U32,), Llvm("ptrtoint {0} to i32"))
+    first = b.convert(b.op("shr", b.op("and", address, 0x3FFFF), 4), U64)
+    return [b.op("add", first, fixed + (start >> 4)) for start in starts]
+
+
+def _mma_async(b: GpuRewriter, mma: Instruction) -> Sequence[Value]:
+    (sums, left, right), (_, left_flipped, right_flipped) = (
+        map(b.memory.view, operands_of(mma)),
+        mma.data.node.transposed,
+    )
+    count = math.prod(sums.shape)
+    steps = list(
+        zip(_descriptors(b, left, not left_flipped), _descriptors(b, right, right_flipped), strict=True)
+    )
+    registers = ", ".join(f"${k}" for k in range(count))
+    layouts = f"{int(left_flipped)}, {int(not right_flipped)}"
+    products = [
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{left.element}.{left.element} {{{registers}}}, "
+        f"${2 * (count + step)}, ${2 * (count + step) + 1}, 1, 1, 1, {layouts};"
+        for step in range(len(steps))
+    ]
+    # One block, so that no move of an accumulator can come between the fence and the products.
+    text = "\\0A\\09".join(["wgmma.fence.sync.aligned;", *products, "wgmma.commit_group.sync.aligned;"])
+    slots = [_pointer(b, sums, position) for position in range(count)]
+    before = [b.emit("target_read", (slot,), (F32,), Load())[0] for slot in slots]
+    descriptors = [descriptor for step in steps for descriptor in step]
+    for slot, value in zip(
+        slots, asm(b, text, *before, *descriptors, types=[F32] * count, in_place=count), strict=True
+    ):
+        b.emit("target_effect", (slot, value), data=Store)
+    return ()
+
+
+def _warpgroup_barrier(b: GpuRewriter, _: Instruction) -> Sequence[Value]:
+    # Barrier 0 is the workgroup's.
+    return asm(b, f"bar.sync $0, {WARPGROUP};", b.op("add", read_id(b, b.signature, "warpgroup_id"), 1))
+
+
+def _set_registers(b: GpuRewriter, instruction: Instruction) -> Sequence[Value]:
+    count = instruction.data.node.count
+    return asm(b, f"setmaxnreg.{'dec' if count < b.kernel.registers else 'inc'}.sync.aligned.u32 {count};")
+
+
+RULES: Rules = {
+    "tile_load": _tile_load,
+    "tile_store": _tile_store,
+    "tile_store_wait": lambda b, wait: tile_store_wait(b, wait.data.node.count),
+    "arrive": _arrive,
+    "wait": _wait,
+    "async_fence": lambda b, _: _async_fence(b),
+    "mma_async": _mma_async,
+    "mma_wait": lambda b, wait: asm(b, f"wgmma.wait_group.sync.aligned {wait.data.node.count};"),
+    "warpgroup_barrier": _warpgroup_barrier,
+    "set_registers": _set_registers,
+}

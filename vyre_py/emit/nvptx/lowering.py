@@ -1,0 +1,64 @@
+"""The pass that replaces ids, accesses, collectives, traps and intrinsics with this target's instructions."""
+
+from __future__ import annotations
+
+from vyre_py.emit.nvptx import atomics, collectives, hopper, matrices, memory, reports
+from vyre_py.emit.nvptx.arithmetic import convert_pair
+from vyre_py.emit.nvptx.instructions import Llvm, asm
+from vyre_py.emit.nvptx.rewriter import GpuRewriter
+from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.gate.targets import Target
+from vyre_py.ir.intrinsics import WARPGROUP
+from vyre_py.ir.types import U32, U64
+from vyre_py.mir.nodes import Function, Instruction, Value, constant
+from vyre_py.mir.passes.ids import read_id
+from vyre_py.mir.rewriter import Rules
+
+_REGISTERS = {"local_id": "tid", "workgroup_id": "ctaid", "num_workgroups": "nctaid"}
+
+
+def _id(b: GpuRewriter, instruction: Instruction) -> Value:
+    (name, axis), (low, high, _) = instruction.data, instruction.result.facts
+    if name == "warpgroup_id":
+        return b.warpgroup or b.op("div", read_id(b, b.signature, "thread_index"), WARPGROUP)
+    if name == "thread_index":
+        index = constant(U32, 0)
+        for axis in (2, 1, 0):
+            outer = b.op("mul", index, b.signature.workgroup[axis])
+            index = b.op("add", outer, read_id(b, b.signature, "local_id", axis))
+        return index
+    register = f"@llvm.nvvm.read.ptx.sreg.{_REGISTERS[name]}.{'xyz'[axis]}"
+    call = Llvm(f"call range(i32 {low}, {high + 1}) i32 {register}()")
+    return b.emit("target_value", (), (U32,), call, instruction.result.facts)[0]
+
+
+RULES: Rules = {
+    "id": _id,
+    **memory.RULES,
+    **atomics.RULES,
+    **collectives.RULES,
+    **reports.RULES,
+    **matrices.RULES,
+    **hopper.RULES,
+}
+
+
+def lower(function: Function, kernel: CheckedKernel, target: Target) -> Function:
+    b = GpuRewriter(kernel, target, RULES, {"pack": convert_pair} if target.has_bf16 else {})
+    b.span = kernel.function.span
+    parameters = [b.new_value(old.type, old.facts) for old in function.parameters]
+    hopper.initialise_barriers(b)
+    if "mma_async" in kernel.intrinsics and kernel.signature.threads > WARPGROUP:
+        # From the shuffle the assembler learns that it is uniform.
+        own = b.op("div", read_id(b, b.signature, "thread_index"), WARPGROUP)
+        b.warpgroup = b.assume(asm(b, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", own, types=[U32])[0], own.facts)
+    with b.block() as b.end:
+        with b.block([U32, U64, U64]) as b.fault:
+            b.copy_function(function, parameters)
+            b.span = kernel.function.span
+            b.exit(b.end)
+        if b.is_reachable:
+            reports.record_fault(b, *b.fault.results)
+    if "tile_store" in kernel.intrinsics:
+        hopper.tile_store_wait(b, 0)
+    return b.finish(function.name, parameters, ())

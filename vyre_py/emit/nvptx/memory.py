@@ -1,0 +1,109 @@
+"""Pointers, loads and stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from vyre_py.emit.nvptx.instructions import Llvm, Load, Pointer, Store, asm
+from vyre_py.emit.nvptx.rewriter import GpuRewriter
+from vyre_py.ir import typed as t
+from vyre_py.ir.numbers import wrap
+from vyre_py.ir.types import U32, U64
+from vyre_py.mir.fold import never_wraps
+from vyre_py.mir.nodes import TRUE, Instruction, Value, constant
+from vyre_py.mir.rewriter import Rules
+
+_MOST_DISPLACEMENT = 1 << 24
+_MOST_TERMS = 8
+
+_Linear = tuple[tuple[tuple[Value, int], ...], int]
+"""An integer as an exact sum of multiples of others, and a constant."""
+
+
+def pointer(b: GpuRewriter, storage: t.Storage, offset: Value, in_range: bool = True) -> Value:
+    terms, fixed = _linear_form(b, offset) if storage.space == "shared" else ((), 0)
+    if not terms or abs(fixed) > _MOST_DISPLACEMENT:
+        return b.emit("target_value", (offset,), (U64,), Pointer(storage, in_range))[0]
+    # With the constant kept apart, the accesses of an unrolled loop share one address register.
+    varying = constant(U32, 0)
+    for value, times in terms:
+        varying = b.op("add", varying, b.op("mul", b.convert(value, U32), wrap(U32, times)))
+    return b.emit("target_value", (varying,), (U64,), Pointer(storage, False, fixed))[0]
+
+
+def _linear_form(b: GpuRewriter, value: Value) -> _Linear:
+    if value.known is not None:
+        return (), value.known
+    if value not in b.linear_forms:
+        b.linear_forms[value] = (value.source and _combined(b, value.source)) or (((value, 1),), 0)
+    return b.linear_forms[value]
+
+
+def _combined(b: GpuRewriter, source: Instruction) -> _Linear | None:
+    if source.op == "convert":
+        (given,), type = source.args, source.result.type
+        is_same = not given.type.is_float and given.facts.within(type.min, type.max)
+        return _linear_form(b, given) if is_same else None
+    if not source.results or not never_wraps(source):
+        return None
+    first, second = _linear_form(b, source.args[0]), _linear_form(b, source.args[1])
+    if source.op in ("add", "sub"):
+        terms, fixed = _scaled(second, -1) if source.op == "sub" else second
+        return (first[0] + terms, first[1] + fixed) if len(first[0] + terms) <= _MOST_TERMS else None
+    if not second[0]:
+        return _scaled(first, 1 << second[1] % source.result.type.bits if source.op == "shl" else second[1])
+    return _scaled(second, first[1]) if source.op == "mul" and not first[0] else None
+
+
+def _scaled(form: _Linear, factor: int) -> _Linear:
+    return tuple([(value, times * factor) for value, times in form[0]]), form[1] * factor
+
+
+def _address(b: GpuRewriter, address: Instruction) -> Value:
+    return b.emit(
+        "target_value", (pointer(b, address.data, *address.args),), (U64,), Llvm("ptrtoint {0} to i64")
+    )[0]
+
+
+def _candidates(b: GpuRewriter, access: Instruction) -> list[tuple[Value, Value]]:
+    """An accumulator must stay in registers, so a run-time index chooses among all its elements."""
+    offset, guard = access.args[:2]
+    if access.data.type.layout != "accumulator" or offset.known is not None:
+        return []
+    count = math.prod(access.data.type.shape)
+    return [(b.all_of(guard, b.op("eq", offset, k)), constant(U64, k)) for k in range(count)]
+
+
+def _read(b: GpuRewriter, read: Instruction) -> Sequence[Value]:
+    (offset, guard, *fills), storage = read.args, read.data
+    types = [fill.type for fill in fills]
+    if candidates := _candidates(b, read):
+        (result,) = fills
+        for is_chosen, at in candidates:
+            result = b.select(is_chosen, b.emit("read", (at, TRUE, *fills), types, storage)[0], result)
+        return (result,)
+    with b.block(types) as done:
+        b.exit_unless(guard, done, fills)
+        loaded = b.emit(
+            "target_read", (pointer(b, storage, offset),), types, Load(storage.type.access == "in")
+        )
+        if storage.type.layout == "accumulator":
+            # To LLVM a product is done when it starts. This keeps every use of it after the wait.
+            loaded = asm(b, "", *loaded, types=types, in_place=1)
+        b.exit(done, loaded)
+    return done.results
+
+
+def _write(b: GpuRewriter, write: Instruction) -> Sequence[Value]:
+    (offset, guard, *values), storage = write.args, write.data
+    if candidates := _candidates(b, write):
+        for is_chosen, at in candidates:
+            (old,) = b.emit("read", (at, TRUE, *values), (values[0].type,), storage)
+            b.emit("write", (at, TRUE, b.select(is_chosen, values[0], old)), data=storage)
+        return ()
+    with b.when(guard):
+        return b.emit("target_effect", (pointer(b, storage, offset), *values), data=Store)
+
+
+RULES: Rules = {"read": _read, "write": _write, "address": _address}

@@ -1,0 +1,56 @@
+"""The passes from a checked kernel to what this target's writer takes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from vyre_py.emit.nvptx.arithmetic import lower_arithmetic
+from vyre_py.emit.nvptx.carries import chain_carries, join_steps
+from vyre_py.emit.nvptx.lines import LineTable
+from vyre_py.emit.nvptx.lowering import lower
+from vyre_py.emit.nvptx.writer import GpuModule, KernelWriter
+from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
+from vyre_py.mir.nodes import Function, walk
+from vyre_py.mir.passes.dead_code import remove_dead_code
+from vyre_py.mir.pipeline import Pass, common_passes
+from vyre_py.mir.printer import callees
+from vyre_py.mir.translate import translate
+
+
+def kernel_passes(kernel: CheckedKernel, descriptor: KernelDescriptor) -> dict[str, Pass]:
+    # A function that is lowered once has one position for all its calls.
+    keep_chains = not descriptor.config.lineinfo
+    arithmetic = partial(lower_arithmetic, target=descriptor.target)
+    return {
+        **common_passes(kernel, is_gpu=True, keep_chains=keep_chains),
+        "nvptx": partial(lower, kernel=kernel, target=descriptor.target),
+        "carries": chain_carries,
+        "arithmetic": arithmetic,
+        "dead code": remove_dead_code,
+        "callees": partial(_on_callees, [chain_carries, arithmetic, remove_dead_code, join_steps]),
+    }
+
+
+def _on_callees(passes: list[Pass], function: Function) -> Function:
+    """Lowers, in place, the functions that were not inlined."""
+    lowered = {}
+    for callee in callees(function):
+        lowered[callee] = callee
+        for each in passes:
+            lowered[callee] = each(lowered[callee])
+    for call in walk(function.body) if lowered else ():
+        if call.op == "call":
+            call.data = call.data._replace(function=lowered[call.data.function])
+    return function
+
+
+def write_module(descriptor: KernelDescriptor) -> GpuModule:
+    module = GpuModule(descriptor.target)
+    if descriptor.config.lineinfo:
+        module.lines = LineTable(module, next(iter(descriptor.kernels.values())).function.span)
+    for kernel in descriptor.kernels.values():
+        function = translate(kernel, traps=descriptor.config.bounds == "trap")
+        for each in kernel_passes(kernel, descriptor).values():
+            function = each(function)
+        KernelWriter(module, kernel).write_kernel(function)
+    return module

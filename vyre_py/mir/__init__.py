@@ -1,0 +1,1 @@
+"""The middle IR: structured, target-neutral SSA. `docs/architecture.md` describes it."""

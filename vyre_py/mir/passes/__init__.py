@@ -1,0 +1,1 @@
+"""The passes over the middle IR. `mir.pipeline` gives their order."""

@@ -1,0 +1,77 @@
+"""Makes each access explicit: an offset, and a guard or a trap wherever the facts do not prove it in range."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.ir.limits import MOST_ZEROED_ONE_BY_ONE
+from vyre_py.ir.ops import OPS
+from vyre_py.ir.types import U32, U64
+from vyre_py.mir.nodes import TRUE, Function, Instruction, Value, constant
+from vyre_py.mir.passes.ids import IDS
+from vyre_py.mir.rewriter import Rewriter, Rules
+from vyre_py.mir.views import Memory, View, operands_of
+
+
+class KernelRewriter(Rewriter):
+    """For rules that need to know their kernel."""
+
+    def __init__(self, kernel: CheckedKernel, is_gpu: bool, *tables: Rules) -> None:
+        super().__init__(*tables)
+        self.kernel = kernel
+        self.signature = kernel.signature
+        self.memory = Memory(self, kernel, is_gpu)
+
+
+def check_bounds(function: Function, kernel: CheckedKernel, is_gpu: bool) -> Function:
+    return KernelRewriter(kernel, is_gpu, BOUNDS, IDS).rewrite(function)
+
+
+def _load(b: KernelRewriter, load: Instruction) -> Sequence[Value]:
+    (place, type), (reference, fill) = load.data.layout, operands_of(load)
+    return b.memory.load(b.memory.view(reference, 1), reference.indices[-1], place.guards[-1], type, fill)
+
+
+def _store(b: KernelRewriter, store: Instruction) -> Sequence[Value]:
+    (place, type), (reference, parts) = store.data.layout, operands_of(store)
+    b.memory.store(b.memory.view(reference, 1), reference.indices[-1], place.guards[-1], type, parts)
+    return ()
+
+
+def _atomic(b: KernelRewriter, atomic: Instruction) -> Sequence[Value]:
+    reference = operands_of(atomic)[0]
+    element, operands = b.memory.view(reference), atomic.args[len(reference.indices) :]
+    types, data = [result.type for result in atomic.results], (element.storage, atomic.data.node)
+    return b.emit("atomic", (element.offset, element.in_range, *operands), types, data)
+
+
+def _check_index(b: KernelRewriter, check: Instruction) -> Sequence[Value]:
+    (index, extent), (site, count) = check.args, check.data
+    inside = b.memory.is_all_inside(index, count, extent)
+    return () if inside is TRUE else b.emit("assert", (inside, b.convert(index, U64), extent), data=site)
+
+
+def _zero(b: KernelRewriter, zero: Instruction) -> Sequence[Value]:
+    storage = zero.data
+    count, nothing = math.prod(storage.type.shape), constant(storage.type.element, 0)
+    if count <= MOST_ZEROED_ONE_BY_ONE:
+        for position in range(count):
+            b.memory.write(View(storage, (), constant(U64, position)), nothing)
+        return ()
+    with b.block() as done, b.loop([constant(U32, 0)]) as (current,):
+        b.memory.write(View(storage, (), b.convert(current, U64)), nothing)
+        following = b.op("add", current, 1)
+        b.exit_unless(b.op("lt", following, count), done)
+        b.next([following])
+    return ()
+
+
+BOUNDS: Rules = {
+    "load": _load,
+    "store": _store,
+    "zero": _zero,
+    "check_index": _check_index,
+    **{op.name: _atomic for op in OPS.values() if op.group == "atomic"},
+}

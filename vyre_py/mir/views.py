@@ -1,0 +1,218 @@
+"""Offsets and guards: loads and stores, with the bounds and alignment checks that the facts do not remove."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.gate.kernels import ARRAY_ALIGNMENT
+from vyre_py.ir import typed as t
+from vyre_py.ir.intrinsics import PANEL_BYTES
+from vyre_py.ir.types import BOOL, U8, U16, U64, ValueType
+from vyre_py.mir.bits import as_parts, part_types, regroup
+from vyre_py.mir.builder import Builder
+from vyre_py.mir.nodes import FALSE, TRUE, Instruction, Value, constant
+from vyre_py.mir.opcodes import Place, Reference
+from vyre_py.mir.ranges import Facts, power_of_two_in, wrapped
+
+MAX_LENGTH = 1 << 62
+WIDEST_BYTES = 16
+ZERO = constant(U64, 0)
+
+
+def as_stored(type: ValueType) -> ValueType:
+    """A `bool` is a byte in memory and among parameters."""
+    return U8.with_lanes(type.lanes) if type.element is BOOL else type
+
+
+def extent_of(b: Builder, kernel: CheckedKernel, storage: t.Storage, axis: int) -> Value:
+    if storage.type.shape:
+        return constant(U64, storage.type.shape[axis])
+    multiple = power_of_two_in(kernel.buffers[storage].multiple_of)
+    return b.emit("length", (), (U64,), storage, wrapped(U64, Facts(0, MAX_LENGTH, multiple)))[0]
+
+
+def operands_of(instruction: Instruction) -> list[Any]:
+    """Groups arguments as their `Operands` say: a `Reference` for each place, and the parts of each value."""
+    operands: list[Reference | Sequence[Value]] = []
+    start = 0
+    for operand in instruction.data.layout:
+        count = len(operand.guards if isinstance(operand, Place) else part_types(operand))
+        args = instruction.args[start : start + count]
+        operands.append(Reference(operand, args) if isinstance(operand, Place) else args)
+        start += count
+    return operands
+
+
+class View(NamedTuple):
+    """A buffer, an array, or a part of an array that its leading indices select."""
+
+    storage: t.Storage
+    extents: tuple[Value, ...]
+    """Of the axes that are still open; all but a buffer's are constants."""
+    offset: Value = ZERO
+    """In elements."""
+    in_range: Value = TRUE
+    swizzle: Value = ZERO
+    """For a row of a tile, what its columns are exclusive-ored with."""
+
+    @property
+    def element(self) -> ValueType:
+        return as_stored(self.storage.type.element)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of an array, whose extents are constants."""
+        return tuple([extent.facts.low for extent in self.extents])
+
+
+class Memory:
+    """Emits accesses. `is_gpu` says that tiles are swizzled, and that a wide access must be aligned."""
+
+    def __init__(self, b: Builder, kernel: CheckedKernel, is_gpu: bool) -> None:
+        self.b = b
+        self._kernel = kernel
+        self._is_gpu = is_gpu
+
+    def whole(self, storage: t.Storage) -> View:
+        axes = range(storage.type.rank)
+        return View(storage, tuple([extent_of(self.b, self._kernel, storage, axis) for axis in axes]))
+
+    def view(self, reference: Reference, open_indices: int = 0) -> View:
+        """What all but the last `open_indices` of a reference select."""
+        (storage, guards), indices = reference
+        view = self.whole(storage)
+        for axis in range(len(indices) - open_indices):
+            view = self.part(view, indices[axis], guards[axis])
+        return view
+
+    def part(self, view: View, index: Value, guarded: bool) -> View:
+        """`view[index]`: a row, or with no axis left, an element. A negative index is larger than any length."""
+        b, inner = self.b, view.extents[1:]
+        at, swizzle = b.convert(index, U64), ZERO
+        if self._is_gpu and view.storage.type.layout == "tile" and len(inner) < 2:
+            step, swizzle = self._step_in_tile(view, at)
+        else:
+            step = b.op("mul", at, math.prod(view.shape[1:])) if inner else at
+        in_range = b.all_of(view.in_range, b.op("lt", at, view.extents[0])) if guarded else view.in_range
+        return View(view.storage, inner, b.op("add", view.offset, step), in_range, swizzle)
+
+    def _step_in_tile(self, view: View, at: Value) -> tuple[Value, Value]:
+        """In a panel, the 16-byte pieces of each row are permuted by the row's number modulo 8."""
+        b, width, piece = self.b, PANEL_BYTES // view.element.size, WIDEST_BYTES // view.element.size
+        if len(view.extents) == 2:
+            return b.op("mul", at, width), b.op("mul", b.op("and", at, 7), piece)
+        rows = (view.storage.type.shape or ())[-2]
+        panel = b.op("mul", b.op("div", at, width), rows * width)
+        return b.op("add", panel, b.op("xor", b.op("rem", at, width), view.swizzle)), ZERO
+
+    def load(
+        self, row: View, index: Value, guarded: bool, type: ValueType, fill: Sequence[Value]
+    ) -> Sequence[Value]:
+        """The parts of what is at `row[index]`. Those of `fill` stand in for the lanes that are out of range."""
+        if type.lanes == 1:
+            return [self.read(self.part(row, index, guarded), fill[0])]
+        _, is_wide, needs_lanes = self.plan_wide(row, index, type, guarded)
+
+        def by_lanes() -> Sequence[Value]:
+            if not needs_lanes:
+                return fill
+            pairs = zip(
+                self._lanes(row, index, type, guarded), regroup(self.b, fill, type.element), strict=True
+            )
+            return as_parts(self.b, [self.read(element, otherwise) for element, otherwise in pairs], type)
+
+        return self.b.either(is_wide, part_types(type), lambda: self._load_wide(row, index, type), by_lanes)
+
+    def store(self, row: View, index: Value, guarded: bool, type: ValueType, parts: Sequence[Value]) -> None:
+        if type.lanes == 1:
+            self.write(self.part(row, index, guarded), parts[0])
+            return
+        _, is_wide, needs_lanes = self.plan_wide(row, index, type, guarded)
+
+        def by_lanes() -> Sequence[Value]:
+            if needs_lanes:
+                lanes = regroup(self.b, parts, type.element)
+                for element, lane in zip(self._lanes(row, index, type, guarded), lanes, strict=True):
+                    self.write(element, lane)
+            return ()
+
+        self.b.either(is_wide, (), lambda: self._store_wide(row, index, type, parts), by_lanes)
+
+    def read(self, element: View, fill: Value) -> Value:
+        b, storage, known = self.b, element.storage, element.offset.known
+        if element.in_range is FALSE:
+            return fill
+        if storage.space == "table" and known is not None and known < len(storage.values):
+            return b.select(element.in_range, constant(fill.type, storage.values[known]), fill)
+        args = (element.offset, element.in_range, b.convert(fill, element.element))
+        return b.convert(b.emit("read", args, (element.element,), storage)[0], fill.type)
+
+    def write(self, element: View, value: Value) -> None:
+        if element.in_range is not FALSE:
+            stored = self.b.convert(value, element.element)
+            self.b.emit("write", (element.offset, element.in_range, stored), data=element.storage)
+
+    def is_all_inside(self, index: Value, count: int, extent: Value) -> Value:
+        """Whether all of `index .. index + count` is below `extent`."""
+        b = self.b
+        at = b.convert(index, U64)
+        if min(at.facts.multiple, extent.facts.multiple) >= count:
+            return b.op("lt", at, extent)
+        return b.op("lt", at, b.op("sub", b.op("max", extent, count - 1), count - 1))
+
+    def _is_aligned(self, view: View, size: int) -> Value:
+        b, buffer = self.b, self._kernel.buffers.get(view.storage)
+        base_is_aligned = (max(buffer.align, buffer.type.size) if buffer else ARRAY_ALIGNMENT) >= size
+        start = ZERO if base_is_aligned else b.emit("address", (ZERO,), (U64,), view.storage)[0]
+        if view.offset.facts.multiple * view.element.size < size:
+            start = b.op("add", start, b.op("mul", view.offset, view.element.size))
+        return b.op("eq", b.op("and", start, size - 1), 0)
+
+    def plan_wide(self, row: View, index: Value, type: ValueType, guarded: bool) -> tuple[View, Value, bool]:
+        """Where a wide access starts, when it may be made, and whether otherwise single lanes may be in range."""
+        start = self.part(row, index, guarded=False)
+        if row.storage.space == "private":
+            return start, FALSE, True
+        aligned = self._is_aligned(start, min(type.size, WIDEST_BYTES)) if self._is_gpu else TRUE
+        inside = self.is_all_inside(index, type.lanes, row.extents[0]) if guarded else TRUE
+        is_all_or_none = (
+            inside is TRUE or min(index.facts.multiple, row.extents[0].facts.multiple) >= type.lanes
+        )
+        return start, self.b.all_of(row.in_range, inside, aligned), not (is_all_or_none and aligned is TRUE)
+
+    def first_position(self, index: Value, count: int) -> Value:
+        """The position of the first of `count` elements. A huge index does not wrap round to the start."""
+        first = self.b.convert(index, U64)
+        may_wrap = not index.type.is_signed and first.facts.high > U64.max - count
+        return self.b.op("min", first, MAX_LENGTH) if may_wrap else first
+
+    def _lanes(self, row: View, index: Value, type: ValueType, guarded: bool) -> list[View]:
+        first = self.first_position(index, type.lanes)
+        return [self.part(row, self.b.op("add", first, lane), guarded) for lane in range(type.lanes)]
+
+    def _pieces(self, row: View, index: Value, type: ValueType) -> tuple[list[ValueType], list[Value]]:
+        """A wide access as instructions of at most 16 bytes: the scalars of each, and their offsets."""
+        scalar = U16 if type.size == 2 else part_types(as_stored(type))[0]
+        size, first = min(type.size, WIDEST_BYTES), self.b.convert(index, U64)
+        starts = [self.b.op("add", first, k) for k in range(0, type.lanes, size // type.element.size)]
+        return [scalar] * (size // scalar.size), [self.part(row, at, guarded=False).offset for at in starts]
+
+    def _load_wide(self, row: View, index: Value, type: ValueType) -> Sequence[Value]:
+        b, (types, offsets) = self.b, self._pieces(row, index, type)
+        fills = [constant(scalar, 0) for scalar in types]
+        loaded = [value for at in offsets for value in b.emit("read", (at, TRUE, *fills), types, row.storage)]
+        if type.element is BOOL:
+            return [b.convert(byte, BOOL) for byte in regroup(b, loaded, U8)]
+        return as_parts(b, loaded, type)
+
+    def _store_wide(
+        self, row: View, index: Value, type: ValueType, parts: Sequence[Value]
+    ) -> Sequence[Value]:
+        b, (types, offsets) = self.b, self._pieces(row, index, type)
+        stored = regroup(b, [b.convert(part, as_stored(part.type)) for part in parts], types[0])
+        for k, offset in enumerate(offsets):
+            b.emit("write", (offset, TRUE, *stored[k * len(types) : (k + 1) * len(types)]), data=row.storage)
+        return ()
