@@ -20,11 +20,11 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 import pytest
-
-from vyre_py.emit import arithmetic, atomics, collectives, kernel
 from vyre_py.emit.conversions import bits_of, from_bits, lanes
 from vyre_py.emit.integers import binary, negate
 from vyre_py.emit.values import gather
+
+from vyre_py.emit import arithmetic, atomics, collectives, kernel
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import BOOL
 from vyre_py.lower import facts

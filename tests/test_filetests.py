@@ -29,8 +29,8 @@ def test_launches_as_sm_75(name, device):
 @pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_launches_as_a_kernel_too_large_to_simplify(name, device, monkeypatch):
     monkeypatch.setenv("VYRE_CACHE", "0")
-    monkeypatch.setattr("vyre_py.emit.backend.LARGE_KERNEL_BRANCHES", -1)
-    monkeypatch.setattr("vyre_py.emit.backend.MOST_SIMPLIFIED_BRANCHES", -1)
+    monkeypatch.setattr("vyre_py.emit.nvptx.backend.LARGE_KERNEL_BRANCHES", -1)
+    monkeypatch.setattr("vyre_py.emit.nvptx.backend.MOST_SIMPLIFIED_BRANCHES", -1)
     TESTS[name].run(device)
 
 

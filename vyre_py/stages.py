@@ -11,6 +11,8 @@ from functools import cache
 from typing import Any
 
 logger = logging.getLogger("vyre_py")
+TRACE = 5
+"""The logging level, below DEBUG, of the middle IR after each pass."""
 
 
 @cache

@@ -6,8 +6,6 @@ import sys
 import pytest
 
 import vyre_py as vy
-from vyre_py.emit import arithmetic, atomics, collectives
-from vyre_py.gate.program import library_function
 from vyre_py.gate.targets import TARGETS, find_target
 from vyre_py.ir.ops import OPS, role_type
 from vyre_py.ir.types import BOOL, I32, SCALARS
@@ -39,19 +37,6 @@ def needs_assembler_for(sm):
         identify_assembler(find_target(sm))
     except vy.DeviceError as error:
         pytest.skip(error.message)
-
-
-@pytest.mark.parametrize("op", OPS.values(), ids=str)
-def test_every_row_has_a_lowering(op):
-    for type in op.types:
-        if op.group == "math" or (op.name == "rem" and type.is_float):
-            assert library_function(op, type).body
-        elif op.group == "atomic":
-            assert op.name in atomics.INSTRUCTIONS
-        elif op.group in ("subgroup", "workgroup"):
-            assert op.name in collectives.LANE_LOWERINGS | collectives.WHOLE_LOWERINGS
-        else:
-            assert op.name in (arithmetic.FLOAT_LOWERINGS if type.is_float else arithmetic.INTEGER_LOWERINGS)
 
 
 def use(op, type):

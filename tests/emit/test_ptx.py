@@ -168,12 +168,13 @@ def test_stages_are_logged(caplog):
     assert "bytes of PTX" in caplog.text
 
 
-def test_stack_slots_do_not_grow_with_branches():
-    def slots(count):
+def test_only_arrays_take_stack_slots():
+    def slots(count, declarations=""):
         terms = [f"f(x[{k}]) != atomic_add(x, {k}, load(x, {k}, 4)[1])" for k in range(count)]
         program = vy.parse(f"""
             fn f(a: u32) -> u32 {{ var b = a; if a > 3 {{ return 3; }} b += 1; return b; }}
-            kernel k(x: inout u32[]) workgroup(1) {{ x[0] = u32({" && ".join(terms)}); }}""")
+            kernel k(x: inout u32[]) workgroup(1) {{ {declarations} x[0] = u32({" && ".join(terms)}); }}""")
         return program_to_llvm(program, None, 80, 32).count("alloca")
 
-    assert slots(40) == slots(2)
+    assert slots(40) == 0
+    assert slots(40, "var a: u32[4]; a[x[0]] = 1;") == 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import vyre_py as vy
-from vyre_py.emit import arithmetic
+from vyre_py.emit import writer
 from vyre_py.runtime import find_device
 
 TEXT = """
@@ -107,7 +107,7 @@ def test_a_racing_candidate_is_never_timed(timed):
 
 
 def test_a_miscompiled_candidate_is_refused(monkeypatch):
-    monkeypatch.setitem(arithmetic.FLOAT_LOWERINGS, "add", arithmetic.FLOAT_LOWERINGS["sub"])
+    monkeypatch.setitem(writer.INSTRUCTIONS, "add", writer.INSTRUCTIONS["sub"])
     with pytest.raises(vy.VyreError, match="`y` differs"):
         vy.autotune(vy.parse(TEXT), {"THREADS": [32]}, *arrays(100_000), grid=grid, device="sim")
 

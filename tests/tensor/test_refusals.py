@@ -8,7 +8,7 @@ import pytest
 from tensor.launching import ROOT, changed, fault, run
 
 import vyre_py as vy
-from vyre_py.emit.specials import LOWERINGS
+from vyre_py.emit.nvptx import hopper, matrices
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.reference.specials import MEANINGS
 
@@ -63,7 +63,7 @@ def refusals(text, **options):
 
 
 def test_every_builtin_has_a_meaning_a_lowering_a_row_in_the_manual_and_a_test_on_the_devices():
-    assert MEANINGS.keys() == LOWERINGS.keys() == CALLS.keys() == INTRINSICS.keys()
+    assert MEANINGS.keys() == {*hopper.RULES, *matrices.RULES} == CALLS.keys() == INTRINSICS.keys()
     manual = (ROOT / "docs/tensor-cores.md").read_text(encoding="utf-8")
     on_devices = [Path(__file__).with_name(f"test_{name}.py") for name in ("copies", "fragments", "tiles")]
     tests = "".join(path.read_text(encoding="utf-8") for path in on_devices)

@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from vyre_py.cli import main
-from vyre_py.emit import arithmetic
+from vyre_py.emit import writer
 from vyre_py.ir.types import U16
 from vyre_py.testing import filetest
 from vyre_py.testing.fuzzing.case import Options
@@ -16,7 +16,7 @@ from vyre_py.testing.fuzzing.grids import Subject, grid_case
 from vyre_py.testing.fuzzing.shrink import as_file_test, shrink
 from vyre_py.workers import Lost, run_jobs
 
-LOWERINGS = arithmetic.INTEGER_LOWERINGS
+LOWERINGS = writer.INTRINSICS
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def test_a_mismatch_becomes_a_small_file_test(monkeypatch, tmp_path, capsys):
 
 
 def test_a_grid_is_cut_to_one_row(monkeypatch):
-    monkeypatch.setitem(LOWERINGS, "add_sat", LOWERINGS["add"])
+    monkeypatch.setitem(LOWERINGS, "add_sat", LOWERINGS["max"])
     (failure,) = run_cases([grid_case(Subject("add_sat", U16), "edges", Options())], ["sim"]).failures
     assert {argument.size for argument in shrink(failure).case.arguments} == {1}
 

@@ -19,6 +19,7 @@ from vyre_py.cli import arguments
 from vyre_py.cli.options import FAILURE, USAGE, UsageError
 from vyre_py.cli.output import complain, show
 from vyre_py.errors import CompilerBug, VyreError, nearest, printable
+from vyre_py.stages import TRACE
 from vyre_py.version import __version__
 
 COMMANDS = ("compile", "run", "check", "fmt", "report", "tune", "fuzz", "cache", "doctor")
@@ -69,7 +70,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         prog="vyre-ptx", description="Compiles, runs and checks GPU kernels.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"vyre-ptx {__version__}")
-    _add_verbose(parser, default=False)
+    _add_verbose(parser, default=0)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
         command = import_module(f"{__name__}.{name}")
@@ -99,16 +100,20 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def _add_verbose(parser: argparse.ArgumentParser, default: object) -> None:
     parser.add_argument(
-        "-v", "--verbose", action="store_true", default=default, help="show each stage's time and size"
+        "-v",
+        "--verbose",
+        action="count",
+        default=default,
+        help="show each stage's time and size; twice, the middle IR after each pass",
     )
 
 
 @contextmanager
-def _logging(verbose: bool) -> Iterator[None]:
+def _logging(verbose: int) -> Iterator[None]:
     logger, handler = logging.getLogger("vyre_py"), logging.StreamHandler(sys.stderr)
     level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if verbose else logging.WARNING)
+    logger.setLevel(TRACE if verbose > 1 else logging.DEBUG if verbose else logging.WARNING)
     try:
         yield
     finally:

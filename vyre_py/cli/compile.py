@@ -8,16 +8,18 @@ import sys
 from vyre_py.cli import options as common
 from vyre_py.cli.output import STDOUT, same_file, write_all
 
-SUMMARY = "compile a .vyre file to PTX, LLVM IR or a cubin"
+SUMMARY = "compile a .vyre file to PTX, a cubin, LLVM IR or the middle IR"
 
-_FORMS_BY_SUFFIX = {".ll": "llvm", ".cubin": "cubin"}
+_FORMS_BY_SUFFIX = {".mir": "mir", ".ll": "llvm", ".cubin": "cubin"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_source_argument(parser)
     common.add_target_option(parser, default="80")
     parser.add_argument(
-        "--emit", choices=("ptx", "llvm", "cubin"), help="(default: ptx, unless -o ends in .ll or .cubin)"
+        "--emit",
+        choices=("ptx", "cubin", "llvm", "mir"),
+        help="(default: ptx, unless -o ends in .cubin, .ll or .mir)",
     )
     parser.add_argument(
         "-o", "--output", default=STDOUT, metavar="FILE", help="where to write (default: the standard output)"
@@ -42,9 +44,10 @@ def _compile(options: argparse.Namespace, form: str) -> bytes:
 
     config, target, width = common.config(options), find_target(options.sm), common.subgroup_size(options)
     compilation = Compilation(common.source(options.file), config, target, width)
-    if form == "llvm":
-        from vyre_py.emit.pipeline import program_to_llvm
+    if form in ("llvm", "mir"):
+        from vyre_py.emit.pipeline import program_to_llvm, program_to_mir
 
-        return program_to_llvm(compilation.program, config, target.name, width).encode()
+        write = program_to_llvm if form == "llvm" else program_to_mir
+        return write(compilation.program, config, target.name, width).encode()
     ptx = compilation.ptx()
     return runtime.assemble(ptx, target.name).cubin if form == "cubin" else ptx.encode()

@@ -56,7 +56,9 @@ def _target_machine(machine: Machine) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     options = {"cpu": machine.cpu, "features": machine.features, "opt": machine.level}
-    return llvm.Target.from_triple(machine.triple).create_target_machine(**options, reloc="pic", codemodel="default")
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        **options, reloc="pic", codemodel="default"
+    )
 
 
 def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: bool) -> Any:

@@ -10,8 +10,12 @@ from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.limits import LARGE_KERNEL_BRANCHES, LARGE_KERNEL_OPERATIONS, deep_recursion
 from vyre_py.ir.nodes import Program
+from vyre_py.mir.passes.dead_code import remove_dead_code
+from vyre_py.mir.pipeline import common_passes, run_passes
+from vyre_py.mir.printer import print_function
+from vyre_py.mir.translate import translate
 from vyre_py.ptx.lines import only_line_tables
-from vyre_py.stages import logger, stage
+from vyre_py.stages import logger, stage, without_collection
 
 DEFAULT_SM = 80
 DEFAULT_SUBGROUP_SIZE = 32
@@ -39,6 +43,17 @@ def program_to_ptx_for_sm_and_subgroup(
     return descriptor_to_ptx(check(program, config, sm, subgroup_size))
 
 
+def program_to_mir(program: Program, config: DispatchConfig | None, sm: int | str, subgroup_size: int) -> str:
+    """The middle IR as a target gets it."""
+    descriptor, texts = check(program, config, sm, subgroup_size), []
+    with deep_recursion():
+        for kernel in descriptor.kernels.values():
+            passes = {**common_passes(kernel, is_gpu=True, keep_chains=True), "dead code": remove_dead_code}
+            function = translate(kernel, traps=descriptor.config.bounds == "trap")
+            texts.append(print_function(run_passes(function, passes)))
+    return "\n".join(texts)
+
+
 def program_to_llvm(
     program: Program, config: DispatchConfig | None, sm: int | str, subgroup_size: int
 ) -> str:
@@ -57,7 +72,7 @@ def descriptor_to_ptx(descriptor: KernelDescriptor) -> str:
 
 
 def _write_llvm(descriptor: KernelDescriptor) -> GpuModule:
-    with stage("emit") as sizes, deep_recursion():
+    with stage("emit") as sizes, deep_recursion(), without_collection():
         module = write_module(descriptor)
         sizes["kernels"] = len(descriptor.kernels)
     return module

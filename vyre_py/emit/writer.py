@@ -15,7 +15,7 @@ from vyre_py.mir.nodes import Function, Instruction, Value
 LLVM_TYPES = {type: f"i{type.bits}" for type in SCALARS} | {BOOL: "i1", F32: "float", F64: "double"}
 
 # Each is for unsigned integers and `bool`, for signed integers, and for floats.
-_INSTRUCTIONS = {
+INSTRUCTIONS = {
     **{name: (name, name, f"f{name}") for name in ("add", "sub", "mul")},
     **{name: (name, name, "") for name in ("and", "or", "xor", "shl")},
     "div": ("udiv", "sdiv", "fdiv"),
@@ -25,7 +25,7 @@ _INSTRUCTIONS = {
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
     **{name: (f"icmp u{name}", f"icmp s{name}", f"fcmp o{name}") for name in ("lt", "le", "gt", "ge")},
 }
-_INTRINSICS = {
+INTRINSICS = {
     **{name: (f"u{name}", f"s{name}", "") for name in ("min", "max")},
     **{f"{name}_sat": (f"u{name}.sat", f"s{name}.sat", "") for name in ("add", "sub")},
     **{name: ("", "", name) for name in ("fma", "sqrt", "floor", "ceil", "trunc")},
@@ -137,9 +137,9 @@ class FunctionWriter:
             self.write(instruction)
 
     def write(self, instruction: Instruction) -> None:
-        if instruction.op in _INSTRUCTIONS:
+        if instruction.op in INSTRUCTIONS:
             self._write_binary(instruction)
-        elif instruction.op in _INTRINSICS:
+        elif instruction.op in INTRINSICS:
             self._write_intrinsic(instruction)
         elif instruction.op.startswith("target_"):
             instruction.data.write(self, instruction)
@@ -213,12 +213,12 @@ class FunctionWriter:
 
     def _write_binary(self, instruction: Instruction) -> None:
         a, b = instruction.args
-        opcode = _INSTRUCTIONS[instruction.op][_COLUMNS[a.type.kind]] + self.wrap_flag(instruction)
+        opcode = INSTRUCTIONS[instruction.op][_COLUMNS[a.type.kind]] + self.wrap_flag(instruction)
         self.define(instruction, f"{opcode} {self.type(a)} {self.name(a)}, {self.name(b)}")
 
     def _write_intrinsic(self, instruction: Instruction) -> None:
         args = instruction.args
-        name = _INTRINSICS[instruction.op][_COLUMNS[args[0].type.kind]]
+        name = INTRINSICS[instruction.op][_COLUMNS[args[0].type.kind]]
         given = self.typed(*args[: name.startswith("fsh")], *args) + ", i1 false" * (
             name in _TAKE_A_POISON_FLAG
         )

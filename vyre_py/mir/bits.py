@@ -19,7 +19,7 @@ def from_bits(b: Builder, bits: Value, type: ValueType) -> Value:
 
 
 def part_types(type: ValueType) -> list[ValueType]:
-    """The lanes, or words if narrow lanes fill some: what is loaded and stored again is so never taken apart."""
+    """The lanes, or words if narrow lanes fill some, so that what is only copied is never taken apart."""
     if type.bits < 32 <= type.size * 8 and type.element is not BOOL:
         return [U32] * (type.size // 4)
     return [type.element] * type.lanes

@@ -226,7 +226,7 @@ class Builder:
 
     @contextmanager
     def for_loop(self, bounds: Sequence[Value], first: Sequence[Value], data: Any) -> Iterator[Instruction]:
-        """Its parameters are the loop's variable, and then what it carries, which it also gives as results."""
+        """Its parameters are the loop's variable and what it carries, which it also gives as results."""
         loop = Instruction("for", [*bounds, *first], (), data, self.span)
         loop.parameters = [self.new_value(value.type) for value in (bounds[0], *first)]
         with self._inside(loop):

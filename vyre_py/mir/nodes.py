@@ -18,7 +18,7 @@ from vyre_py.mir.ranges import Facts, anything, exactly
 
 @attrs.define(eq=False, repr=False)
 class Value:
-    """A constant, a parameter, or a result of the instruction `source`. It is visible to the end of its body."""
+    """A constant, a parameter, or a result of the instruction `source`. Visible to the end of its body."""
 
     number: int
     """0 for a constant. Later values of a function have greater ones."""

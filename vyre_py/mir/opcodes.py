@@ -1,6 +1,6 @@
 """The table of the middle IR's instructions, and what their `data` holds.
 
-Every row of `ir.ops` and of `ir.intrinsics` is an instruction too, with the meaning that the language gives it.
+Every row of `ir.ops` and of `ir.intrinsics` is an instruction too, with the language's meaning.
 """
 
 from __future__ import annotations

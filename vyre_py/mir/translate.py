@@ -114,7 +114,7 @@ class _Translator(VariableBuilder):
 
     def access(
         self, node: t.Node, op: str, args: Sequence[_Argument], types: Sequence[ValueType] = ()
-    ) -> Any:
+    ) -> Sequence[Value]:
         self.at(node)
         return self.emit(op, _flat(args), types, Operands(_layout(args), node))
 
@@ -186,7 +186,7 @@ class _Translator(VariableBuilder):
             self.assign_all(carried, parameters)
             self.exit_unless(self.value(node.condition), after)
             self.iteration(node, after)
-            # ptxas miscounts the trips of a loop that it unrolls if the counter wraps, or is far from its bound.
+            # In unrolling, ptxas miscounts the trips if the counter wraps or is far from its bound.
             self.next(self.values_of(carried), keep_rolled=True)
 
     def return_statement(self, node: t.Return) -> None:
@@ -273,10 +273,7 @@ class _Translator(VariableBuilder):
     def load(self, node: t.Element, reference: Reference, fill: Value | None) -> Value:
         self.at(node)
         self.check_last_indices(node.reference, reference, 1, node.type.lanes)
-        loaded: Value = self.access(node, "load", [reference, fill or constant(node.type, 0)], (node.type,))[
-            0
-        ]
-        return loaded
+        return self.access(node, "load", [reference, fill or constant(node.type, 0)], (node.type,))[0]
 
     def element(self, node: t.Element) -> Sequence[Value]:
         reference = self.reference(node.reference, 1)

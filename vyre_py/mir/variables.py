@@ -13,7 +13,7 @@ _Values = dict[object, Value]
 
 
 class VariableBuilder(Builder):
-    """Any key names a variable. The work at an exit grows with what has changed, and not with all that exists."""
+    """Any key names a variable. The work at an exit grows only with what has changed."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -89,7 +89,7 @@ class Memory:
         return view
 
     def part(self, view: View, index: Value, guarded: bool) -> View:
-        """`view[index]`: a row, or with no axis left, an element. A negative index is larger than any length."""
+        """`view[index]`: a row, or with no axis left, an element. A negative index is a huge one."""
         b, inner = self.b, view.extents[1:]
         at, swizzle = b.convert(index, U64), ZERO
         if self._is_gpu and view.storage.type.layout == "tile" and len(inner) < 2:
@@ -111,7 +111,7 @@ class Memory:
     def load(
         self, row: View, index: Value, guarded: bool, type: ValueType, fill: Sequence[Value]
     ) -> Sequence[Value]:
-        """The parts of what is at `row[index]`. Those of `fill` stand in for the lanes that are out of range."""
+        """The parts of what is at `row[index]`. Those of `fill` stand in for lanes out of range."""
         if type.lanes == 1:
             return [self.read(self.part(row, index, guarded), fill[0])]
         _, is_wide, needs_lanes = self.plan_wide(row, index, type, guarded)
@@ -172,7 +172,7 @@ class Memory:
         return b.op("eq", b.op("and", start, size - 1), 0)
 
     def plan_wide(self, row: View, index: Value, type: ValueType, guarded: bool) -> tuple[View, Value, bool]:
-        """Where a wide access starts, when it may be made, and whether otherwise single lanes may be in range."""
+        """Where a wide access starts, when it may be made, and if single lanes may be in range otherwise."""
         start = self.part(row, index, guarded=False)
         if row.storage.space == "private":
             return start, FALSE, True

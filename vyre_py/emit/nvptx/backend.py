@@ -25,7 +25,9 @@ def llvm_to_ptx(module: GpuModule) -> str:
     level = 0 if branches > LARGE_KERNEL_BRANCHES else _CODEGEN_LEVEL
     wanted = module.target.name, module.ptx_version
     name, version = known = _UNKNOWN_TO_LLVM.get(module.target.sm, wanted)
-    ptx = llvm.generate(module.text(), passes, llvm.Machine(module.triple, name, "+ptx{}{}".format(*version), level))
+    ptx = llvm.generate(
+        module.text(), passes, llvm.Machine(module.triple, name, "+ptx{}{}".format(*version), level)
+    )
     # In code made of carry chains these comments are half of the text.
     ptx = ptx.replace("\t// begin inline asm\n", "").replace("\t// end inline asm\n", "")
     return with_workarounds(ptx.replace(_header(*known), _header(*wanted), 1))

@@ -22,7 +22,7 @@ _MOST_JOINED_STEPS = 128
 
 
 class Step(NamedTuple):
-    """One instruction that reads or sets the flag. `operands` has {0} for its result, and {1}, ... after it."""
+    """One instruction that reads or sets the flag. `operands` has {0} for its result, then {1} and on."""
 
     opcode: str
     operands: str
@@ -61,7 +61,7 @@ class _Chainer(Rewriter):
         products = [product.op for product in map(product_in, (a, b)) if product]
         if total and carry is FALSE and not products:
             return self.op(name, a, b), FALSE
-        # ptxas fuses `sub.cc.u32` with a `mul.hi` before it, and then borrows in subtracting 0. `subc` is safe.
+        # ptxas fuses `sub.cc.u32` with a `mul.hi` before it, then borrows in subtracting 0. `subc` is safe.
         may_be_fused = name == "sub" and a.type.bits == 32 and a.known is None and b.facts.low < 1
         reads_flag = carry is not FALSE or may_be_fused
         if reads_flag and not self._holds(carry, name):
@@ -84,7 +84,7 @@ class _Chainer(Rewriter):
             if name == "add" and (product := product_in(term)):
                 half = "lo" if product.op == "mul" else "hi"
                 if carry_in and half == "hi" and a.type.bits == 64:
-                    continue  # ptxas mixes up the operands of `madc.hi.cc.u64` once it finds the carry to be 0.
+                    continue  # ptxas mixes up the operands of `madc.hi.cc.u64` if it finds the carry is 0.
                 opcode = f"mad{carry_in}.{half}.cc.u{a.type.bits}"
                 return self._step(opcode, "{0}, {1}, {2}, {3}", a.type, *product.args, addend)
         return self._step(f"{name}{carry_in}.cc.u{a.type.bits}", "{0}, {1}, {2}", a.type, a, b)

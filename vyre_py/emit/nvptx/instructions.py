@@ -21,8 +21,8 @@ _POINTER_TYPES = {
     "private": "ptr",
 }
 PURE, VOLATILE, ORDERED = range(3)
-"""Volatile PTX is neither moved past accesses, nor removed, nor put under a branch. Ordered PTX only keeps its
-place among others of its kind. Each is the number of its attributes in the module."""
+"""Volatile PTX is neither moved past accesses, nor removed, nor put under a branch. Ordered PTX only keeps
+its place among others of its kind. Each is the number of its attributes in the module."""
 
 
 class Asm(NamedTuple):
@@ -81,7 +81,8 @@ class Pointer(NamedTuple):
         (offset,), storage = instruction.args, self.storage
         w.module.has_rolled_private_access |= storage.space == "private" and offset.known is None
         pointer = w.types[instruction.result] = _POINTER_TYPES[storage.space]
-        step = f"getelementptr {'inbounds ' * self.in_range}{LLVM_TYPES[as_stored(storage.type.element)]}, {pointer}"
+        element = LLVM_TYPES[as_stored(storage.type.element)]
+        step = f"getelementptr {'inbounds ' * self.in_range}{element}, {pointer}"
         w.define(instruction, f"{step} {w.base(storage)}, {w.typed(offset)}")
         if self.displacement:
             w.define(instruction, f"{step} {w.name(instruction.result)}, i32 {self.displacement}")

@@ -61,9 +61,8 @@ def _scaled(form: _Linear, factor: int) -> _Linear:
 
 
 def _address(b: GpuRewriter, address: Instruction) -> Value:
-    return b.emit(
-        "target_value", (pointer(b, address.data, *address.args),), (U64,), Llvm("ptrtoint {0} to i64")
-    )[0]
+    element = pointer(b, address.data, address.args[0])
+    return b.emit("target_value", (element,), (U64,), Llvm("ptrtoint {0} to i64"))[0]
 
 
 def _candidates(b: GpuRewriter, access: Instruction) -> list[tuple[Value, Value]]:

@@ -12,7 +12,7 @@ from vyre_py.emit.nvptx.writer import GpuModule, KernelWriter
 from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
 from vyre_py.mir.nodes import Function, walk
 from vyre_py.mir.passes.dead_code import remove_dead_code
-from vyre_py.mir.pipeline import Pass, common_passes
+from vyre_py.mir.pipeline import Pass, common_passes, run_passes
 from vyre_py.mir.printer import callees
 from vyre_py.mir.translate import translate
 
@@ -21,23 +21,18 @@ def kernel_passes(kernel: CheckedKernel, descriptor: KernelDescriptor) -> dict[s
     # A function that is lowered once has one position for all its calls.
     keep_chains = not descriptor.config.lineinfo
     arithmetic = partial(lower_arithmetic, target=descriptor.target)
+    arithmetic_passes = {"carries": chain_carries, "arithmetic": arithmetic, "dead code": remove_dead_code}
     return {
         **common_passes(kernel, is_gpu=True, keep_chains=keep_chains),
         "nvptx": partial(lower, kernel=kernel, target=descriptor.target),
-        "carries": chain_carries,
-        "arithmetic": arithmetic,
-        "dead code": remove_dead_code,
-        "callees": partial(_on_callees, [chain_carries, arithmetic, remove_dead_code, join_steps]),
+        **arithmetic_passes,
+        "callees": partial(_on_callees, {**arithmetic_passes, "join steps": join_steps}),
     }
 
 
-def _on_callees(passes: list[Pass], function: Function) -> Function:
+def _on_callees(passes: dict[str, Pass], function: Function) -> Function:
     """Lowers, in place, the functions that were not inlined."""
-    lowered = {}
-    for callee in callees(function):
-        lowered[callee] = callee
-        for each in passes:
-            lowered[callee] = each(lowered[callee])
+    lowered = {callee: run_passes(callee, passes) for callee in callees(function)}
     for call in walk(function.body) if lowered else ():
         if call.op == "call":
             call.data = call.data._replace(function=lowered[call.data.function])
@@ -50,7 +45,5 @@ def write_module(descriptor: KernelDescriptor) -> GpuModule:
         module.lines = LineTable(module, next(iter(descriptor.kernels.values())).function.span)
     for kernel in descriptor.kernels.values():
         function = translate(kernel, traps=descriptor.config.bounds == "trap")
-        for each in kernel_passes(kernel, descriptor).values():
-            function = each(function)
-        KernelWriter(module, kernel).write_kernel(function)
+        KernelWriter(module, kernel).write_kernel(run_passes(function, kernel_passes(kernel, descriptor)))
     return module

@@ -1,4 +1,4 @@
-"""Makes each access explicit: an offset, and a guard or a trap wherever the facts do not prove it in range."""
+"""Makes each access explicit: an offset, and a guard or a trap unless the facts prove it in range."""
 
 from __future__ import annotations
 

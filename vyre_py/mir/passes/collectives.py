@@ -33,7 +33,7 @@ def scan(b: KernelRewriter, value: Value, shuffle_up: Shuffle) -> Value:
 
 
 def source_lane(b: KernelRewriter, name: str, distance: Value) -> Value:
-    """The lane that `shuffle_up` or `shuffle_down` names. Past an edge, it is at least the subgroup's size."""
+    """The lane that `shuffle_up` or `shuffle_down` names: past an edge, the subgroup's size or more."""
     width, own = b.signature.subgroup_size, read_id(b, b.signature, "lane_id")
     near = b.op("min", distance, width)
     near = b.convert(b.op("max", near, -width) if near.type.is_signed else near, own.type)

@@ -24,8 +24,8 @@ class _Unroller(Rewriter):
         start, stop, step, *carried = self.values(old.args)
         values = old.data.unrolled
         if start.known is not None and stop.known is not None and step.known and step.known > 0:
-            if stop.known - start.known <= old.data.factor * step.known:
-                values = range(start.known, stop.known, step.known)
+            is_one_round = stop.known - start.known <= old.data.factor * step.known
+            values = range(start.known, stop.known, step.known) if is_one_round else values
         if values is None:
             self.bind(old.results, self._rolled(old, start, stop, step, carried))
             return

@@ -6,7 +6,7 @@ import operator
 import pytest
 
 from vyre_py.ir.types import I8, U8
-from vyre_py.lower.facts import EXACT_RESULT, Facts, decide, wrapped
+from vyre_py.mir.ranges import EXACT_RESULT, Facts, decide, wrapped
 
 MEANINGS = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
