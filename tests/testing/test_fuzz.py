@@ -71,7 +71,7 @@ def test_a_crash_of_the_compiler_is_blamed_on_its_kernel(monkeypatch):
     cases = [grid_case(Subject(name, U16), "core", Options()) for name in ("ctz", "clz", "abs")]
     tally = run_cases(cases, ["sim"])
     assert [(f.case.kernel, f.stage, f.kind) for f in tally.failures] == [
-        ("test_clz_u16", "compiler", "KeyError")
+        ("test_clz_u16", "compiler", "AttributeError")
     ]
     assert tally.agreed == 2
     text = as_file_test(tally.failures[0])
