@@ -10,8 +10,8 @@ import pytest
 from vyre_py.ir.numbers import round_to, wrap
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import BF16, BOOL, FLOATS, I8, INTEGERS, SCALARS
-from vyre_py.reference import meanings
-from vyre_py.reference.conversions import convert
+from vyre_py.reference.arithmetic import meanings
+from vyre_py.reference.arithmetic.conversions import convert
 
 
 @pytest.fixture(autouse=True)

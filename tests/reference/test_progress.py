@@ -3,7 +3,8 @@
 import pytest
 from reference.running import fault, run, zeros
 
-from vyre_py.reference import launch, watchdog
+from vyre_py.reference import launch
+from vyre_py.reference.scheduling import watchdog
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tensor.launching import ROOT, changed, fault, run
 import vyre_py as vy
 from vyre_py.emit.nvptx import hopper, matrices
 from vyre_py.ir.intrinsics import INTRINSICS
-from vyre_py.reference.specials import MEANINGS
+from vyre_py.reference.translation.intrinsics import MEANINGS
 
 PARAMETERS = """n: u32, f: f32, x: in f16[] tensor(n, 64), y: out f16[] tensor(n, 64),
     flat: in f16[], both: inout f16[], wide: in f32[] tensor(8, n)"""

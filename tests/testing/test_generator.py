@@ -14,7 +14,7 @@ from vyre_py.gate.targets import SUBGROUP_SIZES
 from vyre_py.ir import typed as t
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import BOOL, LANE_COUNTS
-from vyre_py.reference import memory
+from vyre_py.reference.steps import memory
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.fuzzing.differential import describe, on_reference, operation_pairs
 from vyre_py.testing.fuzzing.draft import IDENTITIES, PLAIN_NAN

@@ -17,19 +17,20 @@ import numpy as np
 
 from vyre_py.errors import KernelFault
 from vyre_py.gate.descriptor import KernelDescriptor
-from vyre_py.reference.batch import Batch
-from vyre_py.reference.code import AccessSite, Code, Region
-from vyre_py.reference.flatten import flatten
-from vyre_py.reference.handoffs import Handoffs
-from vyre_py.reference.races import SHADOW_BYTES, RaceDetector, can_race
-from vyre_py.reference.releases import ReleaseGraph
-from vyre_py.reference.scheduler import Scheduler
-from vyre_py.reference.schedules import Schedule, batches_in_order
-from vyre_py.reference.stragglers import Delay, Straggler
-from vyre_py.reference.threads import Geometry, Threads, Triple
-from vyre_py.reference.tiles import TileCopies
+from vyre_py.races.handoffs import Handoffs
+from vyre_py.races.release_graph import ReleaseGraph
+from vyre_py.races.shadow import SHADOW_BYTES
+from vyre_py.reference.checks.detector import RaceDetector, can_race
+from vyre_py.reference.kernel.code import AccessSite, Code, Region
+from vyre_py.reference.kernel.threads import Geometry, Threads, Triple
+from vyre_py.reference.scheduling.batch import Batch
+from vyre_py.reference.scheduling.scheduler import Scheduler
+from vyre_py.reference.scheduling.schedules import Schedule, batches_in_order
+from vyre_py.reference.scheduling.stragglers import Delay, Straggler
+from vyre_py.reference.scheduling.watchdog import Watchdog
+from vyre_py.reference.steps.tiles import TileCopies
+from vyre_py.reference.translation.flatten import flatten
 from vyre_py.reference.values import Array, bits_of
-from vyre_py.reference.watchdog import Watchdog
 
 BATCH_THREADS = 1 << 15
 WAITING_BATCH_THREADS = 1 << 12

@@ -30,14 +30,3 @@ def bits_of(value: Array) -> Array:
 def spread(value: Array, threads: int) -> Array:
     """`value` with an entry for each thread."""
     return value if value.shape[-1] == threads else value.repeat(threads, axis=-1)
-
-
-def run_starts(keys: Array) -> Array:
-    """Marks the first of each run of equal keys."""
-    starts = np.ones(len(keys), bool)
-    starts[1:] = keys[1:] != keys[:-1]
-    return starts
-
-
-def run_ends(starts: Array) -> Array:
-    return np.concatenate([starts[1:], starts[:1]])

@@ -1,0 +1,1 @@
+"""What each operation computes. It shares nothing with the simulator's arithmetic."""

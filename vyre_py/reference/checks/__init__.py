@@ -1,0 +1,1 @@
+"""Finds races, reads of unwritten memory and misused asynchronous operations."""

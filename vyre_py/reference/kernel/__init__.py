@@ -1,0 +1,1 @@
+"""A kernel as the interpreter sees it: its code, its threads, and the wording of its faults."""

@@ -1,0 +1,1 @@
+"""Decides which threads run next, and stops those that would never end."""

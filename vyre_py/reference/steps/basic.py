@@ -1,0 +1,74 @@
+"""The steps that need no memory but are no row of the operation table either."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vyre_py.errors import Span
+from vyre_py.ir.signature import Site
+from vyre_py.ir.status import printed_line, site_fault
+from vyre_py.reference.kernel.code import Scope
+from vyre_py.reference.scheduling.batch import Batch
+from vyre_py.reference.values import Array, Function, bits_of, spread
+
+
+def same(value: Array) -> Array:
+    return value
+
+
+def builtin(name: str, axis: int, batch: Batch) -> Array:
+    value = batch.threads.builtin(name, axis)
+    return value if len(value) == 1 or batch.cohort is batch.threads.everyone else value[batch.cohort]
+
+
+def vector(lanes: int, *values: Array) -> Array:
+    if len(values) == 1:
+        return values[0][None].repeat(lanes, axis=0)
+    threads = max(map(len, values))
+    return np.array([spread(value, threads) for value in values])
+
+
+def enters_loop(start: Array, stop: Array, step: Array) -> Array:
+    enters: Array = (start < stop) & (step > 0)
+    return enters
+
+
+def repeats_loop(current: Array, stop: Array, step: Array) -> Array:
+    # The distance left is exact as an unsigned number, where `current + step` may wrap.
+    repeats: Array = bits_of(stop - current) > bits_of(step)
+    return repeats
+
+
+def collective(function: Function, scope: Scope, batch: Batch, *operands: Array) -> Array:
+    count = len(batch.cohort)
+    result: Array = function(batch.threads.group_size(scope), *[spread(value, count) for value in operands])
+    return result
+
+
+def barrier(scope: Scope, batch: Batch) -> None:
+    if batch.detector:
+        batch.detector.order.barrier(batch.threads.group_size(scope), batch.cohort)
+
+
+def fence(acquires: bool, releases: bool, batch: Batch) -> None:
+    if batch.detector:
+        batch.detector.order.fence(batch.cohort, acquires, releases)
+
+
+def async_fence(batch: Batch) -> None:
+    if batch.detector:
+        batch.detector.async_fence(batch.cohort)
+
+
+def require(site: Site, span: Span | None, batch: Batch, holds: Array) -> None:
+    if not holds.all():
+        raise site_fault(site, span, batch.threads.global_id(batch.cohort[holds.argmin()]))
+
+
+def print_lines(site: Site, batch: Batch, *values: Array) -> None:
+    count = len(batch.cohort)
+    lanes = [lane for value in values for lane in np.atleast_2d(bits_of(spread(value, count))).tolist()]
+    batch.work += count * (3 + sum(type.lanes * (60 if type.is_float else 3) for type in site.types))
+    if batch.on_print:
+        for thread in range(count):
+            batch.on_print(printed_line(site, [lane[thread] for lane in lanes]))

@@ -1,0 +1,183 @@
+"""The steps that index and access memory, and the lanes of vectors.
+
+An offset counts elements from the start of a region, and is negative if it is out of range on any axis.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vyre_py.errors import KernelFault, Span
+from vyre_py.ir.signature import Site
+from vyre_py.ir.status import site_fault
+from vyre_py.reference.kernel.code import AccessSite, AtomicSite, Region
+from vyre_py.reference.scheduling.batch import Batch
+from vyre_py.reference.values import Array, bits_of, spread
+
+_OUT_OF_RANGE = -(1 << 44)
+"""So far below 0 that adding the offsets of other axes leaves it there."""
+
+
+class Axis(NamedTuple):
+    """One index into a region or a vector."""
+
+    extent: int | Region
+    """A number, or the buffer whose length it is."""
+    stride: int
+    lanes: int
+    trap: tuple[Site, Span | None] | None
+
+
+def length(region: Region, batch: Batch) -> Array:
+    return np.array([len(batch.memory[region])], np.uint64)
+
+
+def locate(axis: Axis, batch: Batch, index: Array, base: Array | None = None) -> Array:
+    """The offset of each lane at `index`, within the row at `base`."""
+    extent = axis.extent if isinstance(axis.extent, int) else len(batch.memory[axis.extent])
+    offsets = index.view(np.int64) if index.itemsize == 8 else index.astype(np.int64)
+    highest = int(offsets[0]) % 2**64 if len(offsets) == 1 else int(bits_of(offsets).max())
+    if axis.lanes > 1:
+        offsets = offsets + np.arange(axis.lanes)[:, None]
+    if highest + axis.lanes <= extent:
+        offsets = offsets * axis.stride if axis.stride > 1 else offsets
+    else:
+        inside = (bits_of(offsets) < extent) & (index < extent)
+        if axis.trap:
+            at_fault = int(np.argmin(np.atleast_2d(inside).all(axis=0)))
+            thread = batch.threads.global_id(batch.cohort[at_fault])
+            raise site_fault(*axis.trap, thread, int(bits_of(index)[at_fault]), extent)
+        offsets = np.where(inside, offsets * axis.stride, _OUT_OF_RANGE)
+    return offsets if base is None else offsets + base
+
+
+def _inside(offsets: Array) -> Array | None:
+    """Marks the offsets in range, or gives None if all are."""
+    lowest = offsets.item() if offsets.size == 1 else offsets.min()
+    return None if lowest >= 0 else offsets >= 0
+
+
+def _elements(region: Region, batch: Batch, offsets: Array) -> Array:
+    """Where the offsets lie in `batch.memory`."""
+    space, threads = region.storage.space, batch.threads
+    if space == "private":
+        offsets = offsets * threads.count + batch.cohort
+    elif space == "shared" and len(threads.workgroups) > 1:
+        offsets = offsets + batch.cohort // threads.workgroup_size * region.size
+    return offsets
+
+
+def whole_parts(site: AccessSite, batch: Batch, offsets: Array) -> Array:
+    """Where each thread's tile or barrier starts in `batch.memory`. No bounds mode lets one be missing."""
+    if (inside := _inside(offsets)) is not None:
+        thread, array = batch.threads.global_id(batch.cohort[inside.argmin()]), site.region.storage
+        message = f"thread {thread} gives {site.builtin} a part of `{array.name}` that is out of range"
+        fix = f'keep the indices within {array.type}; bounds="unchecked" on the reference shows their values'
+        raise KernelFault(message, fix, site.span, kind="bounds", thread=thread)
+    return spread(_elements(site.region, batch, offsets), len(batch.cohort))
+
+
+def _by_thread(batch: Batch, inside: Array | None, *columns: Array) -> list[Array]:
+    """The thread of each access in range and its entry in each column, thread by thread."""
+    count, lanes = len(batch.cohort), len(columns[0]) if columns[0].ndim == 2 else 1
+    flat = [batch.cohort.repeat(lanes) if lanes > 1 else batch.cohort]
+    flat += [spread(column, count).T.ravel() for column in columns]
+    if inside is None:
+        return flat
+    kept = np.flatnonzero(spread(inside, count).T)
+    return [column[kept] for column in flat]
+
+
+def _is_private_row(region: Region, batch: Batch, offsets: Array) -> bool:
+    return (
+        region.storage.space == "private"
+        and offsets.shape[-1] == 1
+        and batch.cohort is batch.threads.everyone
+    )
+
+
+def load(
+    site: AccessSite, dtype: np.dtype[Any], batch: Batch, offsets: Array, fill: Array | None = None
+) -> Array:
+    region = site.region
+    memory, inside = batch.memory[region], _inside(offsets)
+    if inside is None and _is_private_row(region, batch, offsets):
+        bits = memory.reshape(region.size, -1).take(offsets[..., 0], axis=0)
+    else:
+        elements = _elements(region, batch, offsets)
+        if batch.detector and batch.detector.watches(region):
+            batch.charge(40)
+            batch.detector.read(site, *_by_thread(batch, inside, elements))
+        bits = memory.take(elements, mode="clip") if len(memory) else np.zeros(elements.shape, memory.dtype)
+    if inside is not None:
+        bits = bits * inside if fill is None else np.where(inside, bits, bits_of(fill))
+    value: Array = bits != 0 if dtype.kind == "b" else bits.view(dtype)
+    return value
+
+
+def store(site: AccessSite, batch: Batch, offsets: Array, value: Array) -> None:
+    region = site.region
+    memory, inside = batch.memory[region], _inside(offsets)
+    if inside is None and _is_private_row(region, batch, offsets):
+        memory.reshape(region.size, -1)[offsets[..., 0]] = bits_of(value)
+        return
+    scatter(site, batch, *_by_thread(batch, inside, _elements(region, batch, offsets), bits_of(value)))
+
+
+def stores(region: Region, batch: Batch, offsets: Array, value: Array) -> list[Array]:
+    """The thread, element and bits of each store that is in range."""
+    return _by_thread(batch, _inside(offsets), _elements(region, batch, offsets), bits_of(value))
+
+
+def scatter(site: AccessSite, batch: Batch, threads: Array, elements: Array, bits: Array) -> None:
+    memory = batch.memory[site.region]
+    if batch.detector and batch.detector.watches(site.region):
+        batch.charge(60)
+        batch.detector.write(site, threads, elements, bits, memory)
+    else:
+        memory[elements] = bits
+
+
+def clear(region: Region, batch: Batch) -> None:
+    rows = batch.memory[region].reshape(region.size, batch.threads.count)
+    rows[:, slice(None) if batch.cohort is batch.threads.everyone else batch.cohort] = 0
+    batch.charge(region.size // 4)
+
+
+def atomic(site: AtomicSite, dtype: np.dtype[Any], batch: Batch, offsets: Array, *operands: Array) -> Array:
+    region, count = site.access.region, len(batch.cohort)
+    result = np.zeros(count, dtype)
+    turns = np.flatnonzero(spread(offsets, count) >= 0)
+    if not len(turns):
+        return result
+    if batch.schedule:
+        turns = batch.schedule.reorder(turns)
+    memory = batch.memory[region].view(dtype)
+    elements = spread(_elements(region, batch, offsets), count)[turns]
+    operands = tuple(spread(operand, count)[turns] for operand in operands)
+    wrote = np.full(len(turns), writes := site.access.kind == "atomic write")
+    if site.is_used or site.update.discarding is None:
+        result[turns] = old = site.update.returning(memory, elements, *operands)
+        if site.update.compares:
+            wrote = old == operands[0]
+    else:
+        site.update.discarding(memory, elements, *operands)
+    if writes:
+        batch.signallers.setdefault(site.access.position, int(batch.cohort[turns[0]]))
+    if batch.detector and batch.detector.watches(region):
+        batch.charge(80)
+        batch.detector.atomic(site, batch.cohort[turns], elements, wrote)
+    return result
+
+
+def read_lane(vector: Array, offsets: Array) -> Array:
+    if len(offsets) == 1 and offsets[0] >= 0:
+        return np.asarray(vector[offsets[0]])
+    bits: Array = np.take_along_axis(bits_of(vector), np.maximum(offsets, 0)[None], axis=0)[0]
+    return np.where(offsets >= 0, bits, 0).view(vector.dtype)
+
+
+def replace_lane(vector: Array, offsets: Array, value: Array) -> Array:
+    return np.where(np.arange(len(vector))[:, None] == offsets, value, vector)

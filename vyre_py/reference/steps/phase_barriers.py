@@ -1,0 +1,172 @@
+"""What can hold a thread up until others act: phase barriers, and the pool of registers."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from vyre_py.errors import KernelFault
+from vyre_py.ir import typed as t
+from vyre_py.ir.intrinsics import WARPGROUP
+from vyre_py.reference.checks.phase_barriers import Meetings, PhaseChecks
+from vyre_py.reference.kernel.code import AccessSite, Region
+from vyre_py.reference.kernel.faults import Act, Standstill, element_name, hazard
+from vyre_py.reference.scheduling.batch import Batch
+from vyre_py.reference.steps.memory import whole_parts
+from vyre_py.reference.values import Array, spread
+
+_MOST_PHASES = 1 << 62
+
+
+class Barrier:
+    """One phase barrier of one workgroup."""
+
+    def __init__(self, name: str, expected: int, checks: PhaseChecks | None) -> None:
+        self.name = name
+        self.expected = expected
+        self.checks = checks
+        self.completed = 0
+        self.arrived = 0
+        self.latest_arrival: tuple[AccessSite, int] | None = None
+        self._landings: deque[tuple[int, Callable[[], None]]] = deque()
+
+    def arrive(self, site: AccessSite, threads: Array) -> None:
+        self.latest_arrival = site, int(threads[-1])
+        while len(threads):
+            room = self.expected - self.arrived
+            counted, threads = threads[:room], threads[room:]
+            self.arrived += len(counted)
+            if self.checks:
+                self.checks.arrive(site, counted)
+            if self.arrived == self.expected:
+                self.completed, self.arrived = self.completed + 1, 0
+                if self.checks:
+                    self.checks.complete()
+
+    def land_with_open_phase(self, land: Callable[[], None]) -> None:
+        self._landings.append((self.completed + 1, land))
+
+    def land(self, phases: int) -> None:
+        while self._landings and self._landings[0][0] <= phases:
+            self._landings.popleft()[1]()
+
+
+class Barriers:
+    """The phase barriers of a batch, and what each thread waits for."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.meetings = Meetings()
+        self._batch = batch
+        self._all: list[Barrier] = []
+        self._numbers: dict[tuple[Region, int], int] = {}
+        self._awaited = np.zeros(batch.threads.count, np.int64)
+        """A position in `_all`."""
+        self._phases = np.zeros(batch.threads.count, np.int64)
+
+    def at(self, region: Region, element: int) -> Barrier:
+        return self._all[self._number(region, element)]
+
+    def _number(self, region: Region, element: int) -> int:
+        if (region, element) not in self._numbers:
+            name, detector = element_name(region, element, 1), self._batch.detector
+            checks = PhaseChecks(name, detector.order, self.meetings) if detector else None
+            self._numbers[region, element] = len(self._all)
+            self._all.append(Barrier(name, region.storage.type.arrivals, checks))
+        return self._numbers[region, element]
+
+    def _named(self, site: AccessSite, offsets: Array) -> Iterator[tuple[int, Array]]:
+        elements = whole_parts(site, self._batch, offsets)
+        for element in np.unique(elements).tolist():
+            self._batch.charge(100)
+            yield self._number(site.region, element), self._batch.cohort[elements == element]
+
+    def arrive(self, site: AccessSite, offsets: Array) -> None:
+        for number, threads in self._named(site, offsets):
+            self._all[number].arrive(site, threads)
+
+    def begin_wait(self, site: AccessSite, offsets: Array, phases: Array) -> None:
+        wide = phases.astype(np.uint64 if phases.dtype.kind == "u" else np.int64)
+        self._phases[self._batch.cohort] = spread(np.minimum(wide, _MOST_PHASES), len(self._batch.cohort))
+        for number, threads in self._named(site, offsets):
+            self._awaited[threads] = number
+        for barrier, wanted, threads in self._waits(self._batch.cohort):
+            if barrier.checks:
+                barrier.checks.begin_wait(site, threads, wanted)
+
+    def end_wait(self, site: AccessSite) -> None:
+        for barrier, wanted, threads in self._waits(self._batch.cohort):
+            if barrier.checks:
+                barrier.checks.end_wait(site, threads, wanted)
+            barrier.land(wanted)
+
+    def _waits(self, cohort: Array) -> Iterator[tuple[Barrier, int, Array]]:
+        awaited = self._awaited[cohort]
+        for number in np.unique(awaited).tolist():
+            threads = cohort[awaited == number]
+            phases = self._phases[threads]
+            for wanted in np.unique(phases).tolist():
+                yield self._all[number], wanted, threads[phases == wanted]
+
+    def passable(self, cohort: Array) -> Array:
+        completed = np.array([barrier.completed for barrier in self._all])
+        passes: Array = completed[self._awaited[cohort]] >= self._phases[cohort]
+        return passes
+
+    def standstill(self, thread: int) -> Standstill:
+        barrier = self._all[self._awaited[thread]]
+        state = (
+            f"waits for phase {self._phases[thread]} of `{barrier.name}`, whose phase {barrier.completed + 1}"
+            f" has {barrier.arrived} of its {barrier.expected} arrivals"
+        )
+        fix = (
+            "declare each barrier with the number of arrivals that a phase really gets, one for each thread"
+            " that calls arrive and for each tile_load, and wait only for phases that come"
+        )
+        if not barrier.latest_arrival:
+            return Standstill("wait", state, fix)
+        site, arriver = barrier.latest_arrival
+        arrival = Act.at(site, self._batch.threads.global_id(arriver))
+        return Standstill("wait", f"{state} (the latest was {arrival})", fix, (arrival,))
+
+
+class Registers:
+    """A warpgroup can claim only what others of its workgroup have given up, even after they have ended."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._free = np.zeros(len(batch.threads.workgroups), np.int64)
+        """Like the claims, it counts a register in each thread of a warpgroup as one."""
+        self._claims: dict[int, int] = {}
+        """Those not yet granted, by the first thread of the warpgroup."""
+        self._calls: dict[int, Act] = {}
+
+    def change(self, node: t.Special, more: int) -> None:
+        for first in self._batch.cohort[::WARPGROUP].tolist():
+            call = Act(node.intrinsic.name, node.span, self._batch.threads.global_id(first))
+            if earlier := self._calls.get(first):
+                raise _set_twice(call, earlier)
+            self._calls[first] = call
+            self._claims[first] = more
+        for first, claim in sorted(self._claims.items(), key=lambda item: item[1]):
+            if claim <= self._free[workgroup := first // self._batch.threads.workgroup_size]:
+                self._free[workgroup] -= self._claims.pop(first)
+
+    def passable(self, cohort: Array) -> Array:
+        return ~np.isin(cohort & -WARPGROUP, list(self._claims))
+
+    def standstill(self, thread: int) -> Standstill:
+        size = self._batch.threads.workgroup_size
+        state = (
+            f"claims {self._claims[thread & -WARPGROUP]} more registers a thread, and the other warpgroups"
+            f" have left {self._free[thread // size]}"
+        )
+        fix = "claim fewer, or give up more: the sum over the warpgroups cannot pass what they started with"
+        others = [call for first, call in self._calls.items() if first // size == thread // size]
+        return Standstill("set_registers", state, fix, tuple(others))
+
+
+def _set_twice(call: Act, earlier: Act) -> KernelFault:
+    fix = "call set_registers once in each warpgroup, outside any loop"
+    return hazard("registers", f"{call} comes after {earlier}, and there can be only one", fix, call, earlier)

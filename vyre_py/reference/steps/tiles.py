@@ -1,0 +1,222 @@
+"""Tile loads, tile stores and warpgroup products. Each takes effect at its wait, and no sooner."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from vyre_py.errors import KernelFault
+from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, WARP, WARPGROUP
+from vyre_py.reference.arithmetic import tensor_core
+from vyre_py.reference.checks.tiles import Reading
+from vyre_py.reference.kernel.code import AccessSite, Region
+from vyre_py.reference.kernel.faults import Act, element_name, hazard
+from vyre_py.reference.scheduling.batch import Batch
+from vyre_py.reference.steps.memory import whole_parts
+from vyre_py.reference.steps.phase_barriers import Barriers
+from vyre_py.reference.values import Array, spread
+
+_COLUMN_BYTES = 16
+_TERMS_PER_WORK = 200
+
+
+class Tile(NamedTuple):
+    region: Region
+    start: int
+    """Its first element in the batch's memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.region.storage.type.shape or ())[-2:]
+
+    def bits(self, batch: Batch) -> Array:
+        rows, cols = self.shape
+        return batch.memory[self.region][self.start : self.start + rows * cols].reshape(rows, cols)
+
+    def matrix(self, batch: Batch, is_transposed: bool) -> Array:
+        values = self.bits(batch).view(self.region.storage.type.element.dtype)
+        return values.T if is_transposed else values
+
+    def elements(self) -> Array:
+        rows, cols = self.shape
+        return np.arange(self.start, self.start + rows * cols).reshape(rows, cols)
+
+
+class _Transfer(NamedTuple):
+    """A tile, and the block of a tensor that it stands for."""
+
+    thread: int
+    tile: Tile
+    inside: tuple[slice, slice]
+    """The part of the tile that lies in the tensor."""
+    tensor_elements: Array
+
+
+class _Store(NamedTuple):
+    tensor: Region
+    transfer: _Transfer
+    reading: Reading | None
+
+
+class TileCopies:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._stores: defaultdict[int, deque[_Store]] = defaultdict(deque)
+        self._loads: dict[Tile, Act] = {}
+        """With checks, those that have not landed."""
+
+    def _transfers(self, site: AccessSite, offsets: Array, *block: Array) -> list[_Transfer]:
+        """`block` is the row and the column of the corner, and the tensor's rows and columns."""
+        batch, transfers = self._batch, []
+        columns = (batch.cohort, whole_parts(site, batch, offsets), *block)
+        by_thread = zip(*(spread(column, len(batch.cohort)).tolist() for column in columns), strict=True)
+        for thread, start, row, col, rows, cols in by_thread:
+            self._require_aligned(site, thread, col)
+            tile = Tile(site.region, start)
+            row, col = min(row, rows), min(col, cols)
+            height, width = min(tile.shape[0], rows - row), min(tile.shape[1], cols - col)
+            elements = np.arange(row, row + height)[:, None] * cols + np.arange(col, col + width)
+            transfers.append(_Transfer(thread, tile, (slice(height), slice(width)), elements))
+            batch.work += 200
+        return transfers
+
+    def _require_aligned(self, site: AccessSite, thread: int, col: int) -> None:
+        multiple = _COLUMN_BYTES // site.region.storage.type.element.size
+        if col % multiple:
+            global_id = self._batch.threads.global_id(thread)
+            message = f"thread {global_id} gives {site.builtin} the column {col}, no multiple of 16 bytes"
+            fix = f"start the block at a multiple of {multiple} elements"
+            raise KernelFault(message, fix, site.span, kind="misaligned", thread=global_id)
+
+    def load(
+        self, site: AccessSite, tensor: Region, arrival: AccessSite, tile: Array, signal: Array, *block: Array
+    ) -> None:
+        batch = self._batch
+        transfers = self._transfers(site, tile, *block)
+        for transfer, element in zip(transfers, whole_parts(arrival, batch, signal).tolist(), strict=True):
+            barrier = batch.unit(Barriers).at(arrival.region, element)
+            if batch.detector and barrier.checks:
+                start, thread = transfer.tile.start, transfer.thread
+                batch.detector.tiles[site.region].start_load(site, start, thread, barrier.checks.open)
+                batch.detector.use_block(site, thread, transfer.tile.elements())
+                self._loads[transfer.tile] = batch.detector.order.act_now(site, thread)
+            barrier.land_with_open_phase(partial(self._land, tensor, transfer))
+            barrier.arrive(arrival, np.array([transfer.thread]))
+
+    def _land(self, tensor: Region, transfer: _Transfer) -> None:
+        bits = transfer.tile.bits(self._batch)
+        self._loads.pop(transfer.tile, None)
+        bits[:] = 0
+        bits[transfer.inside] = self._batch.memory[tensor][transfer.tensor_elements]
+
+    def store(self, site: AccessSite, write: AccessSite, tile: Array, *block: Array) -> None:
+        detector = self._batch.detector
+        for transfer in self._transfers(site, tile, *block):
+            thread, reading = transfer.thread, None
+            if detector:
+                reading = Reading(detector.order.act_now(site, thread), np.array([thread]))
+                detector.tiles[site.region].start_reading(site, transfer.tile.start, reading)
+                detector.use_block(site, thread, transfer.tile.elements()[transfer.inside])
+                written = transfer.tensor_elements.ravel()
+                detector.start_write(write, np.full(len(written), thread), written)
+            self._stores[thread].append(_Store(write.region, transfer, reading))
+
+    def wait_for_stores(self, left: int) -> None:
+        for thread in sorted(self._stores.keys() & self._batch.cohort.tolist()):
+            while len(self._stores[thread]) > left:
+                store = self._stores[thread].popleft()
+                self._write(store)
+                if store.reading and self._batch.detector:
+                    store.reading.ends = self._batch.detector.order.announce(store.reading.threads)
+
+    def finish(self) -> None:
+        """The end of the kernel waits for every store, but for no load."""
+        for tile, load in self._loads.items():
+            message = (
+                f"nothing waits for {load}: it may still write `{element_name(*tile, 2)}` when the workgroup"
+                " has ended, and its shared memory is another's"
+            )
+            raise hazard("not-waited", message, "wait for the load's phase, or do not start it", load)
+        for stores in self._stores.values():
+            for store in stores:
+                self._write(store)
+
+    def _write(self, store: _Store) -> None:
+        _, tile, inside, elements = store.transfer
+        self._batch.memory[store.tensor][elements] = tile.bits(self._batch)[inside]
+
+
+class Factor(NamedTuple):
+    site: AccessSite
+    is_transposed: bool
+
+
+class _Product(NamedTuple):
+    site: AccessSite
+    """Its write to the accumulator."""
+    factors: list[tuple[Tile, bool]]
+    reading: Reading | None
+
+
+class Products:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._pending: defaultdict[int, deque[_Product]] = defaultdict(deque)
+        """By the first thread of the warpgroup."""
+
+    def start(self, site: AccessSite, factors: tuple[Factor, ...], *offsets: Array) -> None:
+        batch, detector = self._batch, self._batch.detector
+        starts = [whole_parts(f.site, batch, where) for f, where in zip(factors, offsets, strict=True)]
+        for position in range(0, len(batch.cohort), WARPGROUP):
+            threads = batch.cohort[position : position + WARPGROUP]
+            reading = Reading(detector.order.act_now(site, threads[0]), threads) if detector else None
+            product = _Product(site, [], reading)
+            for factor, start in zip(factors, starts, strict=True):
+                tile = Tile(factor.site.region, int(start[position]))
+                product.factors.append((tile, factor.is_transposed))
+                if detector and reading:
+                    detector.tiles[tile.region].start_reading(factor.site, tile.start, reading)
+                    detector.use_block(factor.site, threads[0], tile.elements())
+            self._pending[int(threads[0])].append(product)
+            batch.work += 200
+
+    def wait(self, left: int) -> None:
+        batch = self._batch
+        for threads in batch.cohort.reshape(-1, WARPGROUP):
+            first = int(threads[0])
+            ends = batch.detector.order.announce(threads) if batch.detector else []
+            for leader, end in zip(threads[::WARP].tolist(), ends, strict=False):
+                batch.unit(Barriers).meetings.add(leader, end)
+            while len(self._pending[first]) > left:
+                product = self._pending[first].popleft()
+                self._multiply(product, first)
+                if product.reading:
+                    product.reading.ends = ends
+
+    def _multiply(self, product: _Product, first: int) -> None:
+        batch = self._batch
+        a, b = (tile.matrix(batch, is_transposed) for tile, is_transposed in product.factors)
+        memory = batch.memory[product.site.region].view(np.float32)
+        by_thread = memory.reshape(-1, FRAGMENT_LANES, batch.threads.count)
+        # The axes are the element of a fragment, the block of 16 columns, and the thread.
+        held = by_thread[..., first : first + WARPGROUP].swapaxes(0, 1)
+        blocks = tensor_core.to_matrices(held.reshape(FRAGMENT_LANES, -1), tensor_core.LAYOUT_A)
+        before = blocks.reshape(-1, len(a), FRAGMENT).swapaxes(0, 1).reshape(len(a), -1)
+        after = tensor_core.multiply(a[None], b[None], before[None])[0]
+        blocks = after.reshape(len(a), -1, FRAGMENT).swapaxes(0, 1).reshape(-1, FRAGMENT, FRAGMENT)
+        held[:] = tensor_core.to_fragments(blocks).reshape(held.shape)
+        batch.work += len(a) * b.size // _TERMS_PER_WORK
+
+    def require_done(self, site: AccessSite) -> None:
+        """Comes before every ordinary use of an accumulator."""
+        batch = self._batch
+        for first, pending in self._pending.items():
+            readings = [p.reading for p in pending if p.reading and p.site.region is site.region]
+            if batch.detector and readings and len(users := batch.cohort[batch.cohort & -WARPGROUP == first]):
+                use, product = batch.detector.order.act_now(site, users[0]), readings[-1].act
+                message = f"{use} uses `{site.region.storage.name}` before the wait for {product}"
+                later = [p.reading for p in reversed(pending)].index(readings[-1])
+                raise hazard("not-waited", message, f"first call mma_wait({later})", use, product)

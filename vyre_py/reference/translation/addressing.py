@@ -1,0 +1,119 @@
+"""Turns indices into offsets, and loads and stores into steps."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import attrs
+
+from vyre_py.errors import Span
+from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.ir import typed as t
+from vyre_py.ir.signature import Site
+from vyre_py.races.shadow import AccessKind
+from vyre_py.reference.kernel.code import BATCH, AccessSite, Block, Region
+from vyre_py.reference.steps import memory
+from vyre_py.reference.steps.tiles import Products
+from vyre_py.reference.translation.assembler import Assembler
+
+OFFSET_BYTES = 8
+
+
+class Place(NamedTuple):
+    """A region, or the row of it whose offset is in the slot `base`."""
+
+    region: Region
+    shape: tuple[int, ...] | None
+    base: int | None = None
+
+
+@attrs.define
+class Frame:
+    """One call of a function."""
+
+    results: tuple[int, ...]
+    calls: tuple[Span, ...] = ()
+    """This one, and those that it was made in."""
+    variables: dict[t.Variable, int] = attrs.Factory(dict)
+    places: dict[t.Storage, Place] = attrs.Factory(dict)
+    returns: list[Block] = attrs.Factory(list)
+    breaks: list[Block] = attrs.Factory(list)
+    continues: list[Block] = attrs.Factory(list)
+    previous: Callable[[], int] | None = None
+    """Reads the target of the assignment at hand."""
+
+
+class Addressing(ABC):
+    """The part of the flattener that expressions and intrinsics share."""
+
+    def __init__(self, kernel: CheckedKernel | None) -> None:
+        self.kernel = kernel
+        self.out = Assembler()
+        self.frame = Frame(())
+        self.own_ids: set[int] = set()
+        """The slots that hold `global_id.x`."""
+
+    @abstractmethod
+    def value(self, node: t.Expr) -> int:
+        """Adds the steps of an expression, and gives the slot of its value."""
+
+    def site(self, node: t.Node, axis: int = 0) -> tuple[Site, Span | None] | None:
+        if self.kernel is None or (position := self.kernel.sites.get((node, axis))) is None:
+            return None
+        return self.kernel.all_sites[position], node.span
+
+    def row(self, reference: t.Reference, axes: int | None = None) -> Place:
+        """Evaluates and checks the first `axes` indices, or all."""
+        storage = reference.storage
+        place = self.frame.places.get(storage) or Place(self.out.region(storage), storage.type.shape)
+        for axis, index in enumerate(reference.indices[:axes]):
+            base = self.locate(reference, axis, place, self.value(index), 1)
+            place = Place(place.region, (place.shape or ())[1:], base)
+        return place
+
+    def locate(self, reference: t.Reference, number: int, place: Place, index: int, lanes: int) -> int:
+        if lanes > 1 or index not in self.own_ids:
+            place.region.only_own_element = False
+        extent, stride = (place.shape[0], prod(place.shape[1:])) if place.shape else (place.region, 1)
+        function = partial(memory.locate, memory.Axis(extent, stride, lanes, self.site(reference, number)))
+        operands = (BATCH, index) if place.base is None else (BATCH, index, place.base)
+        offsets = self.out.compute(OFFSET_BYTES * lanes, function, *operands, cost=4 * lanes)
+        self.out.note_offsets(offsets, place.region)
+        return offsets
+
+    def address(self, reference: t.Reference, lanes: int) -> tuple[Region, Callable[[], int]]:
+        """Evaluates the indices. The function returned checks the last one, and gives the offsets."""
+        last = len(reference.indices) - 1
+        place = self.row(reference, last)
+        index = self.value(reference.indices[last])
+        return place.region, partial(self.locate, reference, last, place, index, lanes)
+
+    def access_site(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
+        builtin = node.intrinsic.name if isinstance(node, t.Special) else None
+        return AccessSite(region, kind, node.span, self.frame.calls, len(self.out.code.blocks) - 1, builtin)
+
+    def access(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
+        region.kinds.add(kind)
+        self.guard_accumulator(site := self.access_site(region, kind, node))
+        return site
+
+    def guard_accumulator(self, site: AccessSite) -> None:
+        if site.region.storage.type.layout == "accumulator":
+            self.out.perform(lambda batch: batch.unit(Products).require_done(site))
+
+    def load(self, node: t.Element, region: Region, locate: Callable[[], int], fill: int | None) -> int:
+        function = partial(memory.load, self.access(region, "read", node), node.type.dtype)
+        operands = (BATCH, locate()) if fill is None else (BATCH, locate(), fill)
+        slot = self.out.compute(node.type.size, function, *operands, cost=6 * node.type.lanes)
+        self.out.note_flow(region, slot)
+        return slot
+
+    def store(self, node: t.Element, region: Region, offsets: int, value: int) -> None:
+        function = partial(memory.store, self.access(region, "write", node))
+        self.out.perform(function, offsets, value, cost=8 * node.type.lanes)
+        self.out.note_flow(value, region)
+        self.out.note_flow(offsets, region)
