@@ -1,4 +1,4 @@
-"""Breaks each lowering in turn, and runs the tests that should notice. Exits 1 if a break goes unnoticed.
+"""Breaks each pass and lowering in turn, and runs the tests that should notice. Exits 1 if one is missed.
 
     python scripts/mutate_lowering.py [PATTERN]
 
@@ -20,14 +20,12 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 import pytest
-from vyre_py.emit.conversions import bits_of, from_bits, lanes
-from vyre_py.emit.integers import binary, negate
-from vyre_py.emit.values import gather
 
-from vyre_py.emit import arithmetic, atomics, collectives, kernel
+from vyre_py.emit.nvptx import atomics
+from vyre_py.ir import typed as t
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import BOOL
-from vyre_py.lower import facts
+from vyre_py.mir import fold, ranges, translate
 from vyre_py.simulator import scheduler
 from vyre_py.testing.fuzzing.differential import run_cases
 from vyre_py.testing.fuzzing.programs import seeded_case
@@ -36,14 +34,14 @@ PATIENCE_SECONDS = 600
 STEP_LIMIT = 20_000
 """A broken loop need not run for long."""
 LOWERING = ("tests/testing/test_lowering.py", "tests/emit/test_ptx.py", "tests/emit/test_buffers.py")
-GENERAL = (
-    "tests/test_filetests.py::test_launches",
-    *LOWERING,
-    "tests/testing/test_properties.py::test_device_equals_reference",
-)
+FILES = ("tests/test_filetests.py::test_launches",)
+PASSES = ("tests/mir/test_passes.py",)
+GENERAL = (*PASSES, *FILES, *LOWERING, "tests/testing/test_properties.py::test_device_equals_reference")
+COPIES, FRAGMENTS, TILES = ((f"tests/tensor/test_{name}.py",) for name in ("copies", "fragments", "tiles"))
 SELECTED = "not reference] and not reference- and not another_process"
 """The reference uses no lowering, and another process would differ from this one whatever is broken."""
-FACTS = ("tests/testing/test_facts.py",)
+RANGES = ("tests/mir/test_ranges.py",)
+FOLDING = ("tests/mir/test_folding.py",)
 
 
 class Mutant(NamedTuple):
@@ -56,41 +54,27 @@ def tests_of(operation):
     return (f"tests/testing/test_operations.py::test_operation[{operation}-sim]",)
 
 
-def flipped(w, result):
-    """The last of some results, with its lowest bit wrong."""
-    if isinstance(result, tuple):
-        return (*result[:-1], flipped(w, result[-1]))
-    wrong = [
-        negate(w, lane)
-        if lane.type is BOOL
-        else from_bits(w, binary(w, "xor", bits_of(w, lane), 1), lane.type)
-        for lane in lanes(w, result)
-    ]
-    return gather(result.type, wrong)
+def flipped(b, value):
+    """With the lowest bit of each lane wrong."""
+    if value.type.element is BOOL:
+        return b.op("not", value)
+    (bits,) = b.emit("bitcast", (value,), (value.type.unsigned,))
+    return b.emit("bitcast", (b.op("xor", bits, 1),), (value.type,))[0]
 
 
-def spoil_row(table, name, type):
-    right = table[name]
+def spoil_operation(name, type):
+    right = translate._EXPRESSIONS[t.Operation]
 
-    def wrong(owner, *args):
-        result = right(owner, *args)
-        return flipped(getattr(owner, "_w", owner), result) if args[name == "select"].type is type else result
+    def wrong(b, node):
+        *others, last = right(b, node)
+        is_chosen = (node.op.name, node.operand_type) == (name, type) and not b.is_library
+        return [*others, flipped(b, last) if is_chosen else last]
 
-    table[name] = wrong
-
-
-def spoil_library_call(name, type):
-    right = kernel.KernelWriter.operation
-
-    def wrong(self, node):
-        results = right(self, node)
-        return [flipped(self.w, results[0])] if (node.op.name, node.operand_type) == (name, type) else results
-
-    kernel.KernelWriter.operation = wrong
+    translate._EXPRESSIONS[t.Operation] = wrong
 
 
 def operation_mutants():
-    """One for each row of each table. It is wrong on one type only, and the types take turns."""
+    """One for each operation on integers, and one on floats. It is wrong on one type, and they take turns."""
     for turn, (name, op) in enumerate(OPS.items()):
         if op.group == "atomic":
             other = {"add": "max", "min": "max", "max": "min", "and": "or", "or": "xor", "xor": "or"}
@@ -98,29 +82,31 @@ def operation_mutants():
             if instruction:
                 yield Mutant(name, partial(atomics.INSTRUCTIONS.update, {name: instruction}), tests_of(name))
             continue
-        integers, floats = ([type for type in op.types if type.is_float is kind] for kind in (False, True))
-        for types, own in ((integers, arithmetic.INTEGER_LOWERINGS), (floats, arithmetic.FLOAT_LOWERINGS)):
+        for types in ([type for type in op.types if type.is_float is kind] for kind in (False, True)):
             if types:
                 type = types[turn % len(types)]
-                tables = [own, collectives.LANE_LOWERINGS, collectives.WHOLE_LOWERINGS]
-                table = next((table for table in tables if name in table), None)
-                spoil = partial(spoil_row, table) if table else spoil_library_call
-                yield Mutant(f"{name} on {type}", partial(spoil, name, type), tests_of(name))
+                yield Mutant(f"{name} on {type}", partial(spoil_operation, name, type), tests_of(name))
 
 
-def narrow_facts(name, change):
-    right = facts.EXACT_RESULT[name]
-    facts.EXACT_RESULT[name] = lambda a, b: (known := right(a, b)) and change(known)
+def narrow_facts(table, name, change):
+    right = table[name]
+    table[name] = lambda *args: change(known) if isinstance(known := right(*args), ranges.Facts) else known
 
 
 def fact_mutants():
+    """Two for each rule that gives a range."""
     changes = {
         "range": lambda known: known._replace(high=max(known.low, known.high - 1)),
         "multiple": lambda known: known._replace(multiple=2 * known.multiple),
     }
-    for name in facts.EXACT_RESULT:
-        for what, change in changes.items():
-            yield Mutant(f"the {what} of {name}", partial(narrow_facts, name, change), FACTS)
+    others = fold.FOLDS.keys() - {*ranges.EXACT_RESULT, *fold.COMPARISONS, "bitcast", "lane"}
+    for table, names, tests in (
+        (ranges.EXACT_RESULT, ranges.EXACT_RESULT, RANGES),
+        (fold.FOLDS, sorted(others), FOLDING),
+    ):
+        for name in names:
+            for what, change in changes.items():
+                yield Mutant(f"the {what} of {name}", partial(narrow_facts, table, name, change), tests)
 
 
 def edited_code(path, old, new):
@@ -135,152 +121,211 @@ def edited_code(path, old, new):
 
 # By function: a piece of it, what replaces that, and the operation or the tests that should notice.
 EDITS = {
-    "emit.arithmetic:_safe_divisor": [
-        ('"ne", b, -1', '"ne", b, -2', "div"),
-        ('"ne", b, 0', '"ne", b, 1', "rem"),
+    "mir.ranges:decide": [
+        ("a.high < b.low else", "a.high <= b.low else", RANGES),
+        ("a.low > b.high else", "a.low >= b.high else", RANGES),
     ],
-    "emit.arithmetic:_divide": [
-        ("_negative(w, a)", "a", "div"),
-        ("else a.type.max", "else 0", "div"),
+    "mir.ranges:wrapped": [("facts.within(type.min, type.max)", "facts.high <= type.max", RANGES)],
+    "mir.fold:_exact": [("not count.within(0, type.bits - 1)", "not count.within(0, type.bits)", FOLDING)],
+    "mir.fold:never_wraps": [("exact.within(type.min, type.max)", "exact.high <= type.max", FOLDING)],
+    "mir.fold:_binary": [
+        (" and name in _COMMUTING", "", FOLDING),
+        ('(name, type) == ("and", BOOL)', 'name == "and"', FOLDING),
     ],
-    "emit.arithmetic:_count": [
-        ("resized.facts.within(0, a.type.bits - 1)", "True", "shl"),
-        ("within(0, a.type.bits - 1)", "within(0, a.type.bits)", GENERAL),
+    "mir.fold:_select": [("ranges.either(a.facts, b.facts)", "a.facts", FOLDING)],
+    "mir.fold:_piece": [("packed.args[position]", "packed.args[0]", FOLDING)],
+    "mir.fold:_pack": [("origins == [(origins[0][0], k) for k in range(len(pieces))]", "True", FOLDING)],
+    "mir.builder:Builder._inside": [("self._forget_since(computed)", "pass", GENERAL)],
+    "mir.builder:Builder._merge": [
+        ("result.number > outer_values or ", "", GENERAL),
+        ("ranges.either(*[value.facts for value in column])", "result.facts", GENERAL),
     ],
-    "emit.arithmetic:_mul_hi": [('"sext"', '"zext"', "mul_hi")],
-    "emit.arithmetic:_mul_sat": [('"lt", high', '"lt", low', "mul_sat")],
-    "emit.arithmetic:_count_bits": [("Facts(0, a.type.bits)", "Facts(0, a.type.bits - 1)", GENERAL)],
-    "emit.arithmetic:_clamp": [
-        ('"min", apply(w, "max", x, low), high', '"max", apply(w, "min", x, high), low', "clamp")
+    "mir.variables:VariableBuilder.branch": [("self.variables.update(", "(", GENERAL)],
+    "mir.translate:translate": [("(declared.multiple_of)", "(2 * declared.multiple_of)", GENERAL)],
+    "mir.translate:_assigned": [("in t.blocks(statement)", "in ()", GENERAL)],
+    "mir.translate:_Translator.array_declaration": [('== "private"', "is None", GENERAL)],
+    "mir.translate:_Translator.iteration": [("t.Break: after", "t.Break: end", GENERAL)],
+    "mir.translate:_Translator.if_statement": [("self.exit(after)", "pass", GENERAL)],
+    "mir.translate:_Translator.while_statement": [
+        ("self.next(self.values_of(carried), keep_rolled=True)", "self.exit(after)", GENERAL),
+        ("keep_rolled=True", "keep_rolled=False", LOWERING),
     ],
-    "emit.arithmetic:_fma": [('"fma.{}.f32', '"fma.rn.f32', "fma")],
-    "emit.arithmetic:_float_sign": [('"one"', '"une"', "sign")],
-    "emit.carries:with_carry": [
-        ("w.carry_flag.get(carry.ref) != name", "not w.carry_flag", GENERAL),
-        ("w.carry_flag.get(carry.ref) != name", "carry.ref not in w.carry_flag", GENERAL),
+    "mir.translate:_Translator.return_statement": [("in node.values", "in node.values[::-1]", GENERAL)],
+    "mir.translate:_Translator.logical": [
+        ('self.when(left if node.symbol == "&&"', "self.when(left if True", GENERAL),
+        ("self.value(node.left)", "(self.value(node.left), self.value(node.right))[0]", GENERAL),
     ],
-    "emit.carries:multiply": [(" and not a.type.is_signed", "", GENERAL)],
-    "emit.carries:_folded": [("0 <= total <= ", "total <= ", GENERAL)],
-    "emit.conversions:narrow": [
-        ("0x7FFF), is_odd", "0x7FFF), 1", "convert"),
-        ("select(w, is_nan,", "select(w, constant(BOOL, False),", "convert"),
+    "mir.translate:_Translator.builtin": [("(0, threads - 1)", "(0, max(0, threads - 2))", GENERAL)],
+    "mir.translate:_Translator.check_index": [("if self.shared.traps", "if False", GENERAL)],
+    "mir.translate:_Translator.reference": [("(node, axis) not in self.kernel.sites", "False", GENERAL)],
+    "mir.passes.vectors:_Splitter._choices": [('"eq", at', '"ge", at', GENERAL)],
+    "mir.passes.vectors:_Splitter.copy_instruction": [
+        ("self.select(is_chosen, value, lane)", "self.select(is_chosen, lane, value)", GENERAL)
     ],
-    "emit.conversions:round_to_odd": [('("rm", "rp")', '("rn", "rn")', "convert")],
-    "emit.conversions:convert_scalar": [
-        ("fcmp une", "fcmp one", "convert"),
-        ("source.bits >= 32", "source.bits > 32", "convert"),
-        ("source is F64 or ", "", "convert"),
-        ('"sitofp" if', '"uitofp" if', "convert"),
+    "mir.passes.inline:_Inliner._call": [
+        (", *[arg.facts for arg in args]", "", GENERAL),
+        (" or any(map(product_in, args))", "", PASSES),
     ],
-    "emit.conversions:_float_to_integer": [
-        ('"fptosi.sat" if', '"fptoui.sat" if', "convert"),
-        ("value.type is F32 and type.bits == 32", "value.type is F32 and type.bits >= 32", "convert"),
-    ],
-    "emit.conversions:convert": [("[::-1]", "", GENERAL)],
-    "emit.conversions:_join": [("enumerate(higher, 1)", "enumerate(higher[::-1], 1)", GENERAL)],
-    "emit.conversions:_piece": [("position * type.bits", "position * 8", GENERAL)],
-    "emit.integers:resize": [('"sext" if', '"zext" if', "convert")],
-    "emit.integers:_fit_a_word": [(" and b.facts.within(0, U32.max)", "", GENERAL)],
-    "emit.integers:_combined": [("_scaled(b, -1)", "b", GENERAL)],
-    "emit.integers:select": [("f.either(a.facts, b.facts)", "a.facts", GENERAL)],
-    "emit.atomics:atomic": [
-        ('"ld.{order}.{scope}.b{type.bits} $0, [$1];"', '"mov.b{type.bits} $0, 0;"', "atomic_load"),
-        ('apply(w, "neg", args[0])', "args[0]", "atomic_sub"),
-        (
-            "w.when(element.in_range)",
-            "w.when(compare(w, 'eq', constant(element.offset.type, 0), 0))",
-            GENERAL,
-        ),
-        ("fence(w, order)", "pass", LOWERING),
-    ],
-    "emit.atomics:_update": [
-        ("atom.{order}", "atom.relaxed", LOWERING),
-        ("ptx_type(type) if", "type.unsigned.name if", "atomic_min"),
-    ],
-    "emit.atomics:_float_extreme": [("after, again)", "after, after)", GENERAL)],
-    "emit.atomics:fence": [('order != "relaxed"', "False", LOWERING)],
-    "emit.collectives:Collectives.workgroup_barrier": [
-        ('"bar.sync 0;"', '""', GENERAL),
-        ("if self._reports.can_trap", "if False", GENERAL),
-    ],
-    "emit.collectives:Collectives.subgroup_barrier": [('"bar.warp.sync $0;"', '""', GENERAL)],
-    "emit.collectives:Collectives.meet_subgroup": [("if self._reports.can_trap", "if False", LOWERING)],
-    "emit.collectives:Collectives._members": [
-        ("(1 << self._width) - 1), self._first_lane()", "U32.max), 0", GENERAL)
-    ],
-    "emit.collectives:Collectives._ballot": [
-        ("in_warp, self._first_lane()", "in_warp, 0", "subgroup_ballot")
-    ],
-    "emit.collectives:Collectives._reduce": [
-        ("[::-1]", "", "subgroup_add"),
-        ("I32 if type.is_signed else U32", "U32", "subgroup_min"),
-    ],
-    "emit.collectives:Collectives._scan": [('"ge"', '"gt"', "subgroup_scan_add")],
-    "emit.collectives:Collectives._shuffle": [("self._width - 1", "_WARP - 1", "shuffle_xor")],
-    "emit.collectives:Collectives._shift": [("distance.facts.within(0, _WARP - 1)", "True", "shuffle_up")],
-    "emit.collectives:Collectives._broadcast": [
-        ("False)\n    self.workgroup_barrier()\n    result", "False)\n    result", GENERAL),
-        ("self.workgroup_barrier()\n    return", "return", GENERAL),
-    ],
-    "emit.access:Access.needs_guard": [
-        ("return site is None", "return False", GENERAL),
-        ('self._bounds == "trap"', "False", GENERAL),
-    ],
-    "emit.memory:position": [
-        ("resize(w, index, U64)", "resize(w, resize(w, index, index.type.unsigned), U64)", GENERAL)
-    ],
-    "emit.memory:select_part": [
-        ('"lt", at', '"le", at', GENERAL),
-        ("both(w, view.in_range, ", "both(w, TRUE, ", GENERAL),
-    ],
-    "emit.memory:is_all_inside": [
-        ("count - 1), count - 1)", "count - 1), 0)", GENERAL),
-        ('binary(w, "max", extent, count - 1)', "extent", GENERAL),
-        ("min(at.facts.multiple, extent.facts.multiple)", "at.facts.multiple", GENERAL),
-    ],
-    "emit.memory:is_aligned": [
-        ("if not offset_is_aligned", "if False", GENERAL),
-        ("offset_is_aligned and view.align >= size", "offset_is_aligned", GENERAL),
-    ],
-    "emit.memory:plan_wide": [("both(w, row.in_range, inside)", "inside", GENERAL)],
-    "emit.memory:first_position": [("if may_wrap", "if False", GENERAL)],
-    "emit.memory:address": [("(value.ref, value.type, times)", "(value.ref, value.type)", GENERAL)],
-    "emit.storage:zero": [
-        ("in range(count)", "in range(count - 1)", GENERAL),
-        ("following, count)", "following, count - 1)", GENERAL),
-    ],
-    "emit.loops:unrolled": [("in values", "in values[:-1]", GENERAL)],
-    "emit.loops:rolled": [
+    "mir.passes.inline:_Inliner._is_chain": [("v.type is not BOOL", "True", PASSES)],
+    "mir.passes.inline:product_in": [(' and value.type.kind == "unsigned"', "", GENERAL)],
+    "mir.passes.loops:_Unroller.copy_for": [("in values:", "in values[:-1]:", GENERAL)],
+    "mir.passes.loops:_Unroller._rolled": [
         ('"lt", start, stop', '"le", start, stop', GENERAL),
         ('"ge", step, 1', '"ne", step, 0', GENERAL),
         ('"ge", step, 1', '"ge", step, 0', GENERAL),
-        ('"lt", following, stop', '"le", following, stop', GENERAL),
+        ('"lt", following[0], stop', '"le", following[0], stop', GENERAL),
         ("inside.high + step.facts.high > start.type.max", "False", GENERAL),
-        ('"gt", binary', '"ge", binary', GENERAL),
+        ('"gt", self._distance', '"ge", self._distance', GENERAL),
         ("stop.facts.high - 1", "stop.facts.high - 2", GENERAL),
         ("min(start.facts.multiple, step.facts.multiple)", "start.facts.multiple", GENERAL),
-        ('"sub", distance, 1', '"sub", distance, 0', GENERAL),
-        ('_repeat(w, binary(w, "rem", trips, copies), 1, advance)', "pass", GENERAL),
+        ('self.op("rem", trips, copies)', 'self.op("rem", trips, 1)', GENERAL),
+        ("bound.facts.within(0, U32.max // 2)", "bound.facts.low >= 0", GENERAL),
     ],
-    "emit.loops:_repeat": [('"ne", remaining, 0', '"gt", remaining, 1', GENERAL)],
-    "emit.kernel:KernelWriter.jump": [("t.Break)", "t.Continue)", GENERAL)],
-    "emit.kernel:KernelWriter.repeat": [("w.jump(again,", "w.jump(after,", GENERAL)],
-    "emit.kernel:KernelWriter.choose": [("w.jump(after)", "pass", GENERAL)],
-    "emit.kernel:KernelWriter.leave": [("self.w.jump(self.exits.function_end)", "pass", GENERAL)],
-    "emit.kernel:KernelWriter.logical": [
-        (
-            "with w.when(is_open):\n        w.set(result, self.scalar(node.right))",
-            "right = self.scalar(node.right)\n    with w.when(is_open):\n        w.set(result, right)",
-            GENERAL,
-        )
+    "mir.passes.loops:_Unroller._trips": [("stop), 1)", "stop), 0)", GENERAL)],
+    "mir.passes.loops:_Unroller._repeat": [('"ne", remaining, 0', '"gt", remaining, 1', GENERAL)],
+    "mir.passes.loops:_may_be_miscounted": [
+        (" or may_overflow", "", LOWERING),
+        (" or step.known > _MOST_PLAIN_STEP", "", GENERAL),
     ],
-    "emit.threads:Threads._local": [("Facts(0, extent - 1)", "Facts(0, extent - 2)", GENERAL)],
-    "emit.threads:Threads.index": [("(1, 0)", "(0, 1)", GENERAL)],
-    "lower.facts:decide": [
-        ("a.high < b.low else", "a.high <= b.low else", FACTS),
-        ("a.low > b.high else", "a.low >= b.high else", FACTS),
+    "mir.passes.bounds:_check_index": [("index, count, extent", "index, 1, extent", GENERAL)],
+    "mir.passes.bounds:_atomic": [("element.in_range", "TRUE", GENERAL)],
+    "mir.passes.bounds:_zero": [
+        ("in range(count)", "in range(count - 1)", GENERAL),
+        ("following, count)", "following, count - 1)", GENERAL),
     ],
-    "lower.facts:wrapped": [("facts.within(type.min, type.max)", "facts.high <= type.max", FACTS)],
+    "mir.passes.ids:read_id": [("signature.subgroup_size - 1", "31", GENERAL)],
+    "mir.passes.ids:builtin": [("signature.workgroup[axis]", "signature.workgroup[0]", GENERAL)],
+    "mir.views:Memory.part": [
+        ("b.convert(index, U64)", "b.convert(b.convert(index, index.type.unsigned), U64)", GENERAL),
+        ('"lt", at', '"le", at', GENERAL),
+        ("b.all_of(view.in_range, ", "b.all_of(", GENERAL),
+    ],
+    "mir.views:Memory._step_in_tile": [('"and", at, 7', '"and", at, 3', TILES)],
+    "mir.views:Memory.is_all_inside": [
+        ("count - 1), count - 1)", "count - 1), 0)", GENERAL),
+        ('b.op("max", extent, count - 1)', "extent", GENERAL),
+        ("min(at.facts.multiple, extent.facts.multiple)", "at.facts.multiple", GENERAL),
+    ],
+    "mir.views:Memory._is_aligned": [
+        ("if view.offset.facts.multiple * view.element.size < size", "if False", GENERAL),
+        ("if base_is_aligned", "if True", GENERAL),
+    ],
+    "mir.views:Memory.plan_wide": [("all_of(row.in_range, ", "all_of(", GENERAL)],
+    "mir.views:Memory.first_position": [("if may_wrap", "if False", GENERAL)],
+    "mir.fragments:Block._elements": [("if transposed else", "if False else", FRAGMENTS)],
+    "mir.fragments:Block.store": [("pair_may_start_outside or ", "", FRAGMENTS)],
+    "mir.fragments:copy_now": [("origin.indices[-1], True", "origin.indices[-1], False", COPIES)],
+    "mir.status:printed_words": [("bits_of(b, lane)", "lane", FILES)],
+    "mir.passes.collectives:butterfly": [("[::-1]", "", "subgroup_add")],
+    "mir.passes.collectives:scan": [('"ge"', '"gt"', "subgroup_scan_add")],
+    "mir.passes.collectives:source_lane": [('b.op("min", distance, width)', "distance", "shuffle_down")],
+    "mir.passes.collectives:broadcast": [
+        ('b.emit("barrier", data="workgroup")\n    results', "results", LOWERING),
+        ('b.emit("barrier", data="workgroup")\n    return', "return", LOWERING),
+    ],
+    "mir.passes.arithmetic:_in_a_word": [
+        (" and y.facts.within(0, U32.max)", "", GENERAL),
+        ("y.facts.low == 0", "False", GENERAL),
+    ],
+    "mir.passes.arithmetic:_division": [
+        ('"eq", y, -1', '"eq", y, -2', "div"),
+        ('"eq", y, 0', '"eq", y, 1', "rem"),
+        ('b.op("neg", x)', "x", "div"),
+        ("else type.max", "else 0", "div"),
+    ],
+    "mir.passes.arithmetic:_shift": [
+        ("resized.facts.within(0, x.type.bits - 1)", "True", "shl"),
+        ("within(0, x.type.bits - 1)", "within(0, x.type.bits)", GENERAL),
+    ],
+    "mir.passes.arithmetic:_magnitude": [("x.facts.low >= 0", "x.facts.high >= 0", "abs")],
+    "mir.passes.arithmetic:_sign": [("b.select(is_signed_number,", 'b.select(b.op("ne", x, 0.0),', "sign")],
+    "mir.passes.arithmetic:_mul_sat": [('"lt", high', '"lt", low', "mul_sat")],
+    "mir.passes.arithmetic:_with_carry": [
+        ('"gt", total', '"ge", total', "add_carry"),
+        ("b.op(passes, total, first)", "False", GENERAL),
+    ],
+    "mir.passes.arithmetic:_piece": [("instruction.data * type.bits", "instruction.data * 8", GENERAL)],
+    "mir.passes.arithmetic:_pack": [("(instruction.args)", "(instruction.args[::-1])", GENERAL)],
+    "mir.passes.arithmetic:_convert": [
+        ("0x7FFF), is_odd", "0x7FFF), 1", "convert"),
+        ('b.op("is_nan", value)', "constant(BOOL, False)", "convert"),
+        ('"ne", value, 0', '"gt", value, 0', "convert"),
+    ],
+    "mir.passes.arithmetic:rounds_twice": [
+        ("source.bits >= 32", "source.bits > 32", "convert"),
+        ("source is F64 or ", "", "convert"),
+    ],
+    "mir.passes.dead_code:live_values": [("list(function.results)", "[]", GENERAL)],
+    "mir.passes.dead_code:_swept": [
+        ("live.isdisjoint(instruction.results)", "False", PASSES),
+        ("live.isdisjoint(instruction.results)", "instruction.result not in live", GENERAL),
+    ],
+    "emit.writer:FunctionWriter.wrap_flag": [('" nsw" if', '" nuw" if', GENERAL)],
+    "emit.writer:FunctionWriter.write_mul_hi": [('"sext"', '"zext"', "mul_hi")],
+    "emit.writer:FunctionWriter.write_convert": [('"fptosi" if', '"fptoui" if', "convert")],
+    "emit.writer:_cast_between": [
+        ('"sitofp" if', '"uitofp" if', "convert"),
+        ('"sext" if', '"zext" if', "convert"),
+    ],
+    "emit.nvptx.lowering:_id": [("(2, 1, 0)", "(0, 1, 2)", GENERAL)],
+    "emit.nvptx.arithmetic:_round_to_odd": [('("rm", "rp")', '("rn", "rn")', "convert")],
+    "emit.nvptx.arithmetic:_convert": [("type.bits == 32", "type.bits >= 32", "convert")],
+    "emit.nvptx.arithmetic:_fma": [('"fma.{}.f32', '"fma.rn.f32', "fma")],
+    "emit.nvptx.arithmetic:convert_pair": [("[::-1]", "", GENERAL)],
+    "emit.nvptx.carries:_Chainer._holds": [
+        ("self._flag[:2] != (carry, name)", "self._flag[0] is not carry", GENERAL),
+        ("self._flag[:2] != (carry, name)", "self._flag[1] != name", GENERAL),
+        (" or self._flag[2] is not self.body", "", GENERAL),
+        (' and later.op != "call"', "", GENERAL),
+    ],
+    "emit.nvptx.carries:_Chainer._with_carry": [(" or may_be_fused", "", LOWERING)],
+    "emit.nvptx.carries:_range_of_sum": [
+        ("total.within(0, a.type.max)", "total.high <= a.type.max", GENERAL)
+    ],
+    "emit.nvptx.carries:_statement": [("writes_early=True", "writes_early=False", GENERAL)],
+    "emit.nvptx.memory:_combined": [
+        ("_scaled(second, -1)", "second", GENERAL),
+        (" or not never_wraps(source)", ' or source.op not in ("add", "sub", "mul", "shl")', GENERAL),
+        (" and given.facts.within(type.min, type.max)", "", GENERAL),
+    ],
+    "emit.nvptx.memory:_candidates": [('"eq", offset, k', '"ge", offset, k', TILES)],
+    "emit.nvptx.memory:_read": [('storage.type.access == "in"', "True", LOWERING)],
+    "emit.nvptx.memory:_write": [("b.when(guard)", "b.when(TRUE)", GENERAL)],
+    "emit.nvptx.atomics:_atomic": [
+        ('"ld.{order}.{scope}.b{type.bits} $0, [$1];"', '"mov.b{type.bits} $0, 0;"', "atomic_load"),
+        ('b.op("neg", args[0])', "args[0]", "atomic_sub"),
+        ("_fence(b, order)", "pass", LOWERING),
+        ("stop_after_any_fault(b)", "pass", GENERAL),
+    ],
+    "emit.nvptx.atomics:_update": [
+        ("atom.{order}", "atom.relaxed", LOWERING),
+        ("ptx_type(type) if", "type.unsigned.name if", "atomic_min"),
+    ],
+    "emit.nvptx.atomics:_float_extreme": [
+        ('b.op("ne", found, expected)', 'b.op("ne", found, found)', GENERAL)
+    ],
+    "emit.nvptx.atomics:_fence": [('order != "relaxed"', "False", LOWERING)],
+    "emit.nvptx.collectives:_barrier": [
+        ('"bar.sync 0;"', '""', GENERAL),
+        ("if not b.can_trap", "if True", LOWERING),
+        ('"bar.warp.sync $0;"', '""', GENERAL),
+    ],
+    "emit.nvptx.collectives:meet_subgroup": [("if b.can_trap", "if False", LOWERING)],
+    "emit.nvptx.collectives:_members": [("_all_lanes(b)), _first_lane(b)", "U32.max), 0", GENERAL)],
+    "emit.nvptx.collectives:_ballot": [("in_warp, _first_lane(b)", "in_warp, 0", "subgroup_ballot")],
+    "emit.nvptx.collectives:_reduce": [("I32 if type.is_signed else U32", "U32", "subgroup_min")],
+    "emit.nvptx.collectives:_shuffle": [("b.signature.subgroup_size - 1", "WARP - 1", "shuffle_xor")],
+    "emit.nvptx.collectives:_shift": [("distance.facts.within(0, WARP - 1)", "True", "shuffle_up")],
+    "emit.nvptx.collectives:_workgroup_vote": [("if b.can_trap:", "if False:", LOWERING)],
+    "emit.nvptx.reports:record_fault": [("status.INDEX, index", "status.INDEX, extent", GENERAL)],
+    "emit.nvptx.reports:_print": [("_WORD * position", "0", FILES)],
+    "emit.nvptx.matrices:_async_copy": [("TRUE if may_be_partial else is_inside", "TRUE", COPIES)],
+    "emit.nvptx.matrices:_is_regular": [('"and", col, 7', '"and", col, 0', FRAGMENTS)],
+    "emit.nvptx.matrices:_load_fragment": [("is_b != transposed", "is_b", FRAGMENTS)],
+    "emit.nvptx.matrices:_mma": [("*halves[0], *halves[1]", "*halves[1], *halves[0]", FRAGMENTS)],
+    "emit.nvptx.hopper:_wait": [("phases, U32), 1)", "phases, U32), 0)", TILES)],
+    "emit.nvptx.hopper:_panels": [("first * rows", "first", TILES)],
+    "emit.nvptx.hopper:_descriptors": [("k // width * panel", "k // width", TILES)],
 }
 
 
