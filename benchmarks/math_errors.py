@@ -14,7 +14,7 @@ import math_samples as ms
 import numpy as np
 
 from vyre_py.ir.types import VALUE_TYPES
-from vyre_py.mathlib import APPROXIMATIONS, least_budget
+from vyre_py.std.math import APPROXIMATIONS, least_budget
 
 CHUNK = 1 << 26
 

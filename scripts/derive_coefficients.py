@@ -1,4 +1,4 @@
-"""Derives every constant, polynomial and table of the math library, and writes vyre_py/mathlib/derived/.
+"""Derives every constant, polynomial and table of the math library, and writes vyre_py/std/math/derived/.
 
     python scripts/derive_coefficients.py
 
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from mpmath import mp, mpf
 
-DIRECTORY = Path(__file__).resolve().parent.parent / "vyre_py" / "mathlib" / "derived"
+DIRECTORY = Path(__file__).resolve().parent.parent / "vyre_py" / "std" / "math" / "derived"
 HEADER = "# Written by scripts/derive_coefficients.py: change that, not this."
 WORKING_BITS = 320
 NODES = 96

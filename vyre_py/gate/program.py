@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 
-from vyre_py import mathlib
 from vyre_py.errors import CompilerBug, ParseError, printable
 from vyre_py.gate import declarations, fixes
 from vyre_py.gate.calls import check_call
@@ -19,6 +18,7 @@ from vyre_py.ir.config import ConstantValue
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import Op
 from vyre_py.ir.types import F64, ValueType
+from vyre_py.std.math import implementation
 
 
 class ProgramChecker:
@@ -192,7 +192,7 @@ def _spelling(value: ConstantValue) -> str:
 @cache
 def library_function(op: Op, type: ValueType, ulp_budget: int = 0) -> t.Function:
     """The checked function of the math library for one lane of an operation."""
-    program, name = mathlib.implementation(op.name, type, ulp_budget)
+    program, name = implementation(op.name, type, ulp_budget)
     findings = Findings()
     environment = Environment(findings, 1, library_function, is_library=True)
     function = ProgramChecker(program, environment, {}).check_function(name)

@@ -74,4 +74,4 @@ def _joined(files: tuple[str, ...], type_name: str) -> Program:
 def _parsed(name: str) -> Program:
     from vyre_py.front.parser import parse
 
-    return parse(read_text(Path(__file__).parent / f"{name}.vyre"), f"<mathlib/{name}.vyre>")
+    return parse(read_text(Path(__file__).parent / f"{name}.vyre"), f"<std/math/{name}.vyre>")

@@ -6,7 +6,7 @@ import pytest
 import vyre_py as vy
 from benchmarks import math_samples as ms
 from vyre_py.ir.ops import LIBRARY_OPS
-from vyre_py.mathlib import APPROXIMATIONS
+from vyre_py.std.math import APPROXIMATIONS
 
 each_approximation = pytest.mark.parametrize(
     ("name", "budget"), [(name, one.ulp) for name, several in APPROXIMATIONS.items() for one in several]

@@ -1,0 +1,1 @@
+"""The standard library: what is written in vyre."""
