@@ -167,3 +167,19 @@ def test_on_a_gpu(library_name):
     assert not vy.autotune(bump, {"THREADS": [1, 256]}, x, y).trials
     tuned(x, y)
     assert (np.asarray(y.cpu() if library_name == "torch" else y) == host[0] + 1).all()
+
+
+def test_a_winner_is_forgotten_when_what_it_alone_captures_changes(timed):
+    step = 1
+
+    @vy.kernel(workgroup=THREADS)
+    def k(y: vy.InOut[vy.u32]):
+        y[vy.global_id.x] += 1 if THREADS == 32 else step + 64 // (THREADS - 32)
+
+    def tune():
+        return vy.autotune(k, {"THREADS": [32, 64]}, np.zeros(200, np.uint32))
+
+    assert tune().trials
+    assert not tune().trials
+    step = 2
+    assert tune().trials

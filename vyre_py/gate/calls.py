@@ -134,7 +134,7 @@ def _like_element(checker: Expressions, reference: t.Reference, value: Value, wh
 def _load(checker: Expressions, node: n.Call) -> Checked:
     require_arguments(node, 3, usage="buffer, index, lanes")
     reference, _ = addressed(checker, node, node.args[:2])
-    lanes = checker.count(node.args[2], "the number of lanes")
+    lanes = checker.constant_size(node.args[2], "the number of lanes")
     if lanes not in (1, *LANE_COUNTS):
         raise refuse("bad-type", f"a load cannot have {lanes} lanes", "load 1, 2, 4, 8 or 16", node.span)
     return t.Element(node.span, reference.storage.type.element.with_lanes(lanes), reference)

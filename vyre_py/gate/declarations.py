@@ -35,7 +35,10 @@ def value_type(checker: Expressions, node: n.TypeName) -> ValueType:
 def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
     symbol = checker.scope.find(node.name, node.span)
     if symbol is None and node.name == "vec" and len(node.args) == 2:
-        element, lanes = checker.check(node.args[0]), checker.count(node.args[1], "the number of lanes")
+        element, lanes = (
+            checker.check(node.args[0]),
+            checker.constant_size(node.args[1], "the number of lanes"),
+        )
         if isinstance(element, ValueType) and element.lanes == 1 and lanes in (1, *LANE_COUNTS):
             return element.with_lanes(lanes)
         raise refuse("bad-type", "there is no such vector type", "write vec(T, 4): 1 to 16 lanes", node.span)
@@ -61,7 +64,7 @@ def memory_type(checker: Expressions, node: n.TypeName, access: Access, may_be_b
         if extent is None:
             fix = f"give each axis a size, as in {element}[32]; a buffer has one axis, and is a parameter"
             raise refuse("bad-type", "an axis of this array has no size", fix, node.span)
-        shape.append(checker.count(extent, "the size of an array"))
+        shape.append(checker.constant_size(extent, "the size of an array"))
     if inner:
         return MemoryType(element, (*shape, *(inner.shape or ())), access, inner.layout, inner.arrivals)
     return MemoryType(element, tuple(shape), access)
@@ -100,6 +103,14 @@ def _table_values(
         message = f"expected a list of {plural(shape[0], 'item')}, but found {found}"
         raise refuse("type-mismatch", message, "make the list match the table's type", node.span)
     return [value for item in node.items for value in _table_values(checker, item, type, shape[1:])]
+
+
+def header(checker: Expressions, node: n.Function | n.Kernel) -> t.Function:
+    """The function without its body."""
+    parameters = tuple([parameter(checker, each, isinstance(node, n.Kernel)) for each in node.parameters])
+    written = node.results if isinstance(node, n.Function) else ()
+    results = tuple([value_type(checker, result) for result in written])
+    return t.Function(node.name, parameters, results, (), node.span, checker.environment.is_library)
 
 
 def parameter(checker: Expressions, node: n.Parameter, of_kernel: bool) -> t.Variable | t.Storage:

@@ -164,7 +164,7 @@ class Expressions:
             raise refuse("not-constant", f"{what} must be a constant", fix, value.span)
         return result
 
-    def count(self, node: n.Expr, what: str, least: int = 1) -> int:
+    def constant_size(self, node: n.Expr, what: str, least: int = 1) -> int:
         """A constant size."""
         result = self.constant(self.value(node), what)
         if type(result) is not int or not least <= result <= U64.max:

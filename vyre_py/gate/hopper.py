@@ -27,7 +27,7 @@ def hopper_type(checker: Expressions, node: n.TypeName) -> MemoryType:
     """The type without its extents."""
     usage = HOPPER_TYPES[node.name]
     require_arguments(n.Call(node.name, node.args, node.span), len(usage.split()), usage=usage)
-    sizes = [checker.count(arg, f"a size in `{node.name}`") for arg in node.args[-2:]]
+    sizes = [checker.constant_size(arg, f"a size in `{node.name}`") for arg in node.args[-2:]]
     if node.name == "phase_barrier":
         if sizes[0] <= _MAX_ARRIVALS:
             return MemoryType(U64, (1,), layout="phase_barrier", arrivals=sizes[0])
@@ -56,7 +56,7 @@ def tensor_shape(checker: Expressions, fact: n.Call, kernel: t.Function) -> tupl
     shape = tuple(
         arg.name
         if isinstance(arg, n.Name) and arg.name in integers
-        else checker.count(arg, "a tensor's extent")
+        else checker.constant_size(arg, "a tensor's extent")
         for arg in fact.args
     )
     if any(isinstance(extent, int) and extent > MAX_TENSOR_EXTENT for extent in shape):

@@ -36,7 +36,7 @@ def _async_copy(checker: Expressions, node: n.Call, special: t.Special) -> None:
         message = f"`async_copy` cannot copy {source.storage.type.element} to {element}"
         raise refuse("type-mismatch", message, "give both the same number type", node.span)
     special.args = (target, source)
-    special.count = checker.count(node.args[4], "the number of elements")
+    special.count = checker.constant_size(node.args[4], "the number of elements")
     if special.count * element.size not in _COPY_BYTES:
         message = f"{special.count} of {element} are {special.count * element.size} bytes"
         raise refuse("bad-type", message, "copy 4, 8 or 16 bytes at a time", node.span)
@@ -47,7 +47,7 @@ def _prefetch(checker: Expressions, node: n.Call, special: t.Special) -> None:
 
 
 def _counted_wait(checker: Expressions, node: n.Call, special: t.Special) -> None:
-    special.count = checker.count(node.args[0], f"the count of `{node.name}`", least=0)
+    special.count = checker.constant_size(node.args[0], f"the count of `{node.name}`", least=0)
     most = 7 if node.name == "mma_wait" else _MOST_PENDING
     if special.count > most:
         raise refuse("bad-type", f"`{node.name}` can leave at most {most} pending", "lower it", node.span)
@@ -177,7 +177,7 @@ def _mma_async(checker: Expressions, node: n.Call, special: t.Special) -> None:
 
 
 def _set_registers(checker: Expressions, node: n.Call, special: t.Special) -> None:
-    special.count = checker.count(node.args[0], "the number of registers")
+    special.count = checker.constant_size(node.args[0], "the number of registers")
     if special.count not in _REGISTER_COUNTS:
         fix = "give a multiple of 8 from 24 to 256"
         raise refuse("bad-type", f"a thread cannot have {special.count} registers", fix, node.span)

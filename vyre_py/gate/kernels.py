@@ -103,7 +103,7 @@ def _attributes(
             if call.name in found:
                 raise refuse("bad-attribute", f"`{call.name}` is given twice", "remove one", call.span)
             require_arguments(call, *known[call.name])
-            found[call.name] = [checker.count(arg, f"a number in `{call.name}`") for arg in call.args]
+            found[call.name] = [checker.constant_size(arg, f"a number in `{call.name}`") for arg in call.args]
         except Refused as refused:
             checker.findings.record(refused.finding)
     return found

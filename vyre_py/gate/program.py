@@ -107,16 +107,10 @@ class ProgramChecker:
         return declarations.value_type(self.checker, item.type)
 
     def _header(self, item: n.Function | n.Kernel) -> t.Function:
-        """The function without its body, which is checked later, so that calls need no recursion."""
+        """Its body is checked later, so that calls need no recursion."""
         self._unchecked.append((item, None))
         position = len(self._unchecked) - 1
-        is_kernel = isinstance(item, n.Kernel)
-        parameters = tuple([declarations.parameter(self.checker, p, is_kernel) for p in item.parameters])
-        written = item.results if isinstance(item, n.Function) else ()
-        results = tuple([declarations.value_type(self.checker, result) for result in written])
-        function = t.Function(
-            item.name, parameters, results, (), item.span, self.checker.environment.is_library
-        )
+        function = declarations.header(self.checker, item)
         self._unchecked[position] = (item, function)
         return function
 
@@ -162,12 +156,12 @@ def _overridden(item: n.Const | n.TypeAlias, value: ConstantValue) -> n.Const | 
         case [n.TypeAlias() as alias]:
             return alias
         case [n.Const() as const] if isinstance(item, n.Const):
-            return n.Const(item.name, item.type, _typed_like(item.value, const.value), item.span)
+            return n.Const(item.name, item.type, typed_like(item.value, const.value), item.span)
     fix = "give a number, such as 128 or 1.5" if is_const else "give the name of a type, such as bf16"
     raise refuse("bad-option", f"`{item.name}` cannot be set to `{printable(text[:80])}`", fix, item.span)
 
 
-def _typed_like(default: n.Expr, given: n.Expr) -> n.Expr:
+def typed_like(default: n.Expr, given: n.Expr) -> n.Expr:
     """A plain number keeps the kind of the literal that it replaces: 2 for 1.0 must not make `1 / N` zero."""
     if not (isinstance(default, n.Literal) and isinstance(given, n.Literal)):
         return given

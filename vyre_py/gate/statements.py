@@ -73,7 +73,7 @@ class Statements:
             return self._declare_array(node)
         type = declarations.value_type(checker, node.type) if node.type else None
         if len(node.names) > 1 and node.value and not type:
-            value = self._several(node.value, len(node.names))
+            value = self._unpacked(node.value, len(node.names))
         elif len(node.names) == 1 and node.value:
             given = checker.value(node.value)
             value = checker.coerce(given, type, f"`{node.names[0]}`") if type else checker.settle(given)
@@ -88,7 +88,7 @@ class Statements:
             self._scope.declare(variable.name, variable, node.span)
         return t.Declare(node.span, variables, value)
 
-    def _several(self, node: n.Expr, count: int) -> t.Expr:
+    def _unpacked(self, node: n.Expr, count: int) -> t.Expr:
         value = self._checker.check(node)
         if not isinstance(value, t.Expr):
             value = self._checker.settle(self._checker.as_value(value, node))
@@ -183,7 +183,7 @@ class Statements:
             fix = "count with an integer, and convert it inside the loop"
             raise refuse("type-mismatch", f"a `for` cannot count in {type}", fix, node.span)
         if node.step and isinstance(given[2], Untyped) and given[2].value < 0:
-            _counts_down(node.step, type)
+            _check_negative_step(node.step, type)
         bounds = [*given, Untyped(1, node.span)][:3]
         start, stop, step = [checker.operand(bound, type, given, "this loop", node.span) for bound in bounds]
         loop = t.For(node.span, t.Variable(node.name, type, False, node.span), start, stop, step, ())
@@ -195,7 +195,7 @@ class Statements:
             loop.unrolled = range(first, end, stride) if stride > 0 else range(0)
             copies = len(loop.unrolled[: MAX_UNROLL + 1])
         elif node.unroll is not False:
-            copies = loop.factor = checker.count(node.unroll, "the factor of `unroll`")
+            copies = loop.factor = checker.constant_size(node.unroll, "the factor of `unroll`")
         if copies > MAX_UNROLL:
             message = f"this loop unrolls to more than {MAX_UNROLL:,} copies"
             raise refuse("too-large", message, "drop `unroll`, or unroll in part: `unroll(8) for`", node.span)
@@ -213,7 +213,7 @@ class Statements:
             checker.check_all(node.values)
             raise Refused
         if len(node.values) == 1 < len(results):
-            value = self._several(node.values[0], len(results))
+            value = self._unpacked(node.values[0], len(results))
             if t.result_types(value) != results:
                 message = f"`{self._name}` returns {results}, but this gives {t.result_types(value)}"
                 raise refuse("type-mismatch", message, "take the values apart and convert them", node.span)
@@ -243,7 +243,7 @@ _RULES: dict[type, Callable[[Statements, Any], t.Stmt | None]] = {
 }
 
 
-def _counts_down(step: n.Expr, type: ValueType) -> None:
+def _check_negative_step(step: n.Expr, type: ValueType) -> None:
     """A negative step is valid where it fits, but a written one is surely meant to count down."""
     fix = "count up, as in `for k in 0..n { let i = n - 1 - k; }`"
     if not type.is_signed:

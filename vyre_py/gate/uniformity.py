@@ -127,7 +127,7 @@ class _Analysis:
     def _statement(self, node: t.Stmt) -> None:
         match node:
             case t.Declare():
-                for variable, value in zip(node.variables, self._several(node.value), strict=True):
+                for variable, value in zip(node.variables, self._result_flows(node.value), strict=True):
                     self._values[variable] = _join([value, self._control])
             case t.DeclareArray():
                 self._values[node.storage] = _Flow(_BY_LANE if node.storage.space == "shared" else 0)
@@ -136,14 +136,14 @@ class _Analysis:
             case t.If():
                 self._if(node)
             case t.For() | t.While():
-                self._repeat(node)
+                self._for_or_while(node)
             case t.Break() | t.Continue():
                 self._carry()
                 (self._loop.breaks if isinstance(node, t.Break) else self._loop.continues).append(
                     self._control
                 )
             case t.Return():
-                values = [flow for value in node.values for flow in self._several(value)]
+                values = [flow for value in node.values for flow in self._result_flows(value)]
                 # A refused `return` has no values.
                 for result, value in zip(self._results, values, strict=False):
                     result.depend_on(_join([value, self._control]))
@@ -202,7 +202,7 @@ class _Analysis:
         blamed.cause = condition
         return _join([self._control, blamed])
 
-    def _repeat(self, node: t.For | t.While) -> None:
+    def _for_or_while(self, node: t.For | t.While) -> None:
         outer, outer_loop, earlier_returns = self._control, self._loop, len(self._returns)
         bounds = (
             [self._under(b) for b in (node.start, node.stop, node.step)] if isinstance(node, t.For) else []
@@ -259,7 +259,7 @@ class _Analysis:
     def _operands(self, node: t.Node) -> _Flow:
         return _join([self._value(child) for child in t.children(node)])
 
-    def _several(self, node: t.Expr) -> list[_Flow]:
+    def _result_flows(self, node: t.Expr) -> list[_Flow]:
         """One for each result."""
         if isinstance(node, t.Call):
             return self._call(node)

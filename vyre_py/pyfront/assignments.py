@@ -89,20 +89,20 @@ def store(
 ) -> None:
     span = cx.span(target)
     if not isinstance(target, ast.Name):
-        with cx.aside() as needed:
+        with cx.collecting() as needed:
             place = _element(cx, target)
         # Python evaluates the value before the indices, and vyre after them.
         if needed or cx.has_effect(place) or (cx.has_effect(value) and not _has_pure_indices(cx, place)):
             value = cx.pin(value)
         if memory := cx.checker.memory(place.base):
-            value = integers.fitted(cx, value, memory.element)
+            value = integers.stored(cx, value, memory.element)
         cx.out += [*needed, n.Assign(place, None, value, span)]
         return
     if cx.checker.memory(value):
         fix = "use it by its own name, or pass it to a @vy.function"
         raise cx.refuse(target, "a buffer, array or row cannot be given another name", fix)
     if type:
-        value = integers.fitted(cx, value, cx.resolved(type))
+        value = integers.stored(cx, value, cx.resolved(type))
     if target.id in cx.variables:
         _reassign(cx, target, value, type)
         return
@@ -118,14 +118,14 @@ def store(
 def _reassign(cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | None) -> None:
     span, variable = cx.span(target), cx.variables[target.id]
     place = n.Name(variable.name, span)
-    if variable.awaited == []:
+    if variable.untyped_values == []:
         value, facts = _first_value(cx, target, value, type)
         cx.origins.names[variable.name] = facts._replace(largest=math.inf)
-    if variable.awaited is not None and cx.known(value).untyped and not type:
+    if variable.untyped_values is not None and cx.known(value).untyped and not type:
         _widen(cx, target, place, value)
-        variable.awaited.append(value)
+        variable.untyped_values.append(value)
     else:
-        given = integers.alike(cx, [value, *(variable.awaited or ())])
+        given = integers.alike(cx, [value, *(variable.untyped_values or ())])
         cx.settle(variable, type or type_name(cx.checker.common(given), span))
         _widen(cx, target, place, value)
         value = _as_variable(cx, target, place, value)
@@ -146,7 +146,7 @@ def _first_value(
     if wanted.is_signed and facts.origin <= Origin.ID and cx.known(value).type is U64:
         value = integers.converted(cx, value, I64)
     instance = wanted.instance if facts.instance is None else facts.instance
-    return value, Facts(max(facts.origin, wanted.origin), facts.largest, instance)
+    return value, Facts(max(facts.origin, wanted.origin), facts.largest, instance, facts.reach)
 
 
 def _widen(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> None:
@@ -158,16 +158,16 @@ def _widen(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> No
     origin, key = min(facts.origin, Origin.UNCLEAR), (cx.definition, target.id)
     old = new = cx.unit.widenings.get(key, Widening())
     # No bound holds any longer.
-    cx.origins.names[variable.name] = Facts(max(present.origin, origin), instance=present.instance)
+    reach = facts.reach if variable in n.walk(value) else max(facts.reach, present.reach)
+    cx.origins.names[variable.name] = Facts(max(present.origin, origin), math.inf, present.instance, reach)
     if given in (I64, U64):
-        is_settled = cx.variables[target.id].awaited is None
+        is_settled = cx.variables[target.id].untyped_values is None
         lacks_sign = is_settled and given is I64 and cx.known(variable).type is U64
         if lacks_sign or origin > present.origin:
             new = Widening(max(old.origin, origin), old.is_signed or lacks_sign, old.instance)
     if present.instance is None and old.instance is None and facts.instance is not None:
-        cx.unit.widenings[key] = new._replace(instance=facts.instance)
-        raise Restart
-    if new != old:
+        new = new._replace(instance=facts.instance)
+    if new[:2] != old[:2] or new.instance is not old.instance:
         cx.unit.widenings[key] = new
         raise Restart
 
@@ -190,9 +190,7 @@ def _as_variable(cx: Context, target: ast.Name, variable: n.Expr, value: n.Expr)
 def _conversions(name: str, has: ValueType, given: ValueType, span: Span) -> Iterator[str]:
     """The ways to give a variable and its new value one type, the safest first."""
     wide = fixes.common_type([has, given])
-    for type in dict.fromkeys(
-        [wide] if fixes.holds(wide, has) and fixes.holds(wide, given) else [wide, given]
-    ):
+    for type in dict.fromkeys([wide, given] if fixes.loss([has, given], wide) else [wide]):
         if type is has:
             yield f"convert the new value: {fixes.conversion([given], has, span)}"
         else:
@@ -244,7 +242,7 @@ def _update_variable(cx: Context, node: ast.AugAssign, target: ast.Name, symbol:
 
 def _update_element(cx: Context, node: ast.AugAssign, symbol: str) -> None:
     span, element = cx.span(node), _element(cx, node.target)
-    with cx.aside() as needed:
+    with cx.collecting() as needed:
         value = expression(cx, node.value)
         result = operators.binary(cx, symbol, element, value, span)
     if not needed and isinstance(result, n.Binary):

@@ -14,7 +14,7 @@ from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
-from vyre_py.ir.types import F32, F64
+from vyre_py.ir.types import F64
 from vyre_py.pyfront import indices, integers, operators
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, operands, type_word
@@ -38,18 +38,20 @@ _PLACES = {
 
 
 def call(cx: Context, node: ast.Call) -> n.Expr:
-    span, spelt = cx.span(node), ast.unparse(node.func)
-    outer = cx.outer(node.func)
+    span, outer = cx.span(node), cx.outer(node.func)
     callee: Any = outer.value if outer else None
     if definition := definition_of(callee):
         return _function(cx, node, definition)
     if isinstance(callee, Word):
         return _builtin(cx, node, callee.name)
     type = type_word(cx, node.func)
+    if type and not node.keywords:
+        return _conversion(cx, node, callee, type)
+    spelt = ast.unparse(node.func)
     is_python = inspect.isbuiltin(callee) and (callee in _MATH or callee in _WHOLE or callee in _PYTHON)
     if not type and not is_python:
         name = getattr(callee, "__name__", "")
-        if name == "load" or name in NAMES:
+        if name == "load" or (name in NAMES and not inspect.isfunction(callee)):
             fix = f"use vy.{'load_vector' if name == 'load' else name}"
         elif name in ("zeros", "empty"):
             fix = "declare an array with vy.private(vy.f32, 8) or vy.shared(vy.f32, 8)"
@@ -61,9 +63,8 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
             fix = "compute it outside the kernel, or write it with loops and vy's builtins"
         raise cx.refuse(node, f"a kernel cannot call `{spelt:.80}`", fix)
     if node.keywords:
-        raise cx.refuse(node, f"in a kernel, `{spelt}` takes no arguments by name", "leave them out")
-    if type:
-        return _conversion(cx, node, callee, type)
+        fix = "pass values in order, and write out what an option such as `key=` does"
+        raise cx.refuse(node, f"in a kernel, `{spelt}` takes no arguments by name", fix)
     if callee in _PYTHON:
         return _PYTHON[callee](cx, node)
     args = operands(cx, node.args)
@@ -88,7 +89,7 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
 def _require(cx: Context, node: ast.Call, count: int) -> None:
     if len(node.args) != count:
         message = f"in a kernel, `{ast.unparse(node.func)}` cannot take {len(node.args)} arguments"
-        raise cx.refuse(node, message, f"give it {count}")
+        raise cx.refuse(node, message, f"give it {count}, and write out what any other does")
 
 
 def _conversion(cx: Context, node: ast.Call, callee: Any, type: str) -> n.Expr:
@@ -97,15 +98,13 @@ def _conversion(cx: Context, node: ast.Call, callee: Any, type: str) -> n.Expr:
         case [ast.Constant(str(word))] if callee is float and word.lower().lstrip("+-") in ("inf", "nan"):
             return number("this", float(word), span)
     args = operands(cx, node.args)
-    if len(args) == 1 and cx.resolved(n.TypeName(type)) is F64 and integers.is_plain(cx, args[0], F32):
-        fix = "start the variable as `x: float = 0.1` to keep them all, or make the table a NumPy array"
-        raise cx.refuse(node, "this Python float is held in an f32, and has lost digits", fix)
-    folded = None
-    if callee in (int, float) and len(args) == 1:
-        folded = operators.fold(cx, callee, args, span) or operators.overloaded(
-            cx, callee.__name__, args, span
-        )
-    return folded or n.Call(type, tuple(args), span)
+    if len(args) == 1:
+        integers.require_digits(cx, args[0], cx.resolved(n.TypeName(type)), span)
+    converted = n.Call(type, tuple(args), span)
+    if callee not in (int, float) or len(args) != 1:
+        return converted
+    own = operators.fold(cx, callee, args, span) or operators.overloaded(cx, callee.__name__, args, span)
+    return own or converted
 
 
 def _function(cx: Context, node: ast.Call, definition: Definition) -> n.Expr:
@@ -128,7 +127,7 @@ def _function(cx: Context, node: ast.Call, definition: Definition) -> n.Expr:
     ]
     for position, parameter in enumerate(function.parameters):
         if parameter.access is None and not parameter.type.extents:
-            args[position] = integers.fitted(cx, args[position], cx.resolved(parameter.type))
+            args[position] = integers.stored(cx, args[position], cx.resolved(parameter.type))
     return n.Call(function.name, tuple(args), span)
 
 
@@ -140,11 +139,8 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
         raise cx.refuse(node, f"`vy.{name}` takes its arguments in order", "leave their names out")
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
     args = cx.in_order([partial(_argument, cx, name, arg) for arg in given])
-    if (
-        name in _ACCESSES - {"load_or"}
-        and len(args) > 1
-        and indices.is_negative_address(cx, args[1], given[1])
-    ):
+    is_access = name in _ACCESSES and name != "load_or" and len(args) > 1
+    if is_access and indices.is_negative_address(cx, args[1], given[1]):
         message = f"this index is negative, and `{ast.unparse(node.func)}` does not count from the end"
         raise cx.refuse(given[1], message, "add the length to it, as in len(x) - 1 - i")
     return _applied(cx, name, args, cx.span(node))
@@ -154,13 +150,14 @@ def _applied(cx: Context, name: str, args: list[n.Expr], span: Span) -> n.Expr:
     """The call of a builtin, with the plain integers among its arguments fitted to the others."""
     op = NAMED_OPS.get(name)
     if name in _ACCESSES and len(args) > 1 and (memory := cx.checker.memory(args[0])):
-        values = args[2:] if name == "load" else [integers.fitted(cx, v, memory.element) for v in args[2:]]
+        values = args[2:] if name == "load" else [integers.stored(cx, v, memory.element) for v in args[2:]]
         args = [args[0], indices.address(cx, args[1]), *values]
     elif op and op.group != "atomic" and len(args) == len(op.operands):
         if name in ("min", "max") and cx.checker.common(args).is_integer:
             return operators.integer_extreme(cx, name, args[0], args[1], span)
         if name == "abs":
             operators.require_sign(cx, args[0], span)
+            integers.require_sign_bit(cx, *args)
         generic = [arg for arg, role in zip(args, op.operands, strict=True) if role == "T"]
         alike = iter(integers.alike(cx, generic, may_wrap=name == "select"))
         args = [next(alike) if role == "T" else arg for arg, role in zip(args, op.operands, strict=True)]

@@ -61,10 +61,7 @@ class Checker(Expressions):
             parameter = declarations.parameter(self, attrs.evolve(node, facts=()), False)
             self.scope.declare(node.name, parameter, node.span)
         else:
-            parameters = tuple(declarations.parameter(self, each, False) for each in node.parameters)
-            results = tuple(declarations.value_type(self, result) for result in node.results)
-            function = t.Function(node.name, parameters, results, (), node.span, False)
-            self.scope.declare(node.name, function, node.span)
+            self.scope.declare(node.name, declarations.header(self, node), node.span)
 
     def known(self, node: n.Expr) -> Known:
         value = self.value(node)

@@ -35,7 +35,7 @@ _PURE = {"len", "bitcast", *VALUE_TYPES} | {
 class Variable:
     name: str
     """As the program spells it."""
-    awaited: list[n.Expr] | None = None
+    untyped_values: list[n.Expr] | None = None
     """While one that is declared ahead of its assignments has no type, the untyped values given to it."""
     type: n.TypeName | None = None
 
@@ -66,7 +66,7 @@ class Context:
         self.locals: set[str] = set()
         """Empty while the header is read, whose names are those outside."""
         tree = definition.tree
-        own = [argument.arg for argument in (*tree.args.posonlyargs, *tree.args.args)]
+        own = [argument.arg for argument in flow.parameters(tree)]
         own += sorted(flow.bound(tree.body) - set(own))
         self._taken: set[str] = set()
         self.spelling = {name: self.fresh(name, set(own) - {name}) for name in own}
@@ -121,9 +121,11 @@ class Context:
 
     def settle(self, variable: Variable, type: n.TypeName | None = None) -> None:
         """Fixes the type of a variable that was declared ahead."""
-        if variable.awaited is not None and (type or variable.awaited):
-            variable.type = type or type_name(self.checker.common(variable.awaited), variable.awaited[0].span)
-            variable.awaited = None
+        if variable.untyped_values is not None and (type or variable.untyped_values):
+            variable.type = type or type_name(
+                self.checker.common(variable.untyped_values), variable.untyped_values[0].span
+            )
+            variable.untyped_values = None
             self.checker.define(n.Declare("var", (variable.name,), variable.type, None, variable.type.span))
 
     def outer(self, node: ast.expr) -> Outer | None:
@@ -176,7 +178,7 @@ class Context:
     # Statements that an expression needs before it.
 
     @contextmanager
-    def aside(self) -> Iterator[list[n.Stmt]]:
+    def collecting(self) -> Iterator[list[n.Stmt]]:
         """Gathers the statements that are made meanwhile."""
         outer, self.out = self.out, []
         try:
@@ -243,7 +245,7 @@ class Context:
         """Operands from left to right: one that needs statements has those before it evaluated first."""
         values: list[n.Expr] = []
         for make in makers:
-            with self.aside() as needed:
+            with self.collecting() as needed:
                 value = make()
             if needed:
                 values = [self.pin(earlier) for earlier in values]

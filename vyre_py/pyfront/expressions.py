@@ -82,7 +82,9 @@ def condition(cx: Context, node: ast.expr) -> n.Expr:
     value = expression(cx, node)
     type = cx.known(value).type
     if type is not BOOL:
-        fix = "compare it: `x != 0`" if type.lanes == 1 else "test one lane, or use &, | and vy.select"
+        fix = "compare it: `x != 0`; to pick a number as `x or y` does, write `x if x != 0 else y`"
+        if type.lanes > 1:
+            fix = "test one lane, or use &, | and vy.select"
         raise cx.refuse(node, f"a truth value must be a bool, and this is {type}", fix)
     return value
 
@@ -129,7 +131,7 @@ def _logical(cx: Context, is_and: bool, left: n.Expr, make_right: Callable[[], n
     span = left.span
     if (truth := cx.decided(left)) is not None:
         return make_right() if truth == is_and else left
-    with cx.aside() as needed:
+    with cx.collecting() as needed:
         right = make_right()
         settles = cx.decided(right) == (not is_and)
     if not needed and not settles:
@@ -156,9 +158,9 @@ def _conditional(cx: Context, node: ast.IfExp) -> n.Expr:
     span, test = cx.span(node), condition(cx, node.test)
     if (truth := cx.decided(test)) is not None:
         return expression(cx, node.body if truth else node.orelse)
-    with cx.aside() as then:
+    with cx.collecting() as then:
         chosen = expression(cx, node.body)
-    with cx.aside() as otherwise:
+    with cx.collecting() as otherwise:
         other = expression(cx, node.orelse)
     chosen, other = integers.alike(cx, [chosen, other], may_wrap=True)
     both = n.Call("select", (test, chosen, other), span)

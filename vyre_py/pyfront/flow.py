@@ -4,34 +4,60 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 
-def _named(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
-    every = (node for root in nodes for node in ast.walk(root))
-    return {node.id for node in every if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
+class _Names(NamedTuple):
+    read: set[str]
+    bound: set[str]
+    changed: set[str]
 
 
-def bound(nodes: Iterable[ast.AST]) -> set[str]:
-    return _named(nodes, ast.Store)
+@lru_cache(maxsize=4096)
+def _names(root: ast.AST) -> _Names:
+    names, pending = _Names(set(), set(), set()), [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name):
+            (names.bound if isinstance(node.ctx, ast.Store) else names.read).add(node.id)
+            continue
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            names.changed.update([node.value.id] if isinstance(node.value, ast.Name) else [])
+        pending += ast.iter_child_nodes(node)
+    names.changed.update(names.bound)
+    return names
 
 
 def read(nodes: Iterable[ast.AST]) -> set[str]:
-    return _named(nodes, ast.Load)
+    return {name for node in nodes for name in _names(node).read}
 
 
-def changed(nodes: Sequence[ast.AST]) -> set[str]:
+def bound(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name for node in nodes for name in _names(node).bound}
+
+
+def changed(nodes: Iterable[ast.AST]) -> set[str]:
     """The names that are bound, or that have an element or lane assigned."""
-    names = set()
-    for node in (node for root in nodes for node in ast.walk(root)):
-        match node:
-            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
-                names.add(name)
-    return names
+    return {name for node in nodes for name in _names(node).changed}
+
+
+def parameters(tree: ast.FunctionDef) -> list[ast.arg]:
+    return [*tree.args.posonlyargs, *tree.args.args]
+
+
+def statements(body: Iterable[Any]) -> Iterator[ast.AST]:
+    """Those of `body` and of the blocks within it, in order."""
+    pending = list(body)[::-1]
+    while pending:
+        yield (statement := pending.pop())
+        for block in ("finalbody", "orelse", "cases", "handlers", "body"):
+            pending += getattr(statement, block, [])[::-1]
 
 
 def assignments(body: Sequence[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
     """Each name with what it is assigned, in order. A loop's variable is assigned its range."""
-    for statement in body:
+    for statement in statements(body):
         match statement:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
                 pairs = list(zip(targets, values, strict=False))
@@ -44,7 +70,6 @@ def assignments(body: Sequence[ast.stmt]) -> Iterator[tuple[str, ast.expr]]:
             case _:
                 pairs = []
         yield from ((target.id, value) for target, value in pairs if isinstance(target, ast.Name))
-        yield from assignments([*getattr(statement, "body", ()), *getattr(statement, "orelse", ())])
 
 
 def live_before(statement: ast.stmt, after: set[str]) -> set[str]:

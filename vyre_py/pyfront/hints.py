@@ -12,6 +12,7 @@ from vyre_py.ir import nodes as n
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, type_word
+from vyre_py.pyfront.source import unquoted
 from vyre_py.pyfront.words import FACTS, LAYOUTS, Applied, In, InOut, Out
 
 
@@ -35,11 +36,7 @@ def _written_out(cx: Context, node: ast.expr) -> ast.expr:
     outer = cx.outer(node)
     if outer is None:
         return node
-    if isinstance(outer.value, str):
-        try:
-            quoted = ast.parse(outer.value.strip(), mode="eval").body
-        except (SyntaxError, ValueError):
-            return node
+    if quoted := unquoted(outer.value):
         for part in ast.walk(quoted):
             ast.copy_location(part, node)
         return _written_out(cx, quoted) if isinstance(node, ast.Constant) else quoted

@@ -19,10 +19,8 @@ from vyre_py.pyfront.origins import Origin
 
 def is_negative_address(cx: Context, position: n.Expr, written: ast.expr) -> bool:
     """Whether it is written as a negative number, and would be held in a `u64`."""
-    if not (
-        integers.is_typed_u64(cx, position)
-        or (cx.origin(position) is Origin.ID and cx.known(position).type is I64)
-    ):
+    is_signed_id = cx.origin(position) is Origin.ID and cx.known(position).type is I64
+    if not is_signed_id and not integers.is_typed_u64(cx, position):
         return False
     if cx.negative_names is None:
         cx.negative_names = _negative_names(cx)
@@ -37,11 +35,8 @@ def index(cx: Context, base: n.Expr, position: n.Expr, written: ast.expr, span: 
     is_negative = is_negative_address(cx, position, written)
     position = integers.converted(cx, position, I64) if is_negative else address(cx, position)
     known = cx.known(position)
-    if (
-        not known.type.is_signed
-        or known.type.lanes > 1
-        or (known.constant is not None and known.constant >= 0)
-    ):
+    is_natural = not known.type.is_signed or (known.constant is not None and known.constant >= 0)
+    if is_natural or known.type.lanes > 1:
         return n.Index(base, position, span)
     length: n.Expr
     if cx.checker.memory(base):
@@ -51,9 +46,8 @@ def index(cx: Context, base: n.Expr, position: n.Expr, written: ast.expr, span: 
     if isinstance(position, n.Literal):
         return n.Index(base, n.Binary("-", length, n.Literal(-position.value, None, span), span), span)
     body = "return u64(a) + select(a < 0, b, 0);"
-    return n.Index(
-        base, operators.helper(cx, "from_end", [position, length], [known.type, U64], U64, body), span
-    )
+    wrapped = operators.helper(cx, "from_end", [position, length], [known.type, U64], U64, body)
+    return n.Index(base, wrapped, span)
 
 
 def _first_row(base: n.Expr) -> n.Expr:
@@ -89,6 +83,8 @@ def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
             return negative(left) and negative(right) == isinstance(op, ast.Add)
         case ast.BinOp(left, ast.Mult() | ast.FloorDiv() | ast.BitXor(), right):
             return negative(left) != negative(right)
+        case ast.UnaryOp(ast.UAdd(), operand):
+            return negative(operand)
         case ast.BinOp(signed, ast.LShift() | ast.RShift(), _) | ast.BinOp(_, ast.Mod(), signed):
             return negative(signed)
         case ast.IfExp(_, chosen, other) | ast.BinOp(chosen, ast.BitOr(), other):

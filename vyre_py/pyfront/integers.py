@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from vyre_py.errors import Span
 from vyre_py.ir import nodes as n
-from vyre_py.ir.types import I64, U64, ValueType
+from vyre_py.ir.types import F32, F64, I64, U64, ValueType
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.origins import Origin
 from vyre_py.pyfront.source import refusal
@@ -36,6 +36,23 @@ def may_be_large(cx: Context, node: n.Expr) -> bool:
     return facts.origin < Origin.TYPED and facts.largest > I64.max and cx.known(node).type is U64
 
 
+def require_sign_bit(cx: Context, *operands: n.Expr) -> None:
+    """Refuses to read the sign of `(i << 62) - 1`, which runs from below zero to past the greatest `i64`."""
+    for node in operands:
+        if cx.origins.of(node).reach > I64.max and is_plain(cx, node, I64):
+            fix = "write its type: vy.u64(x), which wraps below 0; or vy.i64(x), which wraps from 2^63"
+            raise refusal("this may be negative or past 2^63, and no type holds both", fix, node.span)
+
+
+def require_digits(cx: Context, node: n.Expr, wanted: ValueType, span: Span | None) -> None:
+    """Refuses to hand on one of Python's own numbers that is not held in full."""
+    if wanted.is_float or (wanted.bits == 64 and cx.origins.of(node).reach == math.inf):
+        require_sign_bit(cx, node)
+    if wanted is F64 and is_plain(cx, node, F32):
+        fix = "start the variable as `x: float = 0.1` to keep them all, or make the table a NumPy array"
+        raise refusal("this Python float is held in an f32, and has lost digits", fix, span)
+
+
 def of_mixed_signs(cx: Context, signed: n.Expr, unsigned: n.Expr) -> bool:
     """Whether they are an `i64` and a `u64` that Python would take together, though neither holds both."""
     if may_be_large(cx, unsigned):
@@ -57,8 +74,14 @@ def converted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
     )
 
 
+def stored(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
+    """`node` for an element, argument, result or variable whose `type` was written."""
+    require_digits(cx, node, type, node.span)
+    return fitted(cx, node, type)
+
+
 def fitted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
-    """`node` for a place of `type`. Any other mismatch is left for the gate to refuse."""
+    """`node` as the other 64-bit integer. Any other mismatch is left for the gate to refuse."""
     if type is I64 and is_plain(cx, node, U64):
         return converted(cx, node, I64)
     return _wrapped(cx, node) if type is U64 and is_plain(cx, node, I64) else node

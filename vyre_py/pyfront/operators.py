@@ -6,6 +6,7 @@ import enum
 import math
 import operator
 from collections.abc import Callable
+from math import ceil, floor, trunc
 from typing import Any
 
 from vyre_py.errors import Span, ValidationError
@@ -56,14 +57,7 @@ _METHODS = {
     **{"<<": "lshift", ">>": "rshift", "&": "and", "|": "or", "^": "xor"},
     **{"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"},
 }
-_FUNCTIONS: dict[str, Any] = {
-    "round": round,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "trunc": math.trunc,
-    "int": int,
-    "float": float,
-}
+_FUNCTIONS: dict[str, Any] = {each.__name__: each for each in (round, floor, ceil, trunc, int, float)}
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
@@ -80,6 +74,7 @@ def helper(
 
 def _mixed(cx: Context, name: str, left: n.Expr, right: n.Expr) -> n.Expr | None:
     """The exact quotient, remainder or extreme, if the operands are of mixed signs."""
+    integers.require_sign_bit(cx, left, right)
     if integers.of_mixed_signs(cx, left, right):
         unsigned, types, (result, body) = right, [I64, U64], _SIGNED_FIRST[name]
     elif integers.of_mixed_signs(cx, right, left):
@@ -106,14 +101,11 @@ def fold(cx: Context, function: Callable[..., Any], operands: list[n.Expr], span
     values = []
     for operand in operands:
         known, instance = cx.known(operand), cx.origins.of(operand).instance
-        value = known.constant if instance is None else instance
-        if (
-            not known.untyped
-            or known.constant is None
-            or (value is instance and known.constant.__ne__(value))
-        ):
+        if not known.untyped or known.constant is None:
             return None
-        values.append(value)
+        if instance is not None and known.constant.__ne__(instance):  # It only stands for its class.
+            return None
+        values.append(known.constant if instance is None else instance)
     try:
         result = function(*values)
     except (ArithmeticError, TypeError, ValueError) as error:
@@ -127,9 +119,8 @@ def fold(cx: Context, function: Callable[..., Any], operands: list[n.Expr], span
 
 def overloaded(cx: Context, name: str, operands: list[n.Expr], span: Span) -> n.Expr | None:
     """What Python computes, if an operand's class defines the operator `__name__` anew, as `IntFlag` does."""
-    for operand, method in zip(
-        operands, (f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"), strict=False
-    ):
+    methods = f"__{name}__", f"__{_MIRRORED.get(name, 'r' + name)}__"
+    for operand, method in zip(operands, methods, strict=False):
         instance = cx.origins.of(operand).instance
         kind, plain = type(instance), int if isinstance(instance, int) else float
         if instance is None or getattr(kind, method, None) is getattr(plain, method, None):
@@ -137,16 +128,13 @@ def overloaded(cx: Context, name: str, operands: list[n.Expr], span: Span) -> n.
         if folded := fold(cx, _FUNCTIONS.get(name) or getattr(operator, f"__{name}__"), operands, span):
             return folded
         if not _keeps_bits(cx, kind, name, operands):
-            fix = f"take the plain number with {plain.__name__}(x), or compute this outside the kernel"
+            fix = f"compute this outside the kernel; or write {plain.__name__}(x), which drops its class"
             raise refusal(f"`{kind.__name__}` has its own `{method}`, which a kernel cannot run", fix, span)
         left, right = integers.alike(cx, operands, may_wrap=True)
         result = n.Binary(next(symbol for symbol in "&|^" if _METHODS[symbol] == name), left, right, span)
         facts = cx.origins.of(result)
-        return (
-            result
-            if facts.origin is Origin.TYPED
-            else cx.origins.mark(result, facts._replace(instance=instance))
-        )
+        is_typed = facts.origin is Origin.TYPED
+        return result if is_typed else cx.origins.mark(result, facts._replace(instance=instance))
     return None
 
 
@@ -179,6 +167,8 @@ def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) ->
         return _shift(cx, symbol, left, right, span)
     if symbol == "**":
         return _power(cx, left, right, span)
+    if symbol == "&" and any(I64.max < (cx.known(each).constant or 0) for each in (left, right)):
+        left, right = integers.fitted(cx, left, U64), integers.fitted(cx, right, U64)
     left, right = integers.alike(cx, [left, right], may_wrap=True)
     result = n.Binary(symbol, left, right, span)
     return integers.signed(cx, result) if symbol == "-" else result
@@ -193,7 +183,7 @@ def _divide(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
         return _fold_unrounded(cx, operator.truediv, [left, right], span) or in_floats
     type = cx.checker.common([left, right])
     types = [type if each.untyped else each.type for each in known]
-    fix = f"write `//` for a whole quotient, or {fixes.for_operands(types, F64.with_lanes(type.lanes), span)}"
+    fix = f"{fixes.for_operands(types, F64.with_lanes(type.lanes), span)}; or write `//`, which rounds down"
     raise refusal(f"`/` would give a float, and its operands are {type}", fix, span)
 
 
@@ -302,11 +292,16 @@ def compare(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -
         if known.type.kind == "unsigned" and known.constant is None and integers.wraps(cx, value):
             raise _never_negative(known.type, span)
     function = getattr(operator, _METHODS[symbol])
+    if symbol not in ("==", "!="):
+        integers.require_sign_bit(cx, left, right)
     if integers.of_mixed_signs(cx, left, right) or integers.of_mixed_signs(cx, right, left):
         return _compare_mixed(cx, symbol, [cx.pin(left), cx.pin(right)], span)
     has_float = any(cx.known(operand).type.is_float for operand in (left, right))
     if has_float and (folded := _fold_unrounded(cx, function, [left, right], span)):
         return folded
+    a, b = cx.known(left), cx.known(right)
+    if has_float and a.untyped and b.untyped and None in (a.constant, b.constant) and a.type.lanes == 1:
+        left = n.Call("f64", (left,), span)  # With no context they would be compared in f32.
     left, right = integers.alike(cx, [left, right])
     return n.Binary(symbol, left, right, span)
 

@@ -44,9 +44,12 @@ class Facts(NamedTuple):
     """An upper bound, if it is a plain `u64`."""
     instance: Any = None
     """The object, or one like it, if in Python this is of a subclass of `int` or `float`."""
+    reach: float = 0
+    """How far ids below 32 take it. Past `i64.MAX`, an `i64` has lost its sign; infinite, other bits too."""
 
 
 TYPED = Facts()
+_ID = Facts(Origin.ID, _LARGEST_SIZE, reach=31)
 
 
 def plain_facts(value: Any) -> Facts:
@@ -57,7 +60,7 @@ class Origins:
     """The facts of one function's expressions."""
 
     def __init__(self, checker: Checker, constants: dict[str, Facts], operators: set[str]) -> None:
-        self.names = ChainMap(dict.fromkeys(PLAIN_BUILTINS, Facts(Origin.ID, _LARGEST_SIZE)), constants)
+        self.names = ChainMap(dict.fromkeys(PLAIN_BUILTINS, _ID), constants)
         """By the program's spelling."""
         self._checker = checker
         self._operators = operators
@@ -85,28 +88,39 @@ class Origins:
             case n.Name() | n.Index() if not self._is_row(node):
                 return self.names.get(_root(node), TYPED)
             case n.Member(owner) if owner in AXIS_BUILTINS:
-                return Facts(Origin.ID, _LARGEST_SIZE)
+                return _ID
             case n.Unary(_, operand):
-                return Facts(self.of(operand).origin)
+                return Facts(self.of(operand).origin, reach=self.of(operand).reach)
             case n.Binary(symbol, left, right):
                 a, b = self.of(left), self.of(right)
-                largest = (
-                    _BOUNDS[symbol](_capped(a.largest), _capped(b.largest)) if symbol in _BOUNDS else math.inf
-                )
-                return Facts(a.origin if symbol in ("<<", ">>") else max(a.origin, b.origin), largest)
+                largest = _BOUNDS.get(symbol, lambda *_: math.inf)(_capped(a.largest), _capped(b.largest))
+                origin = a.origin if symbol in ("<<", ">>") else max(a.origin, b.origin)
+                return Facts(origin, largest, reach=self._reach(node))
             case n.Call("select", (_, *args)) | n.Call("min" | "max", (*args,)) if args:
                 return self.choice(args)
             case n.Call(name, args) if args and (name in _KEEP_ORIGIN or name in self._operators):
                 return Facts(self.choice(list(args)).origin)
         return TYPED
 
+    def _reach(self, node: n.Binary) -> float:
+        a, b = self.of(node.left).reach, self.of(node.right).reach
+        if node.symbol in ("*", "<<") and bool(a) != bool(b):
+            constant = self._checker.known(node.right if a else node.left).constant or 0
+            factor = abs(constant) if node.symbol == "*" else 2 ** min(constant, 64) * bool(a)
+            return min(factor, U64.max) * (a or b) if factor else 0
+        if node.symbol == ">>" and a > I64.max and self._checker.known(node.left).type is I64:
+            return math.inf
+        return max(a, b) if node.symbol in ("+", "-", "|", "^") else 0
+
     def _is_row(self, node: n.Expr) -> bool:
         return _root(node) in self.names and self._checker.memory(node) is not None
 
     def choice(self, nodes: list[n.Expr]) -> Facts:
-        origins, bounds, instances = zip(*map(self.of, nodes), strict=True)
+        origins, bounds, instances, reaches = zip(*map(self.of, nodes), strict=True)
         instance = next((each for each in instances if each is not None), None)
-        return Facts(max(origins), max(bounds), None if max(origins) is Origin.TYPED else instance)
+        return Facts(
+            max(origins), max(bounds), None if max(origins) is Origin.TYPED else instance, max(reaches)
+        )
 
 
 def _capped(bound: float) -> float:

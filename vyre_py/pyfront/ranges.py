@@ -42,7 +42,7 @@ def loop_over(cx: Context, node: ast.expr) -> Loop:
     if step and step.constant == 0:
         raise cx.refuse(node, "the step of a `range` cannot be 0", "give a positive or negative one")
     if step and (step.type.is_signed if step.constant is None else step.constant < 0):
-        return _either_way(cx, start, stop, rest[0], span)
+        return _any_step(cx, start, stop, rest[0], span)
     return _upwards(cx, start, stop, rest)
 
 
@@ -74,7 +74,7 @@ def _signed(cx: Context, bound: n.Expr) -> n.Expr:
     return n.Call("i64", (bound,), bound.span)
 
 
-def _either_way(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Span) -> Loop:
+def _any_step(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Span) -> Loop:
     """Counts the distance from `start`, as an i64."""
     bounds, origin = (start, stop, step), cx.origin(start)
     written = [cx.known(bound).type for bound in bounds if cx.origin(bound) is Origin.TYPED]
@@ -87,7 +87,9 @@ def _either_way(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Sp
 
     def item(counter: n.Expr) -> n.Expr:
         value = n.Binary("+", first, n.Binary("*", counter, direction, span), span)
-        return cx.origins.mark(n.Call(type.name, (value,), span), Facts(origin))
+        return cx.origins.mark(
+            n.Call(type.name, (value,), span), Facts(origin, reach=cx.origins.of(start).reach)
+        )
 
     distance = n.Binary("*", n.Binary("-", end, first, span), direction, span)
     return Loop(n.Literal(0, None, span), distance, n.Call("abs", (stride,), span), item)

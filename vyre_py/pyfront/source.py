@@ -11,7 +11,7 @@ import inspect
 import linecache
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType
@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 
 from vyre_py.errors import Finding, Source, Span, ValidationError, shown
 from vyre_py.front.builder.caller import span_at
+from vyre_py.pyfront import flow
 
 MISSING: Any = object()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_MAY_IMPORT = (ast.Import, ast.ImportFrom, ast.If, ast.Try, ast.With)
 _MARK = "__vyre_definition__"
 
 
@@ -42,12 +42,13 @@ class Definition:
         self.source, self.tree = _find(function)
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # Python evaluates a header once, and keeps no cell for a name that only the header uses.
-        in_body = {name for statement in self.tree.body for name in _names_in(statement)}
-        in_header = {name for part in (self.tree.args, *self.tree.decorator_list) for name in _names_in(part)}
+        annotated = [each for each in flow.statements(self.tree.body) if isinstance(each, ast.AnnAssign)]
+        in_body = flow.read(self.tree.body) | _names_in([each.annotation for each in annotated])
+        in_header = _names_in(_header_of(self.tree))
         live = {*self._cells, *(in_body & set(code.co_names)), *(set(code.co_varnames) - in_header)}
         outer = _defining_frame(frame, function)
         visible = ChainMap(dict(outer.f_locals) if outer else {}, function.__globals__)
-        self._header = {name: visible[name] for name in set(_names_in(self.tree)) - live if name in visible}
+        self._header = {name: visible[name] for name in (in_header | in_body) - live if name in visible}
         if not _has_annotations_of(function, self.tree, visible):
             raise _edited(code)
 
@@ -80,21 +81,27 @@ def _defining_frame(frame: FrameType | None, function: FunctionType) -> FrameTyp
     return frame
 
 
-def _names_in(root: ast.AST) -> Iterator[str]:
-    for node in ast.walk(root):
-        if isinstance(node, ast.Name):
-            yield node.id
-        for quoted in (getattr(node, "annotation", None), getattr(node, "returns", None)):
-            if isinstance(quoted, ast.Constant) and isinstance(quoted.value, str):
-                with suppress(SyntaxError, ValueError):
-                    yield from _names_in(ast.parse(quoted.value.strip()))
+def _header_of(tree: ast.FunctionDef) -> list[ast.expr]:
+    annotations = [argument.annotation for argument in flow.parameters(tree)]
+    return [part for part in (*annotations, tree.returns, *tree.decorator_list) if part]
+
+
+def _names_in(annotations: list[ast.expr]) -> set[str]:
+    quoted = [unquoted(each.value) for each in annotations if isinstance(each, ast.Constant)]
+    return flow.read([*annotations, *filter(None, quoted)])
+
+
+def unquoted(annotation: object) -> ast.expr | None:
+    with suppress(SyntaxError, ValueError):
+        return ast.parse(annotation.strip(), mode="eval").body if isinstance(annotation, str) else None
+    return None
 
 
 @lru_cache(maxsize=8)
-def _parsed(name: str, text: str) -> tuple[Source, list[ast.stmt]]:
+def _parsed(name: str, text: str) -> tuple[Source, tuple[ast.stmt, ...]]:
     with suppress(SyntaxError, ValueError):
-        return Source(name, text, "python"), ast.parse(text).body
-    return Source(name, text, "python"), []
+        return Source(name, text, "python"), tuple(ast.parse(text).body)
+    return Source(name, text, "python"), ()
 
 
 def _find(function: FunctionType) -> tuple[Source, ast.FunctionDef]:
@@ -112,13 +119,14 @@ def _find(function: FunctionType) -> tuple[Source, ast.FunctionDef]:
         raise refusal(f"`{code.co_name}` is no plain `def`", "remove `async`", None)
     source, module = _parsed(code.co_filename, "".join(line.removesuffix("\n") + "\n" for line in lines))
     line = code.co_firstlineno
-    enclosing = [statement for statement in module if line <= (statement.end_lineno or 0)][:1]
-    # Imports change how a call is compiled. A notebook compiles each statement without them.
-    others = [statement for statement in module if isinstance(statement, _MAY_IMPORT)]
-    for tree in (node for root in enclosing for node in ast.walk(root) if isinstance(node, ast.FunctionDef)):
+    enclosing = tuple(statement for statement in module if line <= (statement.end_lineno or 0))[:1]
+    # Imports change how a call is compiled, and a notebook compiles each statement without them.
+    # The whole module is the slowest to try.
+    imports = tuple(statement for statement in module if isinstance(statement, (ast.Import, ast.ImportFrom)))
+    for tree in (each for each in flow.statements(enclosing) if isinstance(each, ast.FunctionDef)):
         if line == (tree.decorator_list[0] if tree.decorator_list else tree).lineno:
-            compiled = (_compiled(statements, code) for statements in (others + enclosing, enclosing))
-            if any(_is_among(code, each, tree) for each in compiled):
+            compiled = (_compiled(each, code.co_flags) for each in (imports + enclosing, enclosing, module))
+            if any(each and _is_among(code, each, tree) for each in compiled):
                 return source, tree
     raise _edited(code)
 
@@ -128,14 +136,14 @@ def _edited(code: CodeType) -> ValidationError:
     return refusal(message, "reload the module, or run the program or the cell again", None)
 
 
-def _compiled(statements: list[ast.stmt], like: CodeType) -> CodeType:
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | like.co_flags & __future__.annotations.compiler_flag
-    statements = [each for each in statements if getattr(each, "module", None) != "__future__"]
-    try:
-        compiled: CodeType = compile(ast.Module(statements, []), like.co_filename, "exec", flags, True)
-    except SyntaxError:
-        raise _edited(like) from None
-    return compiled
+@lru_cache(maxsize=8)
+def _compiled(statements: tuple[ast.stmt, ...], flags: int) -> CodeType | None:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | flags & __future__.annotations.compiler_flag
+    body = [each for each in statements if getattr(each, "module", None) != "__future__"]
+    with suppress(SyntaxError):
+        compiled: CodeType = compile(ast.Module(body, []), "<kernel>", "exec", flags, True)
+        return compiled
+    return None
 
 
 def _is_among(code: CodeType, compiled: CodeType, tree: ast.FunctionDef) -> bool:
@@ -159,18 +167,15 @@ def _steps(code: CodeType) -> Iterator[tuple[dis.Positions, str]]:
             yield step.positions, step.argrepr
 
 
-def _has_annotations_of(function: FunctionType, tree: ast.FunctionDef, names: Mapping[str, Any]) -> bool:
+def _has_annotations_of(function: FunctionType, tree: ast.FunctionDef, names: ChainMap[str, Any]) -> bool:
     """They are not part of its code, so those in the text are evaluated again."""
     header = copy.copy(tree)
-    header.args = ast.arguments(tree.args.posonlyargs, tree.args.args, None, [], [], None, [])
+    header.args = ast.arguments([], flow.parameters(tree), None, [], [], None, [])
     header.body, header.decorator_list = [ast.copy_location(ast.Pass(), tree)], []
-    defined: dict[str, Any] = {}
+    scope = names.new_child()
     try:
-        exec(_compiled([header], function.__code__), dict(names), defined)
-        return all(
-            function.__annotations__.get(name) == each
-            for name, each in defined[tree.name].__annotations__.items()
-        )
+        exec(_compiled((header,), function.__code__.co_flags) or "", function.__globals__, scope)
+        return bool(scope[tree.name].__annotations__.items() <= function.__annotations__.items())
     except (NameError, AttributeError):  # Translating it names what is missing.
         return True
 

@@ -43,7 +43,7 @@ class Statements:
         cx = self._cx
         variables, assigned = dict(cx.variables), cx.assigned
         cx.assigned = None if assigned is None else set(assigned)
-        with cx.aside() as body:
+        with cx.collecting() as body:
             yield body
         cx.variables = variables
         cx.assigned = None if cx.assigned is None else cx.assigned & set(variables)
@@ -71,10 +71,10 @@ class Statements:
         """What it assigns and the rest of the block reads is declared ahead of it."""
         cx = self._cx
         names = sorted((flow.bound([node]) & live) - set(cx.variables))
-        ahead = {name: Variable(cx.spelling[name], awaited=[]) for name in names}
+        ahead = {name: Variable(cx.spelling[name], untyped_values=[]) for name in names}
         cx.variables.update(ahead)
         cx.origins.names.update({variable.name: TYPED for variable in ahead.values()})
-        with cx.aside() as statements:
+        with cx.collecting() as statements:
             translate()
         for name, variable in ahead.items():
             cx.settle(variable)
@@ -138,7 +138,7 @@ class Statements:
         values = operands(self._cx, value.elts if isinstance(value, ast.Tuple) else [value])
         if len(values) != len(self._result_types):
             return tuple(values)
-        return tuple(map(partial(integers.fitted, self._cx), values, self._result_types))
+        return tuple(map(partial(integers.stored, self._cx), values, self._result_types))
 
     def _if(self, node: ast.If, test: n.Expr) -> None:
         cx, span, before = self._cx, self._cx.span(node), self._cx.assigned
@@ -194,13 +194,13 @@ class Statements:
         changed = flow.changed(node.body)
         is_direct = not loop.item and target.id not in changed and target.id not in cx.variables
         with self._scope() as body:
-            counter = assignments.introduce(cx, target.id) if is_direct else cx.fresh("turn")
+            counter = assignments.introduce(cx, target.id) if is_direct else cx.fresh("iteration")
             type = cx.checker.common([loop.start, loop.stop, *([loop.step] if loop.step else [])])
             cx.checker.define(n.Parameter(counter, None, type_name(type, span), (), span))
             cx.origins.names[counter] = Facts(cx.origin(loop.start), cx.origins.of(loop.stop).largest)
             if not is_direct:
-                turn = n.Name(counter, span)
-                assignments.store(cx, target, loop.item(turn) if loop.item else turn, changed)
+                counted = n.Name(counter, span)
+                assignments.store(cx, target, loop.item(counted) if loop.item else counted, changed)
             self._loop_body([] if is_dead else node.body)
         cx.assigned = before
         cx.out.append(n.For(counter, loop.start, loop.stop, loop.step, unroll, tuple(body), span))

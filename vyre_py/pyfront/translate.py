@@ -113,7 +113,7 @@ def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.exp
     name = tree.name if is_usable else free_name(tree.name, unit.top_names)
     kernel = n.Kernel(name, parameters, tuple(sizes), body, span)
     items = sorted(unit.items, key=lambda item: isinstance(item, n.Function))
-    names = {argument.arg: p.name for argument, p in zip(_arguments(tree), parameters, strict=True)}
+    names = {argument.arg: p.name for argument, p in zip(flow.parameters(tree), parameters, strict=True)}
     return Translation(n.Program((*items, kernel)), unit.captures, names)
 
 
@@ -123,15 +123,11 @@ def _function(unit: Unit, definition: Definition, name: str) -> n.Function:
     return n.Function(name, parameters, results, _body(cx, parameters, results), cx.span(definition.tree))
 
 
-def _arguments(tree: ast.FunctionDef) -> list[ast.arg]:
-    return [*tree.args.posonlyargs, *tree.args.args]
-
-
 def _parameters(cx: Context) -> tuple[n.Parameter, ...]:
     tree = cx.definition.tree
     if odd := tree.args.vararg or tree.args.kwarg or next(iter(tree.args.kwonlyargs), None):
         raise cx.refuse(odd, "there is no `*` among a kernel's parameters", "list each one plainly")
-    return tuple(hints.parameter(cx, argument) for argument in _arguments(tree))
+    return tuple(hints.parameter(cx, argument) for argument in flow.parameters(tree))
 
 
 def _body(cx: Context, parameters: tuple[n.Parameter, ...], results: tuple[n.TypeName, ...]) -> n.Block:
@@ -140,7 +136,7 @@ def _body(cx: Context, parameters: tuple[n.Parameter, ...], results: tuple[n.Typ
         cx.unit.overridable |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         cx.unit.overridable |= flow.read(tree.body) - set(cx.spelling)
     cx.locals, changed = set(cx.spelling), flow.changed(tree.body)
-    for argument, parameter in zip(_arguments(tree), parameters, strict=True):
+    for argument, parameter in zip(flow.parameters(tree), parameters, strict=True):
         cx.checker.define(parameter)
         name = parameter.name
         if parameter.access is None and argument.arg in changed:

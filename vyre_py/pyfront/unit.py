@@ -15,13 +15,12 @@ from vyre_py.front.builder import spelling
 from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.gate.expressions import Environment
 from vyre_py.gate.findings import Findings
-from vyre_py.gate.program import library_function
+from vyre_py.gate.program import library_function, typed_like
 from vyre_py.gate.scope import Scope
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_TABLE_BYTES
-from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import AXIS_BUILTINS, ORDERS, PLAIN_BUILTINS
-from vyre_py.ir.types import F32, F64, I64, U64, VALUE_TYPES, ValueType
+from vyre_py.ir.types import F32, I64, U64, VALUE_TYPES, ValueType
 from vyre_py.pyfront.captures import Captures, fingerprint
 from vyre_py.pyfront.checker import Checker
 from vyre_py.pyfront.origins import Facts, Origin, plain_facts
@@ -116,16 +115,11 @@ class Unit:
             given = self.overridden(wanted, value)
             self.captures.watch(given)
             if isinstance(value, _TABLES) and getattr(value, "shape", None) != ():
+                table = _table(name, given, getattr(value, "dtype", None), span)
                 if not isinstance(value, np.ndarray) and _is_plain(given):
-                    self.facts[name] = Facts(Origin.PLAIN)
-                return _table(name, given, getattr(value, "dtype", None), span)
-            default, chosen = number(name, value, span), number(name, given, span)
-            if isinstance(default, n.Literal) and type(given) in (int, float):
-                # A plain number keeps the kind of the one that it replaces.
-                is_float = isinstance(default.value, float)
-                chosen = number(name, round_to(F64, given) if is_float else given, span)
-                if isinstance(chosen, n.Literal):
-                    chosen = n.Literal(chosen.value, default.suffix, span)
+                    self.facts[name] = Facts(Origin.PLAIN, reach=np.array(given, object).max())
+                return table
+            chosen = typed_like(number(name, value, span), number(name, given, span))
             if isinstance(chosen, n.Literal) and not chosen.suffix:
                 self.facts[name] = plain_facts(given)
             return n.Const(name, None, chosen, span)

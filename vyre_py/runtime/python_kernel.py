@@ -33,6 +33,10 @@ class _Version(NamedTuple):
     loaded: dict[object, tuple[Module, Kernel]]
 
 
+def _key(program: Program) -> object:
+    return program, tuple(node.span for node in walk(program))
+
+
 class PythonKernel:
     """Called like a module's kernel, with `device=` besides. By default it runs where its arrays are."""
 
@@ -107,9 +111,11 @@ class PythonKernel:
             return version
         with _lock:
             translation = translate(self._definition, self._attributes, self._constants, self.subgroup_size)
-            key = translation.program, tuple(node.span for node in walk(translation.program))
-            self._earlier[key] = loaded = self._earlier.pop(key, {})
-            if len(self._earlier) > _VERSIONS_KEPT:
+            loaded: dict[object, tuple[Module, Kernel]] = {}
+            if self._version:  # Most kernels have one version, and need no key.
+                self._earlier[_key(self._version.translation.program)] = self._version.loaded
+                loaded = self._earlier.pop(_key(translation.program), loaded)
+            if len(self._earlier) >= _VERSIONS_KEPT:
                 del self._earlier[next(iter(self._earlier))]
             self._version = version = _Version(translation, loaded)
         return version

@@ -133,7 +133,7 @@ def while_loop(
     trace: Trace, test: Callable[[], object], frame: FrameType, span: Span
 ) -> Generator[None, None, None]:
     trace.use(())
-    with repeated(trace, frame, span), opened(trace, nests=False) as prelude:
+    with loop_guard(trace, frame, span), opened(trace, nests=False) as prelude:
         condition = operand(trace, test())
         trace.use((condition,))
         with opened(trace) as body:
@@ -142,7 +142,7 @@ def while_loop(
 
 
 @contextmanager
-def repeated(trace: Trace, frame: FrameType, span: Span) -> Iterator[None]:
+def loop_guard(trace: Trace, frame: FrameType, span: Span) -> Iterator[None]:
     """Refuses `x = x + 1` in a loop: Python runs the body once, so no iteration would see the new `x`."""
     before: dict[str, Any] = {k: v for k, v in frame.f_locals.items() if isinstance(v, Value)}
     trace.clock += 1

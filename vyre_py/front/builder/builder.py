@@ -257,7 +257,7 @@ class Builder:
 
         def loop(frame: FrameType) -> Generator[Value, None, None]:
             trace.use(operands)
-            with blocks.repeated(trace, frame, span), blocks.opened(trace) as body:
+            with blocks.loop_guard(trace, frame, span), blocks.opened(trace) as body:
                 yield declared(trace, name, span)
             trace.block.entries.append(Statement(operands, make, (body,)))
 

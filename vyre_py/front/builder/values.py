@@ -185,7 +185,8 @@ class Value:
             raise misuse("a program has no slices", "use b.load(x, i, 4) and b.store(x, i, v) for vectors")
         step = operand(self._trace, key)
         if isinstance(step.node, n.Literal) and step.node.value < 0:
-            raise misuse("a negative index is out of range, not counted from the end", "write b.len(x) - 1")
+            fix = f"write b.len(x) - {-step.node.value}"
+            raise misuse("a negative index is out of range, not counted from the end", fix)
         return step
 
     def _index(self, base: Step, index: Step) -> Step:
