@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 from vyre_py.gate.descriptor import CheckedKernel
@@ -17,15 +19,33 @@ from vyre_py.stages import TRACE, logger
 
 Pass = Callable[[Function], Function]
 
+_is_verifying = ContextVar("is_verifying", default=False)
+
+
+@contextmanager
+def verifying() -> Iterator[None]:
+    """In its body, what each pass makes is verified."""
+    token = _is_verifying.set(True)
+    try:
+        yield
+    finally:
+        _is_verifying.reset(token)
+
 
 def run_passes(function: Function, passes: Mapping[str, Pass]) -> Function:
-    """At the logger's `TRACE` level, what each pass makes is logged and verified."""
+    """At the logger's `TRACE` level, what they start from and what each makes is logged and verified."""
+    _inspect(function, "before", next(iter(passes)))
     for name, run in passes.items():
         function = run(function)
-        if logger.isEnabledFor(TRACE):
-            logger.log(TRACE, "after the pass `%s`:\n%s", name, print_function(function))
-            verify(function)
+        _inspect(function, "after", name)
     return function
+
+
+def _inspect(function: Function, when: str, name: str) -> None:
+    if is_tracing := logger.isEnabledFor(TRACE):
+        logger.log(TRACE, "%s the pass `%s`:\n%s", when, name, print_function(function))
+    if is_tracing or _is_verifying.get():
+        verify(function)
 
 
 def common_passes(kernel: CheckedKernel, is_gpu: bool, keep_chains: bool) -> dict[str, Pass]:

@@ -14,6 +14,7 @@ from vyre_py.mir.printer import callees
 _OPERATIONS = {
     name: op for name, op in (OPS | LIBRARY_OPS).items() if op.group not in ("atomic", "workgroup")
 }
+_WITH_BODIES = ("block", "if", "loop", "for")
 
 
 def verify(function: Function) -> None:
@@ -64,6 +65,8 @@ class _Verifier:
                 instruction.op in self._function.ops, "is not among its function's opcodes", instruction
             )
             self._use(instruction.args, instruction)
+            has_body = instruction.op in _WITH_BODIES
+            self._require((instruction.body is not None) == has_body, "has the wrong body", instruction)
             self._check_types(instruction, owner)
             if instruction.op in ("exit", "next", "loop"):
                 self._require(instruction is body[-1], "is followed by what nothing reaches", instruction)
@@ -72,6 +75,8 @@ class _Verifier:
                 self.body(instruction.body, instruction.parameters, instruction)
                 self._visible.remove(instruction)
             self._define(instruction.results)
+            is_their_source = all(result.source is instruction for result in instruction.results)
+            self._require(is_their_source, "is not the source of its results", instruction)
         self._use(results, None)
         if owner and owner.op != "if":
             self._require(body and body[-1].op in ("exit", "next", "loop"), "can run off its end", owner)
@@ -90,8 +95,15 @@ class _Verifier:
             )
         elif op == "loop":
             fits = args == _types(instruction.parameters)
+        elif op == "for":
+            variable = _types(instruction.parameters[:1])
+            fits = args == variable * 3 + results and _types(instruction.parameters[1:]) == results
         elif op in ("if", "assert"):
-            fits = args[0] is BOOL
+            fits = args[:1] == [BOOL]
+        elif op in ("bitcast", "pack"):
+            fits = len(results) == 1 and sum(arg.size for arg in args) == results[0].size
+        elif op == "convert":
+            fits = len(args) == len(results) == 1 and args[0].lanes == results[0].lanes
         elif op in ("read", "write", "atomic"):
             fits = args[:2] == [U64, BOOL] and (op != "read" or args[2:] == results)
         elif op == "call":

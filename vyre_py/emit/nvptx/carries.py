@@ -150,6 +150,8 @@ def _statement(steps: list[Instruction], uses: Counter[Value]) -> list[Instructi
             *lines,
             "}",
         ]
-    return [
-        Instruction("target_effect", inputs, outputs, Asm("\\0A\\09".join(lines), ORDERED, writes_early=True))
-    ]
+    text = Asm("\\0A\\09".join(lines), ORDERED, writes_early=True)
+    statement = Instruction("target_effect", inputs, outputs, text)
+    for value in outputs:
+        value.source = statement
+    return [statement]

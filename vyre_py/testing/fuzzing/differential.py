@@ -18,6 +18,7 @@ from vyre_py.front.parser import parse
 from vyre_py.gate import check
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir import typed as t
+from vyre_py.mir.pipeline import verifying
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.fuzzing.case import Case
 
@@ -127,7 +128,7 @@ class _Batch:
             try:
                 with self._stage("gate"):
                     descriptor = describe(cases)
-                with self._stage("compiler"):
+                with self._stage("compiler"), verifying():
                     ptx = descriptor_to_ptx(descriptor)
                 modules = {}
                 for device in self.devices:
