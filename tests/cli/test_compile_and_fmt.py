@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def test_other_forms(vyre):
     [
         ("", "k.cubin", b"\x7fELF"),
         ("", "k.ll", b"define "),
+        ("", "k.mir", b"fn saxpy("),
         ("", "k.s", b".entry"),
         ("--emit ptx", "k.ll", b".entry"),
     ],
@@ -41,6 +43,22 @@ def test_verbose_shows_the_stages_and_then_the_cache(vyre):
     first, second = vyre("-v compile saxpy.vyre"), vyre("compile saxpy.vyre --verbose")
     assert first.out == second.out
     assert "parse: " in first.err and "cache" in second.err and "parse: " not in second.err
+
+
+def test_the_middle_ir_has_explicit_checks_and_nothing_of_a_target(vyre):
+    status, plain, err = vyre("compile saxpy.vyre --emit mir")
+    assert (status, err) == (0, "") and plain.startswith("fn saxpy(%0: f32) {\n")
+    assert "f32 = fma %0" in plain and "write [y]" in plain and "target_" not in plain
+    other = vyre("compile saxpy.vyre --emit mir --bounds trap -D T=f64").out
+    assert "f64 = fma" in other and "assert" in other and "assert" not in plain
+
+
+def test_verbose_twice_shows_each_pass_though_the_ptx_is_cached(vyre):
+    once, twice = vyre("compile saxpy.vyre -v"), vyre("compile saxpy.vyre -vv")
+    assert (twice.status, twice.out) == (0, once.out) and "fn saxpy" not in once.err
+    passes = re.findall(r"^after the pass `(.*)`:\nfn saxpy", twice.err, re.MULTILINE)
+    assert "before the pass `vectors`:\nfn saxpy" in twice.err
+    assert passes[:4] == ["vectors", "inline", "loops", "bounds"] and "dead code" in passes
 
 
 def test_standard_input(vyre, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import format_number
@@ -75,10 +76,25 @@ class _Printer:
         if instruction.op in ("block", "exit"):
             return self._names.get(data or instruction, "@?")
         if instruction.op in ("for", "next"):
-            return "unroll" * (isinstance(data, t.For) and data.unrolled is not None) + "rolled" * (
-                data is True
-            )
-        return "" if data is None or instruction.op == "assume" else f"[{_spelt(data)}]"
+            is_unrolled = isinstance(data, t.For) and data.unrolled is not None
+            return "unroll" if is_unrolled else "rolled" * (data is True)
+        if instruction.op.startswith("target_"):
+            return f"[{_with_its_class(data)}]"
+        spelt = "" if data is None or instruction.op == "assume" else _spelt(data)
+        return spelt and f"[{spelt}]"
+
+
+def _with_its_class(data: Any) -> str:
+    """A class, or a named tuple, of which the fields that have their defaults are left out."""
+    if not isinstance(data, tuple):
+        return str(getattr(data, "__name__", data))
+    kind: Any = type(data)
+    fields = [
+        f"{name}={_spelt(value)}" if name in kind._field_defaults else _spelt(value)
+        for name, value in zip(kind._fields, data, strict=True)
+        if (name, value) not in kind._field_defaults.items()
+    ]
+    return " ".join([kind.__name__, *fields])
 
 
 def _spelt(data: object) -> str:

@@ -13,6 +13,7 @@ from vyre_py.front.files import read_text
 from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.runtime import cache, versions
+from vyre_py.stages import TRACE
 
 if TYPE_CHECKING:
     from vyre_py.gate.descriptor import KernelDescriptor
@@ -66,7 +67,8 @@ class Compilation:
 
     @delaying_forks()
     def ptx(self) -> str:
-        if not cache.is_on():
+        # The passes can only be shown if they run.
+        if not cache.is_on() or _log.isEnabledFor(TRACE):
             return self._emit()
         key = self.key()
         if (stored := cache.fetch(key)) is not None:
