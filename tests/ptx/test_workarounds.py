@@ -1,9 +1,12 @@
 """Each workaround fires, however the PTX is laid out and its labels are named, and leaves its neighbours."""
 
 import re
+from pathlib import Path
 
 import pytest
 
+import vyre_py as vy
+from vyre_py.ptx import workarounds
 from vyre_py.ptx.body import rewrite
 from vyre_py.ptx.workarounds import WORKAROUNDS, with_workarounds
 
@@ -96,6 +99,33 @@ def test_it_fires(workaround, layout):
         assert tokens(with_workarounds(before)) == tokens(after)
         changes.append(rewrite(before, [workaround]) != before)
     assert any(changes)
+
+
+FOUND = Path(__file__).parents[1] / "filetests" / "found"
+# A file test, or the body of a kernel.
+PROGRAMS = {
+    "hide_least_floats": FOUND / "least_float_from_a_bool.vyre",
+    "hide_joined_choices": FOUND / "joined_choices.vyre",
+    "hide_stale_choices": FOUND / "choice_after_its_predicate_changed.vyre",
+    "replace_integer_abs": FOUND / "abs_of_least_integer.vyre",
+    "replace_16_bit_negation": FOUND / "negate_16_bits.vyre",
+    "widen_16_bit_extremes": FOUND / "compare_16_bit_extreme.vyre",
+    "hide_extremes": FOUND / "negation_in_nested_max.vyre",
+    "truncate_floats_before_stores": FOUND / "low_bits_of_float.vyre",
+    "keep_huge_steps_rolled": "var s: u32[1]; s[0] = 1 << 25; for j in y[1]..n step s[0] { y[0] *= j; }",
+    "fence_carry_chains": "var v = n; unroll for j in 0..500 "
+    "{ let (sum, carry) = add_carry(v, n, false); v = sum + u32(carry); } y[0] = v;",
+}
+
+
+@pytest.mark.parametrize("workaround", WORKAROUNDS, ids=lambda workaround: workaround.__name__)
+def test_it_fires_on_what_the_compiler_emits(workaround, monkeypatch):
+    source = PROGRAMS[workaround.__name__]
+    text = f"kernel k(n: u32, y: inout u32[]) workgroup(1) {{ {source} }}"
+    program = vy.load(source) if isinstance(source, Path) else vy.parse(text)
+    with_it = vy.program_to_ptx_for_sm(program, None, 90)
+    monkeypatch.setattr(workarounds, "WORKAROUNDS", [each for each in WORKAROUNDS if each is not workaround])
+    assert vy.program_to_ptx_for_sm(program, None, 90) != with_it
 
 
 def test_each_kernel_has_its_own_registers():
