@@ -115,13 +115,16 @@ def test_fmt_prints_checks_and_writes(vyre):
     assert vyre("fmt --check saxpy.vyre k.vyre") == (0, "", "")
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "cp850", "shift_jis"]
+    ("mark", "encoding"),
+    [(b"", name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "cp850", "shift_jis")]
+    + [(b"\xfe\xff", "utf-16-be"), (b"\0\0\xfe\xff", "utf-32-be"), (b"\xef\xbb\xbf", "cp1252")],
 )
-def test_fmt_keeps_a_files_encoding_and_line_ends(vyre, encoding):
+def test_fmt_keeps_a_files_encoding_and_line_ends(vyre, mark, encoding, line_end):
     def saved(text):
         text = text.replace("é", {"cp850": "üá", "shift_jis": "、あ"}.get(encoding, "é"))
-        return text.replace("\n", "\r\n").encode(encoding)
+        return mark + text.replace("\n", line_end).encode(encoding)
 
     Path("k.vyre").write_bytes(saved(UGLY))
     assert vyre("fmt --write k.vyre") == (0, "", "")

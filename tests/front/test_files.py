@@ -5,6 +5,7 @@ import codecs
 import pytest
 
 import vyre_py as vy
+from vyre_py.front.files import decode
 from vyre_py.ir.limits import MAX_SOURCE_BYTES
 
 TEXT = """# Größe, café… 5 €
@@ -27,6 +28,8 @@ SAVED = {
     "UTF-16 LE, no mark": TEXT.encode("utf-16-le"),
     "UTF-16 BE, no mark": TEXT.encode("utf-16-be"),
     "UTF-32": TEXT.encode("utf-32"),
+    "UTF-32 BE": codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"),
+    "Windows-1252 after a BOM": codecs.BOM_UTF8 + TEXT.encode("cp1252"),
     "Windows-1252": TEXT.encode("cp1252"),
     "not even Windows-1252": b"#\x81\x8d" + TEXT.encode("cp1252"),
 }
@@ -37,6 +40,17 @@ def test_every_way_to_save_gives_the_same_ptx(how, tmp_path):
     path = tmp_path / "größe 1.vyre"
     path.write_bytes(SAVED[how])
     assert vy.program_to_ptx(vy.load(path)) == vy.program_to_ptx(vy.parse(TEXT))
+
+
+@pytest.mark.parametrize(
+    "comment",
+    ["±½ µ°²³§", "“a” — ™", "\u00a0\u00a0x", "\x1b[0m é", "coding: latin-1 é", "┌─┐ ░▒▓", "矩阵乘法", "🚀✓"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_comments_that_are_not_prose_do_not_decide_the_encoding(comment, encoding):
+    for code in ("const A = 1;", "const A = 1;\n", TEXT * 30):
+        data = (f"# {comment}\n" * 4 + code).encode(encoding, "replace")
+        assert decode(data, "k.vyre") == data.decode(encoding)
 
 
 def test_text_with_a_mark_and_crlf_keeps_its_lines():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import suppress
 
 from vyre_py.cli.options import FAILURE, STDIN, UsageError, add_source_argument, read_stdin
 from vyre_py.cli.output import STDOUT, complain, read_bytes, show, write_all
@@ -11,7 +10,6 @@ from vyre_py.errors import VyreError, printable
 
 SUMMARY = "format .vyre files"
 
-_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252")
 _MARK = "\ufeff"
 
 
@@ -36,20 +34,20 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _format(path: str, options: argparse.Namespace) -> int:
-    from vyre_py.front.files import decode
+    from vyre_py.front.files import as_saved
     from vyre_py.front.formatter import format_source
     from vyre_py.ir.limits import MAX_SOURCE_BYTES
 
     name, data = (
         ("<stdin>", read_stdin()) if path == STDIN else (path, read_bytes(path, MAX_SOURCE_BYTES + 1))
     )
-    text = decode(data, name)
+    mark, text, encoding = as_saved(data, name)
+    formatted = format_source(text, name)
     if not options.write and not options.check:
-        write_all({STDOUT: format_source(text, name).encode()})
+        write_all({STDOUT: formatted.encode()})
         return 0
-    encoding, saved = _as_saved(data, text)
-    formatted = format_source(saved, name).replace("\n", "\r\n" if "\r\n" in saved else "\n")
-    content = (_MARK * saved.startswith(_MARK) + formatted).encode(encoding)
+    line_end = next((end for end in ("\r\n", "\n", "\r") if end in text), "\n")
+    content = mark + (_MARK * text.startswith(_MARK) + formatted.replace("\n", line_end)).encode(encoding)
     if content == data:
         return 0
     if options.check:
@@ -57,15 +55,3 @@ def _format(path: str, options: argparse.Namespace) -> int:
         return FAILURE
     write_all({path: content})
     return 0
-
-
-def _as_saved(data: bytes, text: str) -> tuple[str, str]:
-    """The file's encoding, and its text with its own line ends and byte order mark."""
-    from vyre_py.front.files import normalise
-
-    for encoding in _ENCODINGS:
-        with suppress(UnicodeDecodeError):
-            if normalise(saved := data.decode(encoding)) == text:
-                return encoding, saved
-    # Whatever code page its comments are in, this keeps their bytes.
-    return "latin-1", data.removeprefix(_MARK.encode()).decode("latin-1")

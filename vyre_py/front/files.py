@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import codecs
+import math
 import os
+from typing import NamedTuple
 
 from vyre_py.errors import ParseError, printable
 from vyre_py.ir.limits import MAX_SOURCE_BYTES
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_SNIFFED_BYTES = 4096
+# Latin-1 takes any byte, so comments may be in a code page that Windows-1252 has holes for.
+_ENCODINGS = ["ascii", "utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
+
+
+class Saved(NamedTuple):
+    """A file's bytes are `mark + text.encode(encoding)`."""
+
+    mark: bytes
+    text: str
+    encoding: str
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -36,20 +40,22 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def decode(data: bytes, name: str) -> str:
+    return normalise(as_saved(data, name).text)
+
+
+def as_saved(data: bytes, name: str) -> Saved:
+    from charset_normalizer import from_bytes
+
     check_size(len(data), name)
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    head = data[:_SNIFFED_BYTES]
-    if encoding is None and head.count(0) * 4 > len(head):
-        # Mostly ASCII in UTF-16 with no mark: every other byte is zero.
-        encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding:
-            message = f"{printable(name)} looks like {encoding.upper()}, but is cut short or is not text"
-            raise ParseError(message, "save the source again, as UTF-8") from None
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    return normalise(text)
+    body = data.removeprefix(codecs.BOM_UTF8)
+    readings = from_bytes(body, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    # The library ranks readings as prose, which code with symbols is not. A wrong one has fewer spaces.
+    encoding = max(readings, key=lambda reading: str(reading).count(" ") / (len(str(reading)) or 1)).encoding
+    text = body.decode(encoding)
+    if text.count("\0") * 4 > len(text):
+        message = f"{printable(name)} is not text, or is UTF-16 or UTF-32 that is cut short"
+        raise ParseError(message, "save the source again, as UTF-8")
+    return Saved(data[: len(data) - len(body)], text, encoding)
 
 
 def normalise(text: str) -> str:
