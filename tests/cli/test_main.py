@@ -48,7 +48,7 @@ def test_help_imports_nothing_heavy():
         ("run saxpy.vyre --f32 1,5", "a number"),
         ("run saxpy.vyre --out y.bin", "PATH:BYTES"),
         ("run saxpy.vyre --out y:4 --inout ./y", "two outputs"),
-        ("run saxpy.vyre --out saxpy.vyre:4", "the program and an output"),
+        ("run saxpy.vyre --out saxpy.vyre:4", "would replace the source"),
         ("run saxpy.vyre --f32 1 --in x --rotate-input 0:2", "not an --in"),
         ("run saxpy.vyre --in x --rotate-input 1:2", "not an --in"),
         ("run saxpy.vyre --in x --rotate-input 0:1", "2 to 64"),

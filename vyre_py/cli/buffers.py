@@ -18,7 +18,8 @@ from vyre_py.ir.types import BF16, VALUE_TYPES, ValueType
 from vyre_py.ptx.entries import RawParameter
 
 _NPY_MAGIC = b"\x93NUMPY"
-_OTHER_FORMATS = (".npz", ".pt", ".pth", ".safetensors", ".csv", ".tsv", ".txt", ".json")
+_ARCHIVES = (".npz", ".pt", ".pth", ".safetensors")
+_TEXTS = (".csv", ".tsv", ".txt", ".json")
 
 
 def for_signature(signature: Signature, given: Sequence[Argument]) -> list[Any]:
@@ -100,10 +101,14 @@ def _read(file: File, type: ValueType | None) -> NDArray[Any]:
     dtype, name = type.dtype if type else np.dtype(np.uint8), printable(file.path)
     data = b"" if file.access == "out" else read_bytes(file.path)
     if file.access != "out" and _is_npy(file.path):
-        return _from_npy(data, name, type)
-    if dtype.itemsize > 1 and (data.startswith(_NPY_MAGIC) or suffix(file.path) in _OTHER_FORMATS):
-        fix = "for an array, use a file of np.save's whose name ends in .npy"
-        complain(f"vyre-ptx: {name} is taken as raw {type} bytes, whatever format it has. Fix: {fix}")
+        return _from_npy(file, data, type)
+    is_archive = data.startswith(_NPY_MAGIC) or suffix(file.path) in _ARCHIVES
+    # A kernel on bytes may mean to read any format, and another compiler's may take bytes.
+    if (is_archive and (type is None or type.size > 1)) or (
+        suffix(file.path) in _TEXTS and dtype.itemsize > 1
+    ):
+        taken = f"{name} is taken as raw {f'{type} ' if type else ''}bytes, whatever format it has"
+        _object(file, taken, "use a file of np.save's whose name ends in .npy, or name raw bytes .bin")
     size = file.size or len(data)
     if size % dtype.itemsize:
         message = f"{name} has {size} bytes, which is no whole number of {type}"
@@ -111,12 +116,23 @@ def _read(file: File, type: ValueType | None) -> NDArray[Any]:
     return np.zeros(size // dtype.itemsize, dtype) if file.access == "out" else np.frombuffer(data, dtype)
 
 
-def _from_npy(data: bytes, name: str, type: ValueType | None) -> NDArray[Any]:
+def _object(file: File, message: str, fix: str) -> None:
+    """To what is only read, a warning."""
+    if file.access == "inout":
+        raise LaunchError(f"{message}, so writing it back would lose data", fix)
+    complain(f"vyre-ptx: {message}. Fix: {fix}")
+
+
+def _from_npy(file: File, data: bytes, type: ValueType | None) -> NDArray[Any]:
+    name, content = printable(file.path), io.BytesIO(data)
     try:
-        array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        array: NDArray[Any] = np.lib.format.read_array(content, allow_pickle=False)
     except Exception as error:  # NumPy's reader lets the errors of Python's tokenizer through.
         fix = "save an array of numbers with np.save, or give raw bytes another suffix"
         raise LaunchError(f"{name} is not a whole .npy file: {printable(str(error)[:200])}", fix) from None
+    if rest := content.read():
+        more = "a second array" if rest.startswith(_NPY_MAGIC) else f"{len(rest)} bytes after its array"
+        _object(file, f"{name} has {more}, and only the first array is read", "save one array to each file")
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     if type is BF16 and array.dtype == np.dtype("V2"):
         # The format has no name for bfloat16, and keeps only its size.

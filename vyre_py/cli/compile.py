@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from vyre_py.cli import options as common
-from vyre_py.cli.output import STDOUT, same_file, write_all
+from vyre_py.cli.output import STDOUT, write_all
 
 SUMMARY = "compile a .vyre file to PTX, a cubin, LLVM IR or the middle IR"
 
@@ -28,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.output != STDOUT and same_file(options.file, options.output):
-        raise common.UsageError("the output would replace the source", "give -o another path")
+    common.check_output(options.file, options.output)
     form = options.emit or _FORMS_BY_SUFFIX.get(common.suffix(options.output), "ptx")
     if form == "cubin" and options.output == STDOUT and sys.stdout and sys.stdout.isatty():
         raise common.UsageError("a cubin is not text for a terminal", "add -o FILE")

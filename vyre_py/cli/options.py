@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
+from vyre_py.cli.output import output_place, same_file, source_place
 from vyre_py.errors import LaunchError, VyreError, printable
 
 if TYPE_CHECKING:
@@ -155,6 +156,15 @@ def check_grid(name: str, signature: Signature | None, options: argparse.Namespa
         reason = "it is not element-wise" if signature else "it has no vyre signature"
         fix = "say how many workgroups to run, as in --grid 4 or --grid 4,2"
         raise LaunchError(f"{name} needs a grid, since {reason}", fix)
+
+
+def check_output(source: str, output: str) -> None:
+    """Refuses to write over the source, or over another one, which a pipe or a wildcard may hide."""
+    if same_file(source_place(source), output_place(output)):
+        raise UsageError("the output would replace the source", "give the output a file of its own")
+    if suffix(output) in (".vyre", ".cu") and os.path.isfile(output):
+        message = f"the output would replace the source {printable(output[:200])}"
+        raise UsageError(message, "give the output another name")
 
 
 def read_stdin() -> bytes:

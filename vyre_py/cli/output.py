@@ -14,6 +14,9 @@ from vyre_py.errors import VyreError, printable
 
 STDOUT = "-"
 
+Place = str | TextIO | None
+"""A path, or a standard stream, which is None if it is closed."""
+
 _FIXES = {
     errno.ENOENT: "check the path: its folder must exist",
     errno.EISDIR: "name a file, not a folder",
@@ -71,12 +74,34 @@ def _send(stream: TextIO | None, data: bytes) -> None:
             raise
 
 
-def same_file(first: str, second: str) -> bool:
-    """Whether two paths lead to one ordinary file, which need not exist yet."""
+def same_file(first: Place, second: Place) -> bool:
+    """Whether both lead to one file or pipe, which need not exist yet. Devices may be shared."""
     try:
-        return os.path.samefile(first, second) and os.path.isfile(first)
-    except OSError:
+        one, other = (_status(place) for place in (first, second))
+    except (OSError, ValueError):
+        if not isinstance(first, str) or not isinstance(second, str):
+            return False
         return os.path.realpath(first) == os.path.realpath(second)
+    return os.path.samestat(one, other) and (stat.S_ISREG(one.st_mode) or stat.S_ISFIFO(one.st_mode))
+
+
+def _status(place: Place) -> os.stat_result:
+    if place is None:
+        raise OSError(errno.EBADF, "it is closed")
+    return os.stat(place if isinstance(place, str) else place.fileno())
+
+
+def source_place(path: str) -> Place:
+    return sys.stdin if path == STDOUT else path
+
+
+def output_place(path: str) -> Place:
+    return sys.stdout if path == STDOUT else path
+
+
+def is_opened_by_the_shell(path: str) -> bool:
+    """Whether a path leads to a descriptor of this process. Such a file is added to, never replaced."""
+    return bool(_own_stream(path)) or os.path.abspath(path).startswith("/dev/fd/")
 
 
 def write_all(contents: Mapping[str, bytes], result: str | None = None) -> None:
@@ -128,7 +153,7 @@ def _is_replaced(path: str) -> bool:
         return True
     if not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    return is_ordinary and not os.path.abspath(path).startswith("/dev/fd/")
+    return is_ordinary and not is_opened_by_the_shell(path)
 
 
 def _stage(partial: str, path: str, data: bytes) -> None:

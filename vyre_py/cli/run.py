@@ -15,7 +15,7 @@ from vyre_py.cli import arguments
 from vyre_py.cli import options as common
 from vyre_py.cli.arguments import File
 from vyre_py.cli.options import UsageError
-from vyre_py.cli.output import read_bytes, same_file, write_all
+from vyre_py.cli.output import is_opened_by_the_shell, output_place, read_bytes, same_file, write_all
 from vyre_py.errors import printable
 
 if TYPE_CHECKING:
@@ -112,13 +112,27 @@ def _check_usage(options: argparse.Namespace) -> None:
         if index not in inputs:
             fix = f"count all arguments from 0, and choose among {inputs}" if inputs else "add an --in"
             raise UsageError(f"--rotate-input names argument {index}, which is not an --in", fix)
-    written = [argument.path for argument in given if _is_output(argument)]
-    for first, second in itertools.combinations([options.file, *written], 2):
-        if same_file(first, second):
-            what = "the program and an output" if first is options.file else "two outputs"
-            raise UsageError(f"{printable(second)} is {what} at once", "give each output a file of its own")
+    _check_outputs(options.file, [argument for argument in given if isinstance(argument, File)])
     if suffix in common.FOREIGN_SUFFIXES:
         _refuse_compiler_options(options, suffix)
+
+
+def _check_outputs(source: str, files: Sequence[File]) -> None:
+    outputs = [file for file in files if _is_output(file)]
+    for first, second in itertools.combinations(outputs, 2):
+        if same_file(output_place(first.path), output_place(second.path)):
+            message = f"{printable(second.path)} is two outputs at once"
+            raise UsageError(message, "give each output a file of its own")
+    for output in outputs:
+        common.check_output(source, output.path)
+        if output.access == "inout" and is_opened_by_the_shell(output.path):
+            message = f"{printable(str(output))} cannot be written back, since the shell has it open"
+            raise UsageError(message, "name the file itself, and do not redirect to it")
+        for file in files:
+            is_lost = (file.access, output.access) == ("in", "out")
+            if is_lost and same_file(file.path, output_place(output.path)):
+                message = f"{printable(str(output))} would replace the input {printable(file.path)}"
+                raise UsageError(message, "give it a file of its own, or use --inout to change a file")
 
 
 def _refuse_compiler_options(options: argparse.Namespace, suffix: str) -> None:

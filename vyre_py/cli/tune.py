@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 
 from vyre_py.cli import options as common
-from vyre_py.cli.output import show
+from vyre_py.cli.output import same_file, show, source_place
 
 SUMMARY = "cut a huge kernel into chunks that do not spill"
 
@@ -33,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from vyre_py.tune import storage, tune_chunks
 
-    storage.check_folder(options.output)
+    for replaced in storage.check_folder(options.output):
+        if same_file(source_place(options.file), os.path.join(options.output, replaced)):
+            raise common.UsageError(
+                "the source is part of the plan that would be replaced", "give -o another folder"
+            )
     plan = tune_chunks(
         common.source(options.file),
         options.sm,
