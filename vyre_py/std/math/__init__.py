@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from vyre_py.front.files import read_text
 from vyre_py.ir.nodes import Program
 from vyre_py.ir.types import F64, ValueType
 
@@ -74,4 +73,4 @@ def _joined(files: tuple[str, ...], type_name: str) -> Program:
 def _parsed(name: str) -> Program:
     from vyre_py.front.parser import parse
 
-    return parse(read_text(Path(__file__).parent / f"{name}.vyre"), f"<std/math/{name}.vyre>")
+    return parse(Path(__file__).with_name(f"{name}.vyre").read_text("utf-8"), f"<std/math/{name}.vyre>")
