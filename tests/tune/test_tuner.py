@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -339,3 +341,29 @@ def test_a_damaged_or_foreign_folder_is_refused(tmp_path):
     with pytest.raises(vy.VyreError, match="would be replaced"):
         plan.save(tmp_path)
     assert manifest.read_text() == '{"name": "mine"}'
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize(("threads", "values"), [(128, 18), (1024, 22)])
+def test_ptxas_has_the_budget_that_the_cubin_had(tmp_path, threads, values):
+    program = vy.parse(mixing(values, 4).replace("workgroup(32)", f"workgroup({threads})"))
+    (chunk,) = vy.tune_chunks(program, chunk=512).chunks
+    (tmp_path / "k.ptx").write_text(chunk.ptx)
+    command = ["ptxas", "-v", "-arch=sm_90", "k.ptx"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    # Two releases of the assembler differ a little. With no budget, one case had 216 more bytes.
+    assert abs(int(re.search(r"Used (\d+)", log)[1]) - chunk.resources.registers) <= 4
+    assert int(re.search(r"(\d+) bytes stack", log)[1]) <= chunk.resources.stack_bytes * 1.25
+    assert "warning" not in log
+
+
+@pytest.mark.parametrize(
+    ("shape", "fit"),
+    # Each quarter of a multiprocessor has 16,384 registers; here it holds 8, 6 and 8 warps.
+    [("workgroup(1024)", 64), ("workgroup(672)", 80), ("workgroup(256) min_workgroups(4)", 64)],
+)
+def test_a_generous_max_registers_still_lets_the_workgroup_launch(shape, fit):
+    program = vy.parse(mixing(22, 2).replace("workgroup(32)", shape))
+    plan = vy.tune_chunks(program, chunk=512, max_registers=255)
+    assert plan.registers <= fit and f".maxnreg {fit} " in plan.chunks[0].ptx
+    assert assembler.assemble(vy.program_to_ptx(program), 90, 255).kernels["k"].registers <= fit

@@ -9,6 +9,7 @@ import attrs
 
 from vyre_py.errors import Finding, ValidationError, shown
 from vyre_py.ir.numbers import round_up
+from vyre_py.ir.registers import MOST_REGISTERS, registers_that_fit
 
 MAX_WORKGROUP_THREADS = 1024
 MAX_WORKGROUP_EXTENTS = (1024, 1024, 64)
@@ -17,7 +18,6 @@ MAX_STATIC_SHARED_BYTES = 48 << 10
 MAX_PRIVATE_BYTES = 496 << 10
 """A thread has 512 KiB of local memory, and spilled registers need some of it."""
 MAX_PARAMETER_BYTES = 32764
-REGISTERS_PER_SM = 65536
 SUBGROUP_SIZES = (1, 2, 4, 8, 16, 32)
 _WARP = 32
 
@@ -51,9 +51,9 @@ class Target:
         return max(1, min(wanted, self.workgroups_per_sm, self.threads_per_sm // round_up(threads, _WARP)))
 
     def registers_for(self, threads: int, workgroups: int) -> int:
-        """The most registers a thread with which so many workgroups are resident."""
-        resident = round_up(threads, _WARP) * self.most_resident(threads, workgroups)
-        return min(REGISTERS_PER_SM // resident, 255) // 8 * 8
+        """The most registers a thread with which so many workgroups are resident, in whole units."""
+        fit = registers_that_fit(threads, self.most_resident(threads, workgroups))
+        return min(fit, MOST_REGISTERS) // 8 * 8
 
     @property
     def has_bf16(self) -> bool:

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from vyre_py.errors import ParseError
+from vyre_py.ir.registers import registers_that_fit
 from vyre_py.ir.signature import Signature, read_signatures
 from vyre_py.ptx.syntax import COMMENT_OR_STRING, IDENTIFIER, INTEGER, integer, only_code
 
@@ -118,19 +119,29 @@ def read_entries(ptx: str) -> dict[str, Entry]:
 
 
 def with_register_limit(ptx: str, most: int) -> str:
-    """Gives each kernel a .maxnreg, since the assembler's own option yields to .reqntid and .maxntid."""
+    """Gives each kernel a .maxnreg, since the assembler's own option yields to .reqntid and .maxntid.
+
+    The directive overrides those, so it is never more than the kernel can be launched with.
+    """
     pieces, done = [], 0
     for entry in _ENTRY.finditer(only_code(ptx)):
         if not entry[4]:
             continue
         start = end = entry.start(4)
-        limit = most
+        limit = min(most, _registers_at_launch(entry[3]))
         if own := re.search(rf"\.maxnreg\s+({INTEGER})", entry[3]):
             start, end = entry.start(3) + own.start(), entry.start(3) + own.end()
-            limit = min(most, integer(own[1]) or 0)
+            limit = min(limit, integer(own[1]) or 0)
         pieces += [ptx[done:start], f" .maxnreg {limit} "]
         done = end
     return "".join([*pieces, ptx[done:]])
+
+
+def _registers_at_launch(directives: str) -> int:
+    threads = math.prod(_extent("reqntid", directives) or _extent("maxntid", directives) or (1,))
+    workgroups = math.prod(_extent("minnctapersm", directives) or (1,))
+    # No multiprocessor holds so many threads that each has fewer than 32.
+    return max(registers_that_fit(threads or 1, workgroups or 1), 32)
 
 
 def _parameter(kernel: str, text: str) -> RawParameter:

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.targets import Target
+from vyre_py.ir.registers import registers_that_fit
 from vyre_py.report.costs import BANK_BYTES, SECTOR_BYTES
 from vyre_py.report.counters import BranchCount, GlobalCount, SharedCount
-from vyre_py.report.occupancy import WARP_SIZE, Occupancy, registers_that_fit, shared_bytes_that_fit
+from vyre_py.report.occupancy import WARP_SIZE, Occupancy, shared_bytes_that_fit
 from vyre_py.runtime.assembler import Resources
 
 _TOLERATED_WASTE = 1.2

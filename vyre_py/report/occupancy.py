@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vyre_py.gate.targets import REGISTERS_PER_SM, Target
+from vyre_py.gate.targets import Target
 from vyre_py.ir.numbers import ceil_div, round_up
+from vyre_py.ir.registers import warps_that_fit
 
 WARP_SIZE = 32
-_REGISTER_UNIT = 8
-"""A thread's share of the 256 registers that a warp is given at a time."""
-_PARTITIONS = 4
-"""Each has a quarter of the registers, and a warp lives in one."""
 
 
 class Occupancy(NamedTuple):
@@ -34,20 +31,13 @@ def occupancy(target: Target, threads: int, registers: int | None, shared_bytes:
     warps, most_warps = ceil_div(threads, WARP_SIZE), target.threads_per_sm // WARP_SIZE
     limits = {"threads": most_warps // warps, "workgroups": target.workgroups_per_sm}
     if registers:
-        per_warp = round_up(registers, _REGISTER_UNIT) * WARP_SIZE
-        limits["registers"] = REGISTERS_PER_SM // _PARTITIONS // per_warp * _PARTITIONS // warps
+        limits["registers"] = warps_that_fit(registers) // warps
     if shared_bytes:
         unit = _shared_unit(target)
         allocated = round_up(shared_bytes + target.reserved_shared_bytes, unit)
         limits["shared"] = target.shared_bytes_per_sm // allocated
     workgroups = min(limits.values())
     return Occupancy(workgroups, workgroups * warps, most_warps, limits)
-
-
-def registers_that_fit(threads: int, workgroups: int) -> int:
-    """The most registers a thread with which so many workgroups are resident."""
-    warps = round_up(workgroups * ceil_div(threads, WARP_SIZE), _PARTITIONS)
-    return REGISTERS_PER_SM // (warps * WARP_SIZE) // _REGISTER_UNIT * _REGISTER_UNIT
 
 
 def shared_bytes_that_fit(target: Target, workgroups: int) -> int:

@@ -11,6 +11,7 @@ import attrs
 
 from vyre_py.errors import DeviceError, VyreError
 from vyre_py.ir.config import DispatchConfig
+from vyre_py.ir.registers import MOST_REGISTERS
 from vyre_py.ptx.entries import with_register_limit
 from vyre_py.runtime.assembler import Resources, assemble
 from vyre_py.stages import without_collection
@@ -44,9 +45,8 @@ def build_chunk(chunk: Chunk, options: Options) -> Built:
 
     config = chunk.config(options.config)
     ptx = program_to_ptx_for_sm_and_subgroup(chunk.program, config, options.sm, options.subgroup_size)
-    if options.max_registers:
-        # In the text, the bound also holds where a driver assembles it.
-        ptx = with_register_limit(ptx, options.max_registers)
+    # With no budget in the text, ptxas and the driver choose a smaller one than nvJitLink, and may spill.
+    ptx = with_register_limit(ptx, options.max_registers or MOST_REGISTERS)
     return _assembled(ptx, chunk.name, options.sm) if options.assembles else Built(ptx)
 
 
