@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import io
 import json
@@ -24,7 +25,9 @@ from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.signature import read_signatures
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.runtime.assembler import Resources
+from vyre_py.stages import logger
 from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, PlanContents, scratch_argument
+from vyre_py.tune.consistency import check_against_chunks
 
 FORMAT = "vyre-plan"
 FORMAT_VERSION = 1
@@ -37,6 +40,12 @@ _NAME_LENGTH = 100
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _manifest_digest(manifest: dict[str, Any]) -> str:
+    """Of the fields, however the JSON is laid out."""
+    fields = {name: value for name, value in manifest.items() if name != "digest"}
+    return _digest(json.dumps(fields, sort_keys=True).encode())
 
 
 def _files(plan: PlanContents) -> dict[str, bytes]:
@@ -72,6 +81,7 @@ def _files(plan: PlanContents) -> dict[str, bytes]:
         "scratch": plan.scratch,
         "chunks": chunks,
     }
+    manifest["digest"] = _manifest_digest(json.loads(json.dumps(manifest)))
     return files | {MANIFEST: json.dumps(manifest).encode() + b"\n"}
 
 
@@ -85,6 +95,8 @@ def _plan(read: Callable[[str], bytes], where: str) -> PlanContents:
                 f"{where} holds a plan of version {manifest['version']!r}; this vyre reads {FORMAT_VERSION}"
             )
             raise ParseError(message, "upgrade vyre-py, or tune the kernel again")
+        if "digest" in manifest and manifest["digest"] != _manifest_digest(manifest):
+            raise ValueError(f"{MANIFEST} is not what was written")
         (signature,) = read_signatures(manifest["signature"]).values()
         scratch = {VALUE_TYPES[type].name: int(count) for type, count in manifest["scratch"].items()}
         chunks = tuple(_chunk(fields, read) for fields in manifest["chunks"])
@@ -95,9 +107,12 @@ def _plan(read: Callable[[str], bytes], where: str) -> PlanContents:
                 raise ValueError(f"{chunk.name} takes what the plan does not have")
         if not chunks or min(scratch.values(), default=1) < 1:
             raise ValueError("it has no chunks, or an empty scratch buffer")
-        return PlanContents(
+        plan = PlanContents(
             signature, config, find_target(manifest["sm"]).name, int(manifest["chunk"]), chunks, scratch
         )
+        if "digest" not in manifest:
+            check_against_chunks(plan)
+        return plan
     except OSError as error:
         message = f"cannot read {printable(str(error.filename or where))}: {error.strerror}"
         raise ParseError(message, "name a folder that `vyre-ptx tune` or plan.save wrote") from None
@@ -110,6 +125,8 @@ def _chunk(fields: dict[str, Any], read: Callable[[str], bytes]) -> Chunk:
     for kind, name in fields["files"].items():
         match = _FILE_NAME.fullmatch(name)
         contents[kind] = read(name) if match else b""
+        if name.rpartition("-")[0] != fields["name"][-_NAME_LENGTH:]:
+            raise ValueError(f"{name} is not a file of {fields['name']}")
         if not match or _digest(contents[kind]) != match[1]:
             raise ValueError(f"{name} is not the file that was written")
     return Chunk(
@@ -162,7 +179,13 @@ def _locked(folder: Path) -> Iterator[None]:
 def read_folder(folder: str | os.PathLike[str]) -> PlanContents:
     path = _path(folder)
     with _locked(path):
-        return _plan(lambda name: (path / name).read_bytes(), printable(str(path)))
+        plan = _plan(lambda name: (path / name).read_bytes(), printable(str(path)))
+        # Without a digest, only its files tell of a lost last chunk that is passed no values.
+        stem = plan.chunks[-1].name.rstrip("_").rstrip("0123456789")
+        for stray in path.glob(f"{glob.escape(stem)}{len(plan.chunks)}-*.vyre"):
+            message = "%s is not in the manifest. Fix: remove it if it is another plan's, or else tune again"
+            logger.warning(message, printable(str(stray)))
+        return plan
 
 
 def check_folder(folder: str | os.PathLike[str]) -> set[str]:
