@@ -85,6 +85,9 @@ BODIES = {
         y[i] = s;""",
     "vectors": """var v = load(x, i, 4) / u32x4(n, 3, 5, y[i]); v[1] += 3; v[x[i] % 6] = 77;
         let odd = v % 2 == 1; v = select(odd, v * v, v / 3); y[i] = v[0] + v[1] * v[y[i] % 5] - v[3];""",
+    "constant indices": """var a: u32[4]; const P: u32[3] = [2, 0, 1];
+        unroll for j in 0..3 { a[P[j]] = x[i + j] / 3; a[popcount(j + 5)] += n; }
+        if a[0] > a[1] { a[3] = 2; a[a[3]] /= 5; } y[i] = a[0] ^ a[1] ^ a[2] ^ a[3];""",
     "out of range": "y[i] = x[i + 60] / 3 + x[i64(i) - 5] / 7 + load_or(x, i * 2, n) * u32(len(x));",
 }
 

@@ -123,8 +123,7 @@ class _Translator(VariableBuilder):
             self.declare(variable, value)
 
     def array_declaration(self, node: t.DeclareArray) -> None:
-        if node.storage.space == "private":
-            self.emit("zero", data=node.storage)
+        self.emit("zero", data=node.storage)
 
     def assignment(self, node: t.Assign) -> None:
         target = node.target

@@ -24,9 +24,14 @@ class VariableBuilder(Builder):
         self._labels: dict[Label, int] = {}
         self._changes: dict[Instruction, _Values] = {}
 
-    def declare(self, key: object, value: Value) -> None:
+    @property
+    def depth(self) -> int:
+        return len(self._scopes)
+
+    def declare(self, key: object, value: Value, depth: int = 0) -> None:
+        """With a `depth`, as if it had been declared at that one."""
         self.variables[key] = value
-        self._depths[key] = len(self._scopes)
+        self._depths[key] = depth or len(self._scopes)
 
     def assign(self, key: object, value: Value) -> None:
         if self._depths[key] < len(self._scopes):

@@ -16,12 +16,13 @@ from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import ValueType
-from vyre_py.lower.effects import cannot_cut
-from vyre_py.lower.flatten import flatten
-from vyre_py.lower.steps import Step, Value, spell
+from vyre_py.mir.nodes import Value
+from vyre_py.mir.traits import cannot_cut
 from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, scratch_argument
 from vyre_py.tune.reloads import Reloads
 from vyre_py.tune.schedule import Schedule
+from vyre_py.tune.spelling import Speller, literal
+from vyre_py.tune.steps import Step, flatten
 
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _NEEDED_BUILTINS = ("select", "local_id", "workgroup_id", "num_workgroups")
@@ -53,16 +54,17 @@ class Chunker:
         taken = {p.name for p in self._kernel.signature.parameters}.union(*self._words.values())
         prefixes = (f"vy{'y' * more}_" for more in itertools.count())
         self._prefix = next(p for p in prefixes if not any(word.startswith(p) for word in taken))
-        self._flat = flatten(self._kernel, self._config.bounds, self._prefix)
-        self.operations = sum(step.operations for step in self._flat.steps)
+        self._steps, scalars = flatten(self._kernel, self._config.bounds)
+        self._speller = Speller(self._kernel, scalars, self._prefix)
+        self.operations = sum(step.operations for step in self._steps)
 
     def cut(self, size: int) -> Cut:
-        schedule = Schedule(self._flat.steps, size)
+        schedule = Schedule(self._steps, size)
         groups = schedule.chunks()
         slots = _Slots(groups)
         threads = math.prod(self._kernel.signature.workgroup)
         bodies = (
-            _Body(k, group, schedule.redone, slots, self._prefix, threads) for k, group in enumerate(groups)
+            _Body(k, group, schedule.redone, slots, self._speller, threads) for k, group in enumerate(groups)
         )
         scratch = {type.name: slots.counts[type] for type in sorted(slots.counts, key=str)}
         return Cut((self._chunk(body, scratch) for body in bodies), len(groups), scratch)
@@ -70,7 +72,7 @@ class Chunker:
     def _chunk(self, body: _Body, scratch: dict[str, int]) -> Chunk:
         signature, prefix = self._kernel.signature, self._prefix
         declared: dict[str, str] = {}
-        for name, parameter in zip(self._flat.parameter_names, signature.parameters, strict=True):
+        for name, parameter in zip(self._speller.parameters, signature.parameters, strict=True):
             if name in body.names:
                 declared[parameter.name] = _declaration(name, parameter)
         for argument in GRID_ARGUMENTS:
@@ -94,7 +96,7 @@ class Chunker:
         items = self._reached(body.names)
         lines = [line for name in items for line in self._item_lines(name)]
         lines += [
-            (_table(name, table), None) for name, table in self._flat.tables.items() if name in body.names
+            (_table(name, table), None) for table, name in self._speller.tables.items() if name in body.names
         ]
         lines.append((f"kernel {kernel_name}({', '.join(declared.values())}) {attributes} {{", None))
         lines += [("    " + text, span) for text, span in starts + body.lines]
@@ -142,7 +144,7 @@ def _declaration(name: str, parameter: Parameter) -> str:
 
 
 def _table(name: str, table: t.Storage) -> str:
-    items = [spell(table.type.element, value) for value in table.values]
+    items = [literal(table.type.element, value) for value in table.values]
     for extent in reversed(table.type.shape or ()):
         items = [f"[{', '.join(items[start : start + extent])}]" for start in range(0, len(items), extent)]
     return f"const {name}: {table.type} = {items[0]};"
@@ -182,14 +184,15 @@ class _Body:
     """The statements of one chunk. A value is loaded just before its first use, and saved as it is made."""
 
     def __init__(
-        self, number: int, steps: list[Step], redone: set[Step], slots: _Slots, prefix: str, threads: int
+        self, number: int, steps: list[Step], redone: set[Step], slots: _Slots, speller: Speller, threads: int
     ) -> None:
         self.number = number
         self.lines: list[Line] = []
         self.names: set[str] = set()
         self._redone = redone
         self._slots = slots
-        self._prefix = prefix
+        self._speller = speller
+        self._prefix = speller.prefix
         self._threads = threads
         self._present: set[Value] = set()
         self._drops: Counter[Value] = Counter()
@@ -210,32 +213,32 @@ class _Body:
     def _name(self, value: Value) -> str:
         return f"{self._prefix}{value.number}" + (f"_{self._drops[value]}" if value in self._drops else "")
 
-    def _use(self, value: Value) -> str:
-        if value.step is None:
-            return spell(value.type, value.known if value.known is not None else 0)
+    def _use(self, value: Value, user: Step) -> str:
+        maker = user.inputs.get(value)
+        if maker is None:
+            return self._speller.given(value, self.names)
         if value not in self._present:
-            if value.step in self._redone:
-                self._write(value.step)
-                self._made_from[self._reloads.load_of(value)] += value.step.results
+            if maker in self._redone:
+                self._write(maker)
+                self._made_from[self._reloads.load_of(maker)] += maker.results
             else:
                 self._restore(value)
         return self._name(value)
 
     def _write(self, step: Step) -> None:
-        args = [self._use(value) for value in step.args]
-        if step.is_load and step.results[0] in self._drops:
+        args = [self._use(value, step) for value in step.args]
+        if step.op == "load" and step.results[0] in self._drops:
             args[0] = self._disguised(args[0], step.args[0].type, self._drops[step.results[0]])
-        text = step.template.format(*args)
+        text = self._speller.step(step, args, self.names)
         names = [self._name(value) for value in step.results]
         if step.guard is None:
             line = _declare(names, text)
         else:
-            zeros = [f"var {self._name(value)} = {spell(value.type, 0)}; " for value in step.results]
+            zeros = [f"var {self._name(value)} = {literal(value.type, 0)}; " for value in step.results]
             inside = _declare([f"{name}_new" for name in names], text)
             inside += "".join(f" {name} = {name}_new;" for name in names)
-            line = f"{''.join(zeros)}if {self._use(step.guard)} {{ {inside} }}"
+            line = f"{''.join(zeros)}if {self._use(step.guard, step)} {{ {inside} }}"
         self.lines.append((line, step.span if step.is_kept or step.cost is None else None))
-        self.names.update(step.names)
         self._present.update(step.results)
 
     def _disguised(self, index: str, type: ValueType, turn: int) -> str:

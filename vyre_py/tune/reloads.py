@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from vyre_py.lower.steps import Step, Value
+from vyre_py.mir.nodes import Value
+from vyre_py.tune.steps import Step, words
 
 MOST_HELD_WORDS = 64
 
@@ -12,25 +13,24 @@ MOST_HELD_WORDS = 64
 class Reloads:
     def __init__(self, redone: set[Step]) -> None:
         self._redone = redone
-        self._loads: dict[Value, Value | None] = {}
+        self._loads: dict[Step, Value | None] = {}
 
-    def load_of(self, value: Value) -> Value | None:
-        """The load that can be made again which this value is, or which it is cheaply computed from."""
-        step = value.step
-        if step is None or step not in self._redone:
+    def load_of(self, step: Step) -> Value | None:
+        """The load that can be made again which this step is, or which it cheaply computes from."""
+        if step not in self._redone:
             return None
-        if value not in self._loads:
-            if step.is_load:
+        if step not in self._loads:
+            if step.op == "load":
                 # A wide load would lose what is known of its alignment, and a constant index its value.
-                is_plain = step.template.endswith("[{0}]") and step.args[0].step and not step.guard
-                self._loads[value] = value if is_plain else None
+                is_plain = not step.operations and len(step.args) == 2 and step.args[0].constant is None
+                self._loads[step] = step.results[0] if is_plain and not step.guard else None
             else:
-                self._loads[value] = next(filter(None, map(self.load_of, step.inputs)), None)
-        return self._loads[value]
+                self._loads[step] = next(filter(None, map(self.load_of, step.inputs.values())), None)
+        return self._loads[step]
 
     def dropped_after(self, steps: list[Step]) -> dict[Step, list[Value]]:
         """What to let go of after each step, by Belady's rule: first the load whose next use is furthest."""
-        used = [dict.fromkeys(filter(None, map(self.load_of, step.inputs))) for step in steps]
+        used = [dict.fromkeys(filter(None, map(self.load_of, step.inputs.values()))) for step in steps]
         positions: dict[Value, list[int]] = defaultdict(list)
         for position in reversed(range(len(steps))):
             for load in used[position]:
@@ -42,12 +42,12 @@ class Reloads:
             for load in loads:
                 positions[load].pop()
                 if last_user.pop(load, None):
-                    held_words -= load.words
+                    held_words -= words(load)
                 if positions[load]:
                     last_user[load] = step
-                    held_words += load.words
+                    held_words += words(load)
             while held_words > MOST_HELD_WORDS:
                 furthest = max(last_user, key=lambda load: positions[load][-1])
                 dropped[last_user.pop(furthest)].append(furthest)
-                held_words -= furthest.words
+                held_words -= words(furthest)
         return dropped

@@ -6,7 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vyre_py.lower.steps import Step, Value
+from vyre_py.mir.nodes import Value
+from vyre_py.tune.steps import Step, words
 
 _MOST_REDONE_COST = 8
 _MOST_REDONE_LOADS = 3
@@ -28,17 +29,18 @@ class Schedule:
         self._needs: dict[Step, list[Step]] = {}
         for step in steps:
             needs, held = list(step.after), []
-            for value in step.inputs:
-                if value.step in self.redone:
-                    needs += self._needs[value.step]
-                elif value.step:
-                    needs.append(value.step)
+            for value, maker in step.inputs.items():
+                if maker in self.redone:
+                    needs += self._needs[maker]
+                else:
+                    needs.append(maker)
                     held.append(value)
             self._needs[step] = list(dict.fromkeys(needs))
             if step not in self.redone:
-                self._held[step] = list(dict.fromkeys(held))
+                self._held[step] = held
         written = list(self._held)
         self._users: dict[Value, list[Step]] = defaultdict(list)
+        self._words = {value: words(value) for step in written for value in step.results}
         self._followers: dict[Step, list[Step]] = defaultdict(list)
         for step in written:
             for value in self._held[step]:
@@ -57,8 +59,8 @@ class Schedule:
         for after, step in enumerate(order, 1):
             for value in step.results:
                 if value in last_use:
-                    change[after] += value.words
-                    change[last_use[value]] -= value.words
+                    change[after] += self._words[value]
+                    change[last_use[value]] -= self._words[value]
         return list(itertools.accumulate(change))
 
     def _depth_first(self, steps: list[Step]) -> list[Step]:
@@ -91,10 +93,10 @@ class Schedule:
             balance = 0
             for value in self._held[step]:
                 if uses[value] == 1:
-                    balance += value.words
+                    balance += self._words[value]
             for value in step.results:
                 if value in uses:
-                    balance -= value.words
+                    balance -= self._words[value]
             return balance >= 0
 
         for start in steps:
@@ -133,27 +135,27 @@ class Schedule:
             while pending:
                 step = pending.pop()
                 count += step.operations
-                for value in step.inputs:
-                    if value.step and value.step in self.redone and value.step not in seen:
-                        seen.add(value.step)
-                        pending.append(value.step)
+                for maker in step.inputs.values():
+                    if maker in self.redone and maker not in seen:
+                        seen.add(maker)
+                        pending.append(maker)
             yield count
 
 
 def _cheap(steps: list[Step], most_cost: int) -> set[Step]:
-    """Ids, parameters, loads from `in` buffers, and what takes few operations from one of them."""
-    used = {value.step for step in steps for value in step.inputs}
-    found: dict[Step | None, tuple[int, int]] = {None: (0, 0)}
+    """Ids, loads from `in` buffers, and what takes few operations from one of them."""
+    used = {maker for step in steps for maker in step.inputs.values()}
+    found: dict[Step, tuple[int, int]] = {}
     for step in steps:
-        makers = {value.step for value in step.inputs}
+        makers = set(step.inputs.values())
         if step.cost is None or step not in used or not makers <= found.keys():
             continue
         sources = [found[maker] for maker in makers]
         cost, loads = step.cost + sum(cost for cost, _ in sources), sum(loads for _, loads in sources)
-        if step.is_load:
+        if step.op == "load":
             if loads < _MOST_REDONE_LOADS:
                 found[step] = 0, loads + 1
         # From two loads on, reading one saved value moves fewer bytes. Indices get more room than data.
         elif loads <= 1 and cost <= most_cost * (2 - loads):
             found[step] = cost, loads
-    return {step for step in found if step}
+    return set(found)

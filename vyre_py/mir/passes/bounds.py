@@ -55,6 +55,8 @@ def _check_index(b: KernelRewriter, check: Instruction) -> Sequence[Value]:
 
 def _zero(b: KernelRewriter, zero: Instruction) -> Sequence[Value]:
     storage = zero.data
+    if storage.space != "private":
+        return ()
     count, nothing = math.prod(storage.type.shape), constant(storage.type.element, 0)
     if count <= MOST_ZEROED_ONE_BY_ONE:
         for position in range(count):

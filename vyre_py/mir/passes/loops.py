@@ -16,10 +16,10 @@ _Values = Sequence[Value]
 
 
 def unroll_loops(function: Function) -> Function:
-    return _Unroller().rewrite(function) if "for" in function.ops else function
+    return Unroller().rewrite(function) if "for" in function.ops else function
 
 
-class _Unroller(Rewriter):
+class Unroller(Rewriter):
     def copy_for(self, old: Instruction) -> None:
         start, stop, step, *carried = self.values(old.args)
         values = old.data.unrolled

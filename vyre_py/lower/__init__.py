@@ -1,1 +1,0 @@
-"""The few analyses and rewrites that LLVM cannot do for us, or cannot do quickly."""
