@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from vyre_py.emit.nvptx.instructions import ORDERED, Asm, Llvm
 from vyre_py.ir.types import BOOL, U32, ValueType
 from vyre_py.mir.nodes import FALSE, Function, Instruction, Value
-from vyre_py.mir.passes.inline import CHAIN_OPS, product_in
-from vyre_py.mir.ranges import Facts
+from vyre_py.mir.passes.inline import CHAIN_OPS, product_in, range_of_sum
 from vyre_py.mir.rewriter import Rewriter
 
 _MOST_JOINED_STEPS = 128
@@ -57,7 +56,7 @@ class _Chainer(Rewriter):
         (a, b, carry), name = instruction.args, instruction.op[:3]
         if a.type.bits < U32.bits or None not in (a.known, b.known, carry.known):
             return None
-        total = _range_of_sum(name, a, b, carry)
+        total = range_of_sum(name, a, b, carry)
         products = [product.op for product in map(product_in, (a, b)) if product]
         if total and carry is FALSE and not products:
             return self.op(name, a, b), FALSE
@@ -88,17 +87,6 @@ class _Chainer(Rewriter):
                 opcode = f"mad{carry_in}.{half}.cc.u{a.type.bits}"
                 return self._step(opcode, "{0}, {1}, {2}, {3}", a.type, *product.args, addend)
         return self._step(f"{name}{carry_in}.cc.u{a.type.bits}", "{0}, {1}, {2}", a.type, a, b)
-
-
-def _range_of_sum(name: str, a: Value, b: Value, carry: Value) -> Facts | None:
-    """The range of the result, if nothing can be carried out of it."""
-    if a.type.is_signed:
-        return None
-    least, most = b.facts.low + carry.facts.low, b.facts.high + carry.facts.high
-    if name == "sub":
-        least, most = -most, -least
-    total = Facts(a.facts.low + least, a.facts.high + most)
-    return total if total.within(0, a.type.max) else None
 
 
 def join_steps(function: Function) -> Function:

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from functools import cache
 
 from vyre_py.ir.types import BOOL
-from vyre_py.mir.nodes import Function, Instruction, Value, walk
+from vyre_py.mir.nodes import FALSE, Function, Instruction, Value, walk
 from vyre_py.mir.opcodes import PURE, Call
+from vyre_py.mir.ranges import Facts
 from vyre_py.mir.rewriter import Rewriter
 
 CHAIN_OPS = frozenset({"add_carry", "sub_borrow"})
@@ -29,12 +30,33 @@ def product_in(value: Value) -> Instruction | None:
     return source if source and source.op in ("mul", "mul_hi") and value.type.kind == "unsigned" else None
 
 
+def range_of_sum(name: str, a: Value, b: Value, carry: Value) -> Facts | None:
+    """The range of the result, if nothing can be carried out of it."""
+    if a.type.is_signed:
+        return None
+    least, most = b.facts.low + carry.facts.low, b.facts.high + carry.facts.high
+    if name == "sub":
+        least, most = -most, -least
+    total = Facts(a.facts.low + least, a.facts.high + most)
+    return total if total.within(0, a.type.max) else None
+
+
 class _Inliner(Rewriter):
     def __init__(self, keep_chains: bool) -> None:
-        super().__init__({"call": _Inliner._call})
+        super().__init__({"call": _Inliner._call}, dict.fromkeys(CHAIN_OPS, _Inliner._with_carry))
         self._keep_chains = keep_chains
         self._ops_of = cache(self._find_ops)
         self._variants: dict[object, Function] = {}
+
+    def _with_carry(self, step: Instruction) -> Sequence[Value] | None:
+        """The range of a sum must be known here, since it chooses the variants of later calls."""
+        total = range_of_sum(step.op[:3], *step.args)
+        # The carry out of a product's low half stays, so that one instruction can make both halves.
+        if not total or any(arg.made_by("mul") for arg in step.args):
+            return None
+        return self.assume(
+            self.emit(step.op, step.args, self.types(step.results), final=True)[0], total
+        ), FALSE
 
     def _call(self, instruction: Instruction) -> Sequence[Value]:
         call, args = instruction.data, instruction.args
