@@ -96,10 +96,10 @@ def slim(type):
 def without_hopper_kernels():
     """What a card from sm_80 on gets: the same card, with only the `mma` kernels to choose from."""
     shape = LARGE[0]
-    launch.planned.cache_clear()
+    launch.forget_plans()
     with mock.patch.object(launch, "_families", return_value=["mma"]):
         cells = [cell(shape, *compare(*pair)) for pair in pairs(*shape, torch.bfloat16).values()]
-    launch.planned.cache_clear()
+    launch.forget_plans()
     print(f"\nmma alone at {shape}: | {' | '.join(cells)} |")
 
 

@@ -17,12 +17,12 @@ from vyre_py.kernels.gemm import launch, tilings
 
 def ratios(pair):
     """For the model's pick, and then for each tiling that it had to choose from."""
-    launch.planned.cache_clear()
+    launch.forget_plans()
     with mock.patch.object(tilings, "candidates", wraps=tilings.candidates) as asked:
         peer, ours = compare(*pair)
     yield f"picked {peer / ours:.2f}"
     for tiling in tilings.candidates(*asked.call_args.args):
-        launch.planned.cache_clear()
+        launch.forget_plans()
         with mock.patch.object(tilings, "TILINGS", [tiling]):
             peer, ours = compare(*pair)
         yield f"{tiling.rows}x{tiling.cols}x{tiling.depth} {peer / ours:.2f}"

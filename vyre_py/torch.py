@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vyre_py.errors import LaunchError
+from vyre_py import LaunchError
 from vyre_py.kernels import gemm
 
 __all__ = ["Linear", "linear"]

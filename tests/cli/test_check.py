@@ -9,7 +9,7 @@ from vyre_py.errors import KernelFault
 from vyre_py.front.parser import parse
 from vyre_py.gate import check
 from vyre_py.ir.types import BF16, F32, I8, SCALARS
-from vyre_py.runtime.cpu import SimulatorBackend
+from vyre_py.runtime.backends.interpreters import SimulatorBackend
 from vyre_py.testing import assert_matches_reference
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.flow import Flow

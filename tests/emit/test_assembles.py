@@ -10,7 +10,7 @@ from vyre_py.gate.targets import TARGETS, find_target
 from vyre_py.ir.ops import OPS, role_type
 from vyre_py.ir.types import BOOL, I32, SCALARS
 from vyre_py.runtime import assemble
-from vyre_py.runtime.assembler import assembler_version, identify_assembler
+from vyre_py.runtime.compiling.assembler import assembler_version, identify_assembler
 
 SMALL = """
 const K: u8[2] = [1, 2];

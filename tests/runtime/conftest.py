@@ -5,7 +5,8 @@ import tempfile
 import pytest
 from runtime import libraries
 
-from vyre_py.runtime import assembler, driver
+from vyre_py.runtime.compiling import assembler
+from vyre_py.runtime.cuda import driver
 
 
 @pytest.fixture(autouse=True)

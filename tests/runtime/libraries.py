@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from vyre_py.runtime import dlpack
+from vyre_py.runtime.arrays import dlpack
 
 
 class Stored:
@@ -41,7 +41,13 @@ def torch_module():
 
     class Tensor(Stored):
         is_cuda, is_cpu, negated = True, False, False
+        _version = 0
         dtype = property(lambda self: getattr(torch, str(self.view.dtype)))
+        device = property(lambda self: f"cuda:{self.ordinal}")
+        shape = property(lambda self: self.view.shape)
+
+        def stride(self):
+            return [step // self.view.itemsize for step in self.view.strides]
 
         def get_device(self):
             return self.ordinal
@@ -68,7 +74,15 @@ def torch_module():
 
     torch.Tensor = torch.make = Tensor
     torch.nn = SimpleNamespace(Parameter=type("Parameter", (Tensor,), {}))
-    torch._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: torch.current)
+
+    def increment_version(tensors):
+        for tensor in tensors:
+            tensor._version += 1
+
+    torch._C = SimpleNamespace(
+        _cuda_getCurrentRawStream=lambda ordinal: torch.current, _increment_version=increment_version
+    )
+    torch.compiler = SimpleNamespace(is_dynamo_compiling=lambda: False, disable=lambda function: function)
     return torch
 
 
@@ -80,7 +94,7 @@ def cupy_module():
         device = property(lambda self: SimpleNamespace(id=self.ordinal))
 
         def __getattr__(self, name):
-            if name in ("dtype", "size", "nbytes", "flags"):
+            if name in ("dtype", "size", "nbytes", "flags", "shape", "strides"):
                 return getattr(self.view, name)
             raise AttributeError(name)
 
@@ -107,7 +121,7 @@ class DlpackArray(Stored):
     def __dlpack__(self, *, stream):
         self.asked_stream = stream
         capsule = self.view.__dlpack__()
-        dlpack._Tensor.from_address(dlpack._pointer(capsule, b"dltensor")).data = self.address
+        dlpack._open(capsule)[0].data = self.address
         return capsule
 
 

@@ -12,7 +12,7 @@ from vyre_py.errors import KernelFault, ValidationError
 from vyre_py.front.parser import parse
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.nodes import Program
-from vyre_py.runtime import cache, versions
+from vyre_py.runtime.compiling import cache, versions
 
 KEY = cache.make_key("one")
 
@@ -190,7 +190,7 @@ def test_sixteen_processes_fill_one_empty_folder(cache_folder):
     script = """
 import multiprocessing
 from vyre_py.ir.nodes import Program
-from vyre_py.runtime import cache
+from vyre_py.runtime.compiling import cache
 
 def fill(start):
     start.wait()

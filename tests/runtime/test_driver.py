@@ -15,7 +15,9 @@ from runtime.programs import FILL_PTX, INCREMENT, POSITIVE, SAXPY, build, kernel
 
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError
-from vyre_py.runtime import DeviceArray, assembler, cache, devices, driver
+from vyre_py.runtime import DeviceArray, devices
+from vyre_py.runtime.compiling import assembler, cache
+from vyre_py.runtime.cuda import driver
 
 
 def fill_works(**options):

@@ -13,7 +13,7 @@ from runtime.programs import FILL_PTX, POSITIVE, SAXPY
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, ParseError, ValidationError
 from vyre_py.front.parser import parse
-from vyre_py.runtime import assembler, nvrtc, toolkit
+from vyre_py.runtime.compiling import assembler, nvrtc, toolkit
 
 SHARED = """
 extern "C" __global__ void both(int *y, int last) {

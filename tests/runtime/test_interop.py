@@ -100,7 +100,7 @@ def test_scratch_lives_in_the_order_of_its_stream(gpu, library):
     assert y.read() == [7] and len(gpu.allocations) == 1
 
 
-def test_the_shortcut_agrees_with_the_general_path(gpu, library):
+def test_the_fast_path_agrees_with_the_general_path(gpu, library):
     text = """kernel k(a: f32, n: i8 multiple_of(2), on: bool, h: f16, x: in f32[] align(8),
                        y: out f32[] multiple_of(2)) workgroup(2) { y[global_id.x] = a; }"""
     x, y = library.make(gpu, np.zeros(8, np.float32)), library.make(gpu, np.zeros(6, np.float32))
@@ -125,7 +125,7 @@ def test_the_shortcut_agrees_with_the_general_path(gpu, library):
     assert_paths_agree(gpu, lambda: kernel(text, "cuda"), plain, changes)
 
 
-def test_the_shortcut_for_foreign_kernels_agrees_too(gpu, library):
+def test_the_fast_path_for_foreign_kernels_agrees_too(gpu, library):
     y = library.make(gpu, np.zeros(8, np.float32))
     changes = [
         *[{"out": out} for out in (y[1:], y[::2], y[:0], None, library.make(gpu, floats(1), ordinal=1))],
@@ -157,7 +157,7 @@ def assert_paths_agree(gpu, load, plain, changes):
     for change in changes:
         for _ in range(3):
             outcome(warm, plain)
-        assert gpu.calls == ["cuCtxGetCurrent", "cuLaunchKernelEx"]
+        assert gpu.calls == ["cuLaunchKernelEx"]
         general = outcome(lambda **named: cold.bind(**named)(), plain | change)
         assert outcome(warm, plain | change) == general, change
 

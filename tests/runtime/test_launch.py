@@ -17,7 +17,8 @@ from runtime.programs import INCREMENT, POSITIVE, SAXPY, SHOW, build, kernel
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, ValidationError, VyreError
 from vyre_py.front.parser import parse
-from vyre_py.runtime import DeviceArray, status_record
+from vyre_py.runtime import DeviceArray
+from vyre_py.runtime.launch import status_record
 
 STORE = "type T = f32; kernel store(v: T, y: out T[]) workgroup(1) { y[0] = v; }"
 COUNT = "kernel count(n: inout u32[]) workgroup(2) { atomic_add(n, 0, 1); }"

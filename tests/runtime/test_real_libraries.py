@@ -13,7 +13,8 @@ from runtime.programs import FILL_PTX, INCREMENT, POSITIVE, SAXPY, SHOW, build, 
 
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError
-from vyre_py.runtime import DeviceArray, driver
+from vyre_py.runtime import DeviceArray
+from vyre_py.runtime.cuda import driver
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ from vyre_py.errors import LaunchError, ValidationError
 from vyre_py.front.parser import parse
 from vyre_py.ir.signature import Parameter, Signature, TensorMap
 from vyre_py.ir.types import VALUE_TYPES
-from vyre_py.runtime import tensors
+from vyre_py.runtime.cuda import tensor_maps
 from vyre_py.simulator.machine.tensor_map import decode_tensor_map
 
 I32, U32, F32 = (VALUE_TYPES[name] for name in ("i32", "u32", "f32"))
@@ -45,18 +45,18 @@ def test_maps_are_made_once_and_follow_the_arguments(gpu, current):
         assert last_maps(gpu) == expected
         k(rows, cols, array, grid=1)
         assert last_maps(gpu) == expected
-        assert k._shortcut((rows, cols, array), 1, None, None, None) and last_maps(gpu) == expected
+        assert k._fast_path((rows, cols, array), 1, None, None, None) and last_maps(gpu) == expected
         k.bind(rows, cols, array, grid=1)()
         assert last_maps(gpu) == expected
     assert gpu.calls.count("cuTensorMapEncodeTiled") == 6
-    assert tensors.driver_map.cache_info().maxsize is not None
+    assert tensor_maps.driver_map.cache_info().maxsize is not None
 
 
-def test_the_shortcut_refuses_what_is_no_tensor(gpu, library):
+def test_the_fast_path_refuses_what_is_no_tensor(gpu, library):
     k, x = runtime.load_ptx(TAKES_MAPS, "cuda")["k"], library.make(gpu, np.zeros(64, np.float32))
     for _ in range(2):
         k(8, 8, x, grid=1)
-    assert k._shortcut
+    assert k._fast_path
     for rows, cols, message in WRONG_SHAPES:
         with pytest.raises(LaunchError, match=message):
             k(rows, cols, x, grid=1)

@@ -12,7 +12,8 @@ from runtime.programs import FILL_PTX, SAXPY, build
 import vyre_py as vy
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault
-from vyre_py.runtime import assembler, driver, nvrtc, toolkit
+from vyre_py.runtime.compiling import assembler, nvrtc, toolkit
+from vyre_py.runtime.cuda import driver
 
 ROOT = Path(__file__).parents[2]
 CALLS = """.version 7.0

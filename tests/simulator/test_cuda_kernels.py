@@ -10,7 +10,7 @@ import pytest
 from simulator.harness import run
 
 from vyre_py.errors import DeviceError, KernelFault
-from vyre_py.runtime import nvrtc, toolkit
+from vyre_py.runtime.compiling import nvrtc, toolkit
 from vyre_py.simulator import parse_ptx
 
 i32 = np.int32

@@ -15,7 +15,7 @@ import pytest
 
 import vyre_py as vy
 from vyre_py.cli import main
-from vyre_py.runtime import assembler
+from vyre_py.runtime.compiling import assembler
 from vyre_py.tune import build, read_plan, tuner
 from vyre_py.workers import Workers
 

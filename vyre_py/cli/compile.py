@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
 def _compile(options: argparse.Namespace, form: str) -> bytes:
     from vyre_py import runtime
     from vyre_py.gate.targets import find_target
-    from vyre_py.runtime.compiler import Compilation
+    from vyre_py.runtime.compiling.compiler import Compilation
 
     config, target, width = common.config(options), find_target(options.sm), common.subgroup_size(options)
     compilation = Compilation(common.source(options.file), config, target, width)

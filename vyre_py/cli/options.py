@@ -15,7 +15,7 @@ from vyre_py.errors import LaunchError, VyreError, printable
 if TYPE_CHECKING:
     from vyre_py.ir.config import DispatchConfig
     from vyre_py.ir.signature import Signature
-    from vyre_py.runtime.compiler import ProgramOrPath
+    from vyre_py.runtime.compiling.compiler import ProgramOrPath
 
 FAILURE = 1
 USAGE = 64

@@ -11,7 +11,7 @@ from vyre_py.ir.registers import registers_that_fit
 from vyre_py.report.costs import BANK_BYTES, SECTOR_BYTES
 from vyre_py.report.counters import BranchCount, GlobalCount, SharedCount
 from vyre_py.report.occupancy import WARP_SIZE, Occupancy, shared_bytes_that_fit
-from vyre_py.runtime.assembler import Resources
+from vyre_py.runtime.compiling.assembler import Resources
 
 _TOLERATED_WASTE = 1.2
 _TOLERATED_DIVERGENCE = 0.1

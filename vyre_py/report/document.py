@@ -14,7 +14,7 @@ from vyre_py.ptx.lines import Place
 from vyre_py.report import advice
 from vyre_py.report.counters import LineCount
 from vyre_py.report.kernels import KernelReport
-from vyre_py.runtime.assembler import Resources
+from vyre_py.runtime.compiling.assembler import Resources
 
 VERSION = 1
 """Goes up when a field is removed or changes its meaning."""

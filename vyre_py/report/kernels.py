@@ -22,9 +22,9 @@ from vyre_py.ptx.lines import Place, file_name
 from vyre_py.report.counters import Counters, LineCount, SampleIsFull
 from vyre_py.report.inputs import large_inputs
 from vyre_py.report.occupancy import Occupancy, occupancy
-from vyre_py.runtime.assembler import Assembly, Resources, assemble
-from vyre_py.runtime.compiler import Compilation, ProgramOrPath
-from vyre_py.runtime.cpu import SimulatorBackend, aligned_copy
+from vyre_py.runtime.backends.interpreters import SimulatorBackend, aligned_copy
+from vyre_py.runtime.compiling.assembler import Assembly, Resources, assemble
+from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import find_device
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.testing.inputs import Inputs, make_inputs

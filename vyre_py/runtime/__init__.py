@@ -11,29 +11,33 @@ from typing import TYPE_CHECKING, Any
 from vyre_py.forks import delaying_forks
 
 if TYPE_CHECKING:
-    from vyre_py.runtime.assembler import assemble
-    from vyre_py.runtime.cache import cache_info, clear_cache
-    from vyre_py.runtime.compiler import compile_to_ptx
-    from vyre_py.runtime.device_array import DeviceArray
+    from vyre_py.runtime.arrays.device_array import DeviceArray
+    from vyre_py.runtime.arrays.libraries import describe_array, device_of, empty_like, stream_of
+    from vyre_py.runtime.compiling.assembler import assemble
+    from vyre_py.runtime.compiling.cache import cache_info, clear_cache
+    from vyre_py.runtime.compiling.compiler import compile_to_ptx
+    from vyre_py.runtime.compiling.nvrtc import cuda_to_ptx
+    from vyre_py.runtime.cuda.driver import gpu_unavailable_reason
     from vyre_py.runtime.devices import find_device
     from vyre_py.runtime.doctor import diagnose
-    from vyre_py.runtime.driver import gpu_unavailable_reason
     from vyre_py.runtime.loading import compile, load_cubin, load_cuda, load_ptx
     from vyre_py.runtime.module import Kernel, Module
-    from vyre_py.runtime.nvrtc import cuda_to_ptx
     from vyre_py.runtime.timing import GpuTimer
+    from vyre_py.runtime.torch_compile import untraced
 
 _HOMES = {
-    "assembler": ("assemble",),
-    "cache": ("cache_info", "clear_cache"),
-    "compiler": ("compile_to_ptx",),
-    "device_array": ("DeviceArray",),
+    "compiling.assembler": ("assemble",),
+    "compiling.cache": ("cache_info", "clear_cache"),
+    "compiling.compiler": ("compile_to_ptx",),
+    "arrays.device_array": ("DeviceArray",),
+    "arrays.libraries": ("describe_array", "device_of", "empty_like", "stream_of"),
+    "torch_compile": ("untraced",),
     "devices": ("find_device",),
     "doctor": ("diagnose",),
-    "driver": ("gpu_unavailable_reason",),
+    "cuda.driver": ("gpu_unavailable_reason",),
     "loading": ("compile", "load_cubin", "load_cuda", "load_ptx"),
     "module": ("Kernel", "Module"),
-    "nvrtc": ("cuda_to_ptx",),
+    "compiling.nvrtc": ("cuda_to_ptx",),
     "timing": ("GpuTimer",),
 }
 
@@ -48,12 +52,17 @@ __all__ = [
     "compile",
     "compile_to_ptx",
     "cuda_to_ptx",
+    "describe_array",
+    "device_of",
     "diagnose",
+    "empty_like",
     "find_device",
     "gpu_unavailable_reason",
     "load_cubin",
     "load_cuda",
     "load_ptx",
+    "stream_of",
+    "untraced",
 ]
 
 

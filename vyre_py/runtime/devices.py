@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from vyre_py.errors import DeviceError
 from vyre_py.gate.targets import TARGETS, Target, find_target
-from vyre_py.runtime import driver
+from vyre_py.runtime.cuda import driver
 
 
 class Device(NamedTuple):
@@ -19,6 +19,11 @@ class Device(NamedTuple):
     target: Target
     gpu: driver.Gpu | None = None
     """None on the CPU, and in a forked child, which can compile for a GPU but not use it."""
+
+    @property
+    def multiprocessors(self) -> int:
+        """On the CPU an H100's, so that a library chooses the same kernels there."""
+        return self.gpu.attribute("MULTIPROCESSOR_COUNT") if self.gpu else 132
 
     def require_gpu(self) -> driver.Gpu:
         if self.gpu is not None:

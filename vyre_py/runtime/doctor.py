@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from vyre_py.errors import VyreError
-from vyre_py.runtime import assembler, cache, devices, driver, jit, nvrtc, toolkit
+from vyre_py.runtime import devices
+from vyre_py.runtime.compiling import assembler, cache, jit, nvrtc, toolkit
+from vyre_py.runtime.cuda import driver
 
 
 class Diagnosis(NamedTuple):

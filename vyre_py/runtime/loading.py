@@ -10,17 +10,19 @@ from vyre_py.forks import delaying_forks
 from vyre_py.gate.targets import as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ptx.entries import Entry, ptx_text, read_entries
-from vyre_py.runtime import jit
-from vyre_py.runtime.backend import Backend, ForkedBackend
-from vyre_py.runtime.compiler import Compilation, ProgramOrPath
-from vyre_py.runtime.cpu import ReferenceBackend, SimulatorBackend
+from vyre_py.runtime.backends.gpu import GpuBackend
+from vyre_py.runtime.backends.interpreters import ReferenceBackend, SimulatorBackend
+from vyre_py.runtime.compiling import jit
+from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
+from vyre_py.runtime.cuda.driver import DriverError
 from vyre_py.runtime.devices import Device, find_device
-from vyre_py.runtime.driver import DriverError
-from vyre_py.runtime.gpu import GpuBackend
+from vyre_py.runtime.launch.backend import Backend, ForkedBackend
+from vyre_py.runtime.launch.status_record import SiteSpans
 from vyre_py.runtime.module import Module
-from vyre_py.runtime.status_record import SiteSpans
+from vyre_py.runtime.torch_compile import untraced
 
 
+@untraced
 @delaying_forks()
 def compile(
     program: ProgramOrPath,
@@ -44,6 +46,7 @@ def compile(
     return _load(compilation.ptx(), found, spans=compilation.site_span, step_limit=step_limit)
 
 
+@untraced
 @delaying_forks()
 def load_ptx(
     text: str | bytes,
@@ -64,6 +67,7 @@ def load_ptx(
     return _load(ptx, found, name, step_limit=step_limit, plain_jit=plain_jit, guard_branches=guard_branches)
 
 
+@untraced
 @delaying_forks()
 def load_cubin(data: bytes, device: str = "auto", *, ptx: str | None = None) -> Module:
     """Loads machine code on a GPU.
@@ -71,7 +75,7 @@ def load_cubin(data: bytes, device: str = "auto", *, ptx: str | None = None) -> 
     Given the `ptx` that it was assembled from, vyre's kernels keep their checked call, and the module also
     loads in the simulator, and on a GPU whose driver refuses the cubin.
     """
-    from vyre_py.runtime.cubin import read_cubin
+    from vyre_py.runtime.compiling.cubin import read_cubin
 
     entries = read_cubin(data)
     found = _ptx_device(device)
@@ -89,6 +93,7 @@ def load_cubin(data: bytes, device: str = "auto", *, ptx: str | None = None) -> 
     return load_machine_code(bytes(data), found, entries, ptx)
 
 
+@untraced
 @delaying_forks()
 def load_cuda(
     source: str,
@@ -102,13 +107,13 @@ def load_cuda(
 
     `name` is the source's path, for messages and for the headers that lie beside it.
     """
-    from vyre_py.runtime.nvrtc import cuda_to_ptx, for_cuda_12, nvrtc_version
+    from vyre_py.runtime.compiling.nvrtc import cuda_to_ptx, for_cuda_12, nvrtc_version
 
     _check_step_limit(step_limit)
     found = _ptx_device(device)
     ptx = cuda_to_ptx(source, found.target.name, options=options, name=name)
     if found.gpu is not None and jit.is_too_new(ptx, found.gpu):
-        from vyre_py.runtime.assembler import assemble
+        from vyre_py.runtime.compiling.assembler import assemble
 
         # NVRTC is often newer than the driver, which still runs machine code from any release of its series.
         try:
@@ -139,7 +144,7 @@ def _load(
     elif device.gpu is None:
         backend = ForkedBackend(device, entries)
     else:
-        backend = GpuBackend(device, entries, jit.load_ptx(device.gpu, ptx, plain_jit), spans)
+        backend = GpuBackend(device, entries, jit.load_ptx(device.gpu, ptx, plain_jit), ptx, spans)
     return Module(backend, ptx)
 
 
@@ -154,7 +159,7 @@ def load_machine_code(cubin: bytes, device: Device, entries: Mapping[str, Entry]
             raise
         logging.getLogger("vyre_py").info("loading the PTX, since the cubin is refused: %s", error.message)
         return _load(ptx, device)
-    return Module(GpuBackend(device, entries, handle, None), ptx)
+    return Module(GpuBackend(device, entries, handle, ptx), ptx)
 
 
 def _sizes(entries: Mapping[str, Entry]) -> dict[str, list[int]]:

@@ -7,9 +7,11 @@ from typing import Any, NoReturn, Self
 
 from vyre_py.errors import LaunchError, VyreError, nearest
 from vyre_py.ir.signature import Signature
-from vyre_py.ptx.entries import Entry, RawParameter
-from vyre_py.runtime.arguments import Call, Options, check_call, in_order, spelling
-from vyre_py.runtime.backend import Backend, Shortcut
+from vyre_py.ptx.entries import RawParameter
+from vyre_py.runtime.launch.backend import Backend, FastPath
+from vyre_py.runtime.launch.checks import Launch, Options, check_launch, in_order
+from vyre_py.runtime.launch.spec import LaunchSpec
+from vyre_py.runtime.torch_compile import is_traced, register, untraced
 
 Dimensions = int | Sequence[int] | None
 
@@ -35,26 +37,27 @@ def grid_in_brackets() -> LaunchError:
 class Kernel:
     """One kernel of a module, which it keeps loaded."""
 
-    __slots__ = ("__weakref__", "_backend", "_entry", "_shortcut")
+    __slots__ = ("__weakref__", "_backend", "_fast_path", "_key", "_spec")
 
-    def __init__(self, backend: Backend, entry: Entry) -> None:
+    def __init__(self, backend: Backend, spec: LaunchSpec) -> None:
         self._backend = backend
-        self._entry = entry
-        self._shortcut: Shortcut | None = None
+        self._spec = spec
+        self._fast_path: FastPath | None = None
+        self._key = register(self, spec.entry.name)
 
     @property
     def name(self) -> str:
-        return self._entry.name
+        return self._spec.entry.name
 
     @property
     def signature(self) -> Signature | None:
         """The declared parameters and workgroup, or None for a kernel that vyre did not compile."""
-        return self._entry.signature
+        return self._spec.entry.signature
 
     @property
     def raw_parameters(self) -> tuple[RawParameter, ...]:
         """The name, size and PTX type of each parameter, as the hardware sees them."""
-        return self._entry.parameters
+        return self._spec.entry.parameters
 
     def __call__(
         self,
@@ -73,15 +76,24 @@ class Kernel:
         device arrays is asynchronous, unless the kernel can trap; with `wait=False` that one is too, and
         `Module.synchronize` raises its fault.
         """
-        if named:
-            arguments = in_order(self._entry, arguments, named)
-        shortcut = self._shortcut
-        if shortcut and shortcut(arguments, grid, block, shared, stream):
-            return
-        call = self._check(arguments, {}, Options(grid, block, shared, stream, wait))
-        self._backend.launch(call)
-        self._shortcut = self._backend.shortcut(call, arguments) or shortcut
+        if is_traced():
+            from vyre_py.runtime.torch_operator import trace_launch
 
+            options = {"grid": grid, "block": block, "shared": shared, "stream": stream, "wait": wait}
+            return trace_launch(self, arguments, named | options)
+        if named:
+            arguments = in_order(self._spec, arguments, named)
+        fast_path = self._fast_path
+        if not (fast_path and fast_path(arguments, grid, block, shared, stream)):
+            self._launch(arguments, Options(grid, block, shared, stream, wait))
+
+    @untraced
+    def _launch(self, arguments: Sequence[Any], options: Options) -> None:
+        launch = self._check(arguments, {}, options)
+        self._backend.launch(launch)
+        self._fast_path = self._backend.fast_path(launch, arguments) or self._fast_path
+
+    @untraced
     def bind(
         self,
         /,
@@ -97,22 +109,27 @@ class Kernel:
 
         The function keeps the arrays alive and sees their content at each call. They must not be resized.
         """
-        return self._backend.bind(self._check(arguments, named, Options(grid, block, shared, stream, wait)))
+        launch = self._check(arguments, named, Options(grid, block, shared, stream, wait))
+        return self._backend.bind(launch.pinned())
 
     def __getitem__(self, _grid: object) -> NoReturn:
         raise grid_in_brackets()
 
     __iter__ = None  # or `__getitem__` would make it look iterable
 
-    def _check(self, arguments: Sequence[Any], named: Mapping[str, Any], options: Options) -> Call:
+    def _check(self, arguments: Sequence[Any], named: Mapping[str, Any], options: Options) -> Launch:
         self._backend.check_open()
-        return check_call(self._entry, self._backend.device, in_order(self._entry, arguments, named), options)
+        return check_launch(self._spec, self._backend.device, in_order(self._spec, arguments, named), options)
+
+    def _written_parameters(self) -> list[int | str]:
+        """Each by its position and by its name."""
+        return [*self._spec.written, *(self._spec.parameters[k].name for k in self._spec.written)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise _not_portable("kernel")
 
     def __repr__(self) -> str:
-        return f"<Kernel {spelling(self._entry)} on {self._backend.device.name}>"
+        return f"<Kernel {self._spec} on {self._backend.device.name}>"
 
 
 class Loaded:
@@ -151,7 +168,7 @@ class Module(Loaded, Mapping[str, Kernel]):
     def __init__(self, backend: Backend, ptx: str | Callable[[], str] | None) -> None:
         self._backend = backend
         self._ptx = ptx
-        self._kernels = {name: Kernel(backend, entry) for name, entry in backend.entries.items()}
+        self._kernels = {name: Kernel(backend, spec) for name, spec in backend.specs.items()}
 
     @property
     def ptx(self) -> str | None:

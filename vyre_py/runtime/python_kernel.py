@@ -6,7 +6,7 @@ import ast
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import attrs
@@ -15,12 +15,14 @@ from vyre_py.errors import shown
 from vyre_py.forks import Lock
 from vyre_py.gate.targets import SUBGROUP_SIZES, as_integer
 from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.ir.nodes import Kernel as KernelNode
 from vyre_py.ir.nodes import Program, walk
 from vyre_py.pyfront.source import Definition
 from vyre_py.pyfront.translate import Translation, link_attributes, translate
-from vyre_py.runtime.device_array import DeviceArray
+from vyre_py.runtime.arrays.libraries import device_of
 from vyre_py.runtime.loading import compile
 from vyre_py.runtime.module import Dimensions, Kernel, Module, grid_in_brackets
+from vyre_py.runtime.torch_compile import is_traced, register, untraced
 
 _VERSIONS_KEPT = 32
 _lock = Lock()
@@ -52,18 +54,21 @@ class PythonKernel:
         self._constants: dict[str, Any] = dict(config.constants)
         self._version: _Version | None = None
         self._earlier: dict[object, dict[object, tuple[Module, Kernel]]] = {}
+        self._key = register(self, definition.tree.name)
 
     @property
     def program(self) -> Program:
         """The kernel, with the functions and the present values that it captures."""
         return self._current().translation.program
 
+    @untraced
     def with_constants(self, /, **constants: Any) -> PythonKernel:
         """The same kernel with captured numbers, tables or types replaced, by name."""
         other = copy.copy(self)
         other._constants, other._version, other._earlier = self._constants | constants, None, {}
         return other
 
+    @untraced
     def module(self, device: str = "auto") -> Module:
         """The module that calls use on that device: for its `ptx` and `synchronize`."""
         return self._load(self._current(), device)[0]
@@ -78,9 +83,15 @@ class PythonKernel:
         device: str | None = None,
         **named: Any,
     ) -> None:
+        if is_traced():
+            from vyre_py.runtime.torch_operator import trace_launch
+
+            options = {"grid": grid, "stream": stream, "wait": wait, "device": device}
+            return trace_launch(self, arguments, named | options)
         kernel, named = self._find(arguments, named, device)
         kernel(*arguments, grid=grid, stream=stream, wait=wait, **named)
 
+    @untraced
     def bind(
         self,
         /,
@@ -109,6 +120,10 @@ class PythonKernel:
         version = self._version
         if version is not None and version.translation.captures.are_current():
             return version
+        return self._translate()
+
+    @untraced
+    def _translate(self) -> _Version:
         with _lock:
             translation = translate(self._definition, self._attributes, self._constants, self.subgroup_size)
             loaded: dict[object, tuple[Module, Kernel]] = {}
@@ -120,6 +135,7 @@ class PythonKernel:
             self._version = version = _Version(translation, loaded)
         return version
 
+    @untraced
     def _load(self, version: _Version, device: str) -> tuple[Module, Kernel]:
         with _lock:
             if device not in version.loaded:
@@ -129,6 +145,16 @@ class PythonKernel:
                 version.loaded[device] = version.loaded.setdefault(module.device, (module, only))
             return version.loaded[device]
 
+    def _written_parameters(self) -> list[int | str]:
+        """Each by its position and by its name."""
+        translation = self._current().translation
+        (node,) = (item for item in translation.program.items if isinstance(item, KernelNode))
+        written = {p.name: k for k, p in enumerate(node.parameters) if p.access in ("out", "inout")}
+        return [
+            *written.values(),
+            *(name for name, ours in translation.parameters.items() if ours in written),
+        ]
+
     def __getitem__(self, _grid: object) -> NoReturn:
         raise grid_in_brackets()
 
@@ -136,7 +162,7 @@ class PythonKernel:
 
     def __copy__(self) -> PythonKernel:
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        vars(other).update(vars(self), _key=register(other, self._definition.tree.name))
         return other
 
     def __reduce__(self) -> str:
@@ -145,36 +171,6 @@ class PythonKernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self._definition.tree.name} at {self._definition.span(self._definition.tree)}>"
-
-
-def device_of(arguments: Iterable[Any]) -> str:
-    """Where the first array that lives on a device is; with none, "auto"."""
-    for argument in arguments:
-        finder = _finder(argument.__class__)
-        if finder and (device := finder(argument)):
-            return device
-    return "auto"
-
-
-@functools.lru_cache(maxsize=256)
-def _finder(kind: type) -> Callable[[Any], str | None] | None:
-    if issubclass(kind, DeviceArray):
-        return lambda array: array.device
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return lambda tensor: f"cuda:{tensor.get_device()}" if tensor.is_cuda else None
-    if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return lambda array: f"cuda:{array.device.id}"
-    return _dlpack_device if hasattr(kind, "__dlpack_device__") and kind.__module__ != "numpy" else None
-
-
-def _dlpack_device(array: Any) -> str | None:
-    from vyre_py.runtime import dlpack
-
-    try:
-        kind, ordinal = array.__dlpack_device__()
-    except Exception:  # The launch reports it.
-        return None
-    return f"cuda:{int(ordinal)}" if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) else None
 
 
 def kernel(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from vyre_py.runtime import driver, streams
+from vyre_py.runtime.cuda import driver, streams
 from vyre_py.runtime.devices import find_device
 
 

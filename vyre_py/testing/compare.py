@@ -19,7 +19,7 @@ from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.numbers import format_number, from_bits
 from vyre_py.ir.types import ValueType
-from vyre_py.runtime.compiler import Compilation, ProgramOrPath
+from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.runtime.python_kernel import PythonKernel
 from vyre_py.testing.flow import PRINTS, Flow

@@ -13,11 +13,11 @@ import numpy as np
 from vyre_py import runtime
 from vyre_py.errors import KernelFault, LaunchError, ValidationError, VyreError
 from vyre_py.ir.config import DispatchConfig, bad_option
-from vyre_py.runtime import cache
-from vyre_py.runtime.compiler import Compilation, ProgramOrPath
+from vyre_py.runtime.compiling import cache
+from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.module import Dimensions, Kernel, Module
-from vyre_py.runtime.python_kernel import PythonKernel, device_of
+from vyre_py.runtime.python_kernel import PythonKernel
 from vyre_py.testing.compare import Comparison
 from vyre_py.testing.inputs import make_inputs
 from vyre_py.tune.autotune_timing import Bench, host_copy, size_of
@@ -177,6 +177,7 @@ def _candidates(space: Any) -> list[Constants]:
     return [dict(candidate) for candidate in found]
 
 
+@runtime.untraced
 def autotune(
     program: ProgramOrPath | PythonKernel,
     candidates: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]],
@@ -205,7 +206,7 @@ def autotune(
         if subgroup_size not in (None, program.subgroup_size):
             raise bad_option("the kernel has a subgroup_size of its own", "give it to @vy.kernel instead")
         config, subgroup_size = config or program.config, program.subgroup_size
-    found = runtime.find_device(device_of(arguments) if device is None else device)
+    found = runtime.find_device(runtime.device_of(arguments) if device is None else device)
     width = 32 if subgroup_size is None else subgroup_size
     search = _Search(program, config or DispatchConfig(), width, found, kernel, grid)
     choices = _candidates(candidates)

@@ -12,9 +12,11 @@ import numpy as np
 
 from vyre_py.errors import LaunchError
 from vyre_py.ir.types import SCALARS
-from vyre_py.runtime import buffers, driver, memory, streams
-from vyre_py.runtime.device_array import DeviceArray
+from vyre_py.runtime.arrays.description import HOST, ArrayInfo, numpy_name
+from vyre_py.runtime.arrays.device_array import DeviceArray
+from vyre_py.runtime.cuda import driver, memory, streams
 from vyre_py.runtime.devices import Device
+from vyre_py.runtime.launch.checks import as_buffer
 from vyre_py.runtime.module import Dimensions, Kernel
 from vyre_py.runtime.timing import GpuTimer
 
@@ -29,20 +31,20 @@ class Size(NamedTuple):
     description: object
 
 
-def _buffer(argument: Any, device: Device) -> buffers.Buffer | None:
-    return buffers.describe(argument, "an argument", device, streams.DEFAULT)
+def _buffer(argument: Any, device: Device) -> ArrayInfo | None:
+    return as_buffer(argument, "an argument", device, streams.DEFAULT)
 
 
-def _dtype(buffer: buffers.Buffer) -> np.dtype[Any]:
+def _dtype(buffer: ArrayInfo) -> np.dtype[Any]:
     for scalar in SCALARS:
-        if buffers.numpy_name(scalar) == buffer.type_name:
+        if numpy_name(scalar) == buffer.dtype:
             return scalar.dtype
-    raise LaunchError(f"an argument is an array of {buffer.type_name}", "convert it to its parameter's type")
+    raise LaunchError(f"an argument is an array of {buffer.dtype}", "convert it to its parameter's type")
 
 
 def size_of(argument: Any, device: Device) -> Size:
     if buffer := _buffer(argument, device):
-        return Size(buffer.count, (buffer.type_name, tuple(getattr(argument, "shape", ()))))
+        return Size(buffer.size, (buffer.dtype, tuple(buffer.shape)))
     return Size(0, int(argument) if isinstance(argument, (numbers.Integral, np.bool_)) else None)
 
 
@@ -51,8 +53,8 @@ def host_copy(argument: Any, device: Device) -> Any:
     buffer = _buffer(argument, device)
     if buffer is None:
         return argument
-    host = np.empty(getattr(argument, "shape", buffer.count), _dtype(buffer))
-    if buffer.host is not None:
+    host = np.empty(buffer.shape, _dtype(buffer))
+    if buffer.device == HOST:
         host.reshape(-1).view(np.uint8)[:] = buffer.host
     elif buffer.nbytes:
         with device.require_gpu().current():
@@ -94,7 +96,7 @@ class Bench:
         for position, parameter in enumerate(kernel.signature.parameters):
             if parameter.is_written and (source := _buffer(arguments[position], self._device)):
                 if position not in self._copies:
-                    copy = DeviceArray.empty(source.count, _dtype(source), self._device.name)
+                    copy = DeviceArray.empty(source.size, _dtype(source), self._device.name)
                     self._copies[position] = self._owned.enter_context(copy)
                 arguments[position] = self._copies[position]
                 resets += [(self._copies[position].address, source)] if source.nbytes else []

@@ -13,7 +13,7 @@ from vyre_py.errors import DeviceError, VyreError
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.registers import MOST_REGISTERS
 from vyre_py.ptx.entries import with_register_limit
-from vyre_py.runtime.assembler import Resources, assemble
+from vyre_py.runtime.compiling.assembler import Resources, assemble
 from vyre_py.stages import without_collection
 from vyre_py.tune.chunks import Chunk
 

@@ -10,7 +10,7 @@ import attrs
 from vyre_py.errors import Source, Span
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.signature import Signature
-from vyre_py.runtime.assembler import Resources
+from vyre_py.runtime.compiling.assembler import Resources
 
 if TYPE_CHECKING:
     from vyre_py.ir.nodes import Program

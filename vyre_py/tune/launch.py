@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 
-from vyre_py.errors import KernelFault, LaunchError, ParseError
+from vyre_py.errors import KernelFault, ParseError
 from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.ptx.entries import Entry, Extent, read_entries, up_to_first_body
-from vyre_py.runtime import driver, loading, memory, streams
-from vyre_py.runtime.arguments import Call
-from vyre_py.runtime.backend import Backend
-from vyre_py.runtime.buffers import Buffer, describe
-from vyre_py.runtime.cubin import read_cubin
-from vyre_py.runtime.device_array import DeviceArray
+from vyre_py.runtime import loading
+from vyre_py.runtime.arrays.device_array import DeviceArray
+from vyre_py.runtime.arrays.libraries import describe_array
+from vyre_py.runtime.backends.gpu import staged
+from vyre_py.runtime.compiling.cubin import read_cubin
 from vyre_py.runtime.devices import Device, find_device
+from vyre_py.runtime.launch.backend import Backend
+from vyre_py.runtime.launch.checks import Launch
+from vyre_py.runtime.launch.spec import Value
 from vyre_py.runtime.module import Kernel, Loaded, Module
 from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, PlanContents, scratch_argument
 
-Arguments = dict[str, bytes | Buffer]
+Arguments = dict[str, Value]
 
 
 class ChunkedKernel(Loaded, Kernel):
@@ -36,7 +38,7 @@ def load_plan(plan: PlanContents, device: str, scratch_bytes: int) -> ChunkedKer
     if limit is None or limit < 0:
         raise bad_option("scratch_bytes is not a whole number from 0 up", "give a number of bytes")
     backend = _PlanBackend(plan, find_device(device), limit)
-    return ChunkedKernel(backend, backend.entries[plan.signature.name])
+    return ChunkedKernel(backend, backend.specs[plan.signature.name])
 
 
 def _load_chunk(plan: PlanContents, chunk: Chunk, device: Device) -> Module:
@@ -78,64 +80,41 @@ class _PlanBackend(Backend):
         self._threads = math.prod(plan.signature.workgroup)
         self._backends = [_load_chunk(plan, chunk, device)._backend for chunk in plan.chunks]
         for chunk, backend in zip(plan.chunks, self._backends, strict=True):
-            signature = backend.entries[chunk.name].signature if chunk.name in backend.entries else None
+            signature = backend.specs[chunk.name].entry.signature if chunk.name in backend.specs else None
             if signature is None or len(signature.parameters) != len(chunk.arguments):
                 raise ParseError(f"the code of {chunk.name} does not fit its plan", "tune the kernel again")
         each = self._threads * sum(VALUE_TYPES[type].size * count for type, count in plan.scratch.items())
         self._most_workgroups = scratch_bytes // each if each else None
 
-    def _run(self, call: Call) -> KernelFault | None:
-        gpu = self.device.require_gpu() if self.device.kind == "cuda" else None
-        stream = call.stream if isinstance(call.stream, int) else call.stream(gpu.ordinal) if gpu else 0
-        arguments: Arguments = {
-            parameter.name: value
-            for parameter, value in zip(self._plan.signature.parameters, call.values, strict=True)
-        }
-        shape = call.grid if self._most_workgroups is None else wave_shape(call.grid, self._most_workgroups)
+    def _run(self, launch: Launch) -> KernelFault | None:
+        stream = launch.stream_on(self.device)
+        shape = (
+            launch.grid if self._most_workgroups is None else wave_shape(launch.grid, self._most_workgroups)
+        )
         with ExitStack() as cleanup:
-            staged = {}
-            if gpu:
-                cleanup.enter_context(gpu.current())
-                staged = self._upload(call, stream, cleanup)
-            for name, value in arguments.items():
-                if isinstance(value, Buffer) and (copy := staged.get((value.address, value.nbytes))):
-                    arguments[name] = value._replace(address=copy.address, host=None, owner=copy)
+            if self.device.gpu:
+                cleanup.enter_context(self.device.gpu.current())
+                launch = cleanup.enter_context(staged(launch, self.device, stream))  # Once for all chunks.
+            names = [parameter.name for parameter in self._plan.signature.parameters]
+            arguments: Arguments = dict(zip(names, launch.values, strict=True))
             for type, slots in self._plan.scratch.items():
                 size = slots * self._threads * math.prod(shape)
-                scratch = cleanup.enter_context(
-                    DeviceArray.empty(size, type, self.device.name, stream=stream)
-                )
-                buffer = describe(scratch, "scratch memory", self.device, stream)
+                scratch = DeviceArray.empty(size, type, self.device.name, stream=stream)
+                buffer = describe_array(cleanup.enter_context(scratch))
                 assert buffer
                 arguments[scratch_argument(type)] = buffer
-            fault = self._run_waves(call, shape, arguments)
-            if staged:
-                _download(call, staged, stream)
-            return fault
+            return self._run_waves(launch, shape, arguments)
 
-    def _upload(self, call: Call, stream: int, cleanup: ExitStack) -> dict[tuple[int, int], DeviceArray]:
-        """Copies the host's arrays to the GPU once for all chunks."""
-        hosts, staged = call.host_buffers(), {}
-        if hosts and streams.is_capturing(stream):
-            message = f"{call.entry.name} was given a NumPy array during a graph capture"
-            raise LaunchError(message, "pass device arrays, since a graph cannot copy from and to NumPy")
-        for place, buffer in hosts.items():
-            assert buffer.host is not None
-            copy = DeviceArray.empty(buffer.nbytes, "u8", self.device.name, stream=stream)
-            staged[place] = cleanup.enter_context(copy)
-            memory.upload(copy.address, buffer.host, stream)
-        return staged
-
-    def _run_waves(self, call: Call, shape: Extent, arguments: Arguments) -> KernelFault | None:
-        for first, size in _waves(call.grid, shape):
-            for name, number in zip(GRID_ARGUMENTS, first + call.grid, strict=True):
+    def _run_waves(self, launch: Launch, shape: Extent, arguments: Arguments) -> KernelFault | None:
+        for first, size in _waves(launch.grid, shape):
+            for name, number in zip(GRID_ARGUMENTS, first + launch.grid, strict=True):
                 arguments[name] = number.to_bytes(4, "little")
             for chunk, backend in zip(self._plan.chunks, self._backends, strict=True):
                 values = tuple([arguments[name] for name in chunk.arguments])
                 try:
                     # Always waiting for one that can trap keeps the next from reading what was never saved.
                     backend.launch(
-                        Call(backend.entries[chunk.name], values, size, call.block, 0, call.stream, True)
+                        Launch(backend.specs[chunk.name], values, size, launch.block, 0, launch.stream, True)
                     )
                 except KernelFault as fault:
                     return self._as_in_whole(fault, chunk, first)
@@ -164,10 +143,3 @@ class _PlanBackend(Backend):
     def _release(self) -> None:
         for backend in self._backends:
             backend.close()
-
-
-def _download(call: Call, staged: Mapping[tuple[int, int], DeviceArray], stream: int) -> None:
-    for place, buffer in call.host_buffers().items():
-        if buffer.writable and buffer.host is not None:
-            memory.download(buffer.host, staged[place].address, stream)
-    driver.call("cuStreamSynchronize", stream)

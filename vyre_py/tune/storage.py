@@ -24,7 +24,7 @@ from vyre_py.gate.targets import find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.signature import read_signatures
 from vyre_py.ir.types import VALUE_TYPES
-from vyre_py.runtime.assembler import Resources
+from vyre_py.runtime.compiling.assembler import Resources
 from vyre_py.stages import logger
 from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, PlanContents, scratch_argument
 from vyre_py.tune.consistency import check_against_chunks

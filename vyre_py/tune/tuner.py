@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from vyre_py.errors import DeviceError, Finding, ValidationError, nearest
 from vyre_py.gate.targets import Target, as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
-from vyre_py.runtime import assembler, cache
-from vyre_py.runtime.compiler import Compilation, ProgramOrPath
+from vyre_py.runtime.compiling import assembler, cache
+from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.stages import logger, stage, without_collection
 from vyre_py.tune import storage
 from vyre_py.tune.build import ChunkBuilder, Options, warm_up

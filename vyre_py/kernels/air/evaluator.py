@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -17,8 +16,7 @@ from vyre_py.ir.config import bad_option
 from vyre_py.kernels.air import source
 from vyre_py.kernels.air.expression import INPUTS, Expression, FilePath, read_expression
 from vyre_py.kernels.air.table import ENTRY_WORDS, Table
-from vyre_py.runtime import find_device, streams
-from vyre_py.runtime.buffers import is_instance, library_stream
+from vyre_py.runtime import empty_like, find_device, stream_of, untraced
 from vyre_py.stages import without_collection
 from vyre_py.tune.tuner import SIZES, NoAssembler, tune
 
@@ -141,6 +139,7 @@ class Evaluator:
         self._recipes, self._levels = (vy.DeviceArray(array, self.device) for array in table.recipes())
         self._table_words = self._recipes.shape[0] * ENTRY_WORDS
 
+    @untraced
     def __call__(self, *, out: Any = None, stream: object = None, **arrays: Any) -> Any:
         """`q`, of shape (3, rows): in `out`, or else in a new array of the kind that the columns are.
 
@@ -155,6 +154,7 @@ class Evaluator:
             evaluate()
         return q
 
+    @untraced
     def bind(self, *, out: Any = None, stream: object = None, **arrays: Any) -> Callable[[], Any]:
         """Checks a call once, and returns a function that makes it on what the arrays then hold."""
         inputs, columns, q, queue = self._prepare(arrays, out, stream)
@@ -184,9 +184,7 @@ class Evaluator:
             for name, count in self._counts.items()
         ]
         q = self._new_result(given) if out is None else _checked(out, "out", (3, self.rows))
-        if stream is None and self._device.gpu and (current := library_stream([*given, q, *inputs])):
-            stream = current(self._device.gpu.ordinal)
-        queue = streams.DEFAULT if stream is None else streams.stream_handle(stream)
+        queue = stream_of([*given, q, *inputs], self._device, stream)
         return _Launch(inputs, given if self._uses_zi else [*columns, self._levels], q, queue)
 
     def _column(self, columns: Any, kind: str, id: int, dim: int) -> Any:
@@ -209,12 +207,7 @@ class Evaluator:
         like = next((array for array in given if not isinstance(array, np.ndarray)), None)
         if like is None:
             return np.empty(shape, np.uint64)
-        if is_instance(like, "torch", "Tensor"):
-            return like.new_empty(shape)
-        if is_instance(like, "cupy", "ndarray"):
-            with like.device:
-                return sys.modules["cupy"].empty(shape, np.uint64)
-        return vy.DeviceArray.empty(shape, np.uint64, self.device)
+        return empty_like(like, shape, "uint64", self.device)
 
     def __repr__(self) -> str:
         return f"<Evaluator of {self.rows} rows on {self.device}>"

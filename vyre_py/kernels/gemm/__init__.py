@@ -10,15 +10,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from vyre_py.errors import LaunchError
-from vyre_py.ir.numbers import ceil_div
-from vyre_py.kernels.gemm import arrays, launch, order, programs
+from vyre_py import LaunchError
+from vyre_py.kernels.gemm import arrays, order, programs
 from vyre_py.kernels.gemm.arrays import Array
-from vyre_py.kernels.gemm.launch import Product
+from vyre_py.kernels.gemm.launch import Operands, Product, multiply
+from vyre_py.runtime import empty_like, untraced
 
 __all__ = ["backward_dw", "backward_dx", "cast", "forward"]
 
 
+@untraced
 def forward(
     x: Any,
     w: Any,
@@ -34,16 +35,10 @@ def forward(
 
     With `transposed`, `w` is stored as [N,K], as PyTorch stores a weight. The bits are the same.
     """
-    a, b = _factors("x", x, "w", w)
-    (_, length), width = a.shape, b.shape[0 if transposed else 1]
-    _require_shape(b, (width, length) if transposed else (length, width), f"`x` has {length} columns")
-    added = None if bias is None else arrays.inspect("bias", bias)
-    if added:
-        _require_shape(added, (width,), "one for each column of the result")
-        _require_type(added, a.type, "f32")
-    return _by_rows(a, b, transposed, added, out, tensor_cores, device, stream)
+    return multiply(_forward, (transposed, tensor_cores), x, w, bias, out, device, stream)
 
 
+@untraced
 def backward_dx(
     dy: Any,
     w: Any,
@@ -54,84 +49,90 @@ def backward_dx(
     stream: object = None,
 ) -> Any:
     """`dX[M,K] = dY[M,N] @ W[K,N]^T`. dX has dY's type; `out` may also be f32."""
-    a, b = _factors("dy", dy, "w", w)
-    _require_shape(b, (b.shape[0], a.shape[1]), f"`dy` has {a.shape[1]} columns")
-    return _by_rows(a, b, True, None, out, tensor_cores, device, stream)
+    return multiply(_backward_dx, (tensor_cores,), dy, w, None, out, device, stream)
 
 
+@untraced
 def backward_dw(
     x: Any, dy: Any, dw: Any, *, tensor_cores: bool = False, device: str = "auto", stream: object = None
 ) -> Any:
     """`dW[K,N] += X[M,K]^T @ dY[M,N]`, in f32. Returns `dw`."""
-    a, b = _factors("x", x, "dy", dy)
-    (batch, rows), cols = a.shape, b.shape[1]
-    _require_shape(b, (batch, cols), f"`x` has {batch} rows")
-    c = arrays.inspect("dw", dw)
-    _require_shape(c, (rows, cols), "it is x's columns by dy's")
-    _require_type(c, "f32")
-    tensor_cores = tensor_cores and a.type != "f32"
-    segment = order.batch_segment(batch, rows, cols, tensor_cores)
-    product = Product(rows, batch, cols, False, False, True, segment, tensor_cores)
-    launch.multiply(product, a, b, None, c, arrays.place(device, (a, b, c)), stream)
-    return dw
+    return multiply(_backward_dw, (tensor_cores,), x, dy, None, dw, device, stream)
 
 
+@untraced
 def cast(x: Any, dtype: Any = None, out: Any = None, *, device: str = "auto", stream: object = None) -> Any:
     """`x` as f32, bf16 or f16, rounded once to nearest even. Give the `dtype`, or an array `out` of it."""
-    source = arrays.inspect("x", x)
+    source = arrays.inspect("x", x, stream)
     wanted = None if dtype is None else arrays.type_name(dtype)
     if not wanted and (dtype is not None or out is None):
         raise LaunchError(
             f"cannot cast to {dtype!r}", 'give dtype="f32", "bf16" or "f16", or an array as out='
         )
-    target, device = _result(source, (source,), out, source.shape, wanted or source.type, device)
+    device = arrays.place(device, (x, out))
+    if out is None:
+        out = empty_like(x, source.shape, arrays.DTYPES[wanted or source.type], device)
+    target = _result(out, source.shape, stream)
     _require_type(target, wanted or target.type)
     kernel = programs.elementwise_kernel("cast", source.type, target.type, False, device)
-    grid = ceil_div(math.prod(source.shape), programs.ELEMENTS_PER_WORKGROUP)
-    kernel(x, target.value, grid=grid, stream=stream)
-    return target.value
+    kernel(
+        x, out, grid=order.ceil_div(math.prod(source.shape), programs.ELEMENTS_PER_WORKGROUP), stream=stream
+    )
+    return out
+
+
+def _forward(
+    x: Any, w: Any, bias: Any, out: Any, stream: object, transposed: bool, tensor_cores: bool
+) -> Operands:
+    a, b = _factors("x", x, "w", w, stream)
+    (_, length), width = a.shape, b.shape[0 if transposed else 1]
+    _require_shape(b, (width, length) if transposed else (length, width), f"`x` has {length} columns")
+    added = None if bias is None else arrays.inspect("bias", bias, stream)
+    if added:
+        _require_shape(added, (width,), "one for each column of the result")
+        _require_type(added, a.type, "f32")
+    return _by_rows(a, b, transposed, added, out, tensor_cores, stream)
+
+
+def _backward_dx(dy: Any, w: Any, _bias: None, out: Any, stream: object, tensor_cores: bool) -> Operands:
+    a, b = _factors("dy", dy, "w", w, stream)
+    _require_shape(b, (b.shape[0], a.shape[1]), f"`dy` has {a.shape[1]} columns")
+    return _by_rows(a, b, True, None, out, tensor_cores, stream)
+
+
+def _backward_dw(x: Any, dy: Any, _bias: None, dw: Any, stream: object, tensor_cores: bool) -> Operands:
+    a, b = _factors("x", x, "dy", dy, stream)
+    (batch, rows), cols = a.shape, b.shape[1]
+    _require_shape(b, (batch, cols), f"`x` has {batch} rows")
+    c = arrays.inspect("dw", dw, stream)
+    _require_shape(c, (rows, cols), "it is x's columns by dy's")
+    _require_type(c, "f32")
+    tensor_cores = tensor_cores and a.type != "f32"
+    segment = order.batch_segment(batch, rows, cols, tensor_cores)
+    return Operands(Product(rows, batch, cols, False, False, True, segment, tensor_cores), a, b, None, c)
 
 
 def _by_rows(
-    a: Array,
-    b: Array,
-    b_along_k: bool,
-    bias: Array | None,
-    out: Any,
-    tensor_cores: bool,
-    device: str,
-    stream: object,
-) -> Any:
+    a: Array, b: Array, b_along_k: bool, bias: Array | None, out: Any, tensor_cores: bool, stream: object
+) -> Operands:
     (rows, length), width = a.shape, b.shape[not b_along_k]
-    c, device = _result(a, (a, b), out, (rows, width), a.type, device)
-    _require_type(c, a.type, "f32")
+    c = None if out is None else _result(out, (rows, width), stream)
+    _require_type(c or a, a.type, "f32")
     tensor_cores = tensor_cores and a.type != "f32"
     segment = order.row_segment(length, width, tensor_cores)
-    launch.multiply(
-        Product(rows, length, width, True, b_along_k, False, segment, tensor_cores),
-        a,
-        b,
-        bias,
-        c,
-        device,
-        stream,
+    return Operands(
+        Product(rows, length, width, True, b_along_k, False, segment, tensor_cores), a, b, bias, c
     )
-    return c.value
 
 
-def _result(
-    model: Array, inputs: tuple[Array, ...], out: Any, shape: tuple[int, ...], type: str, device: str
-) -> tuple[Array, str]:
-    if out is None:
-        device = arrays.place(device, inputs)
-        return arrays.inspect("out", arrays.empty_like(model, shape, type, device)), device
-    given = arrays.inspect("out", out)
+def _result(out: Any, shape: tuple[int, ...], stream: object) -> Array:
+    given = arrays.inspect("out", out, stream)
     _require_shape(given, shape, "that is the result's")
-    return given, arrays.place(device, (*inputs, given))
+    return given
 
 
-def _factors(a_name: str, a_value: Any, b_name: str, b_value: Any) -> tuple[Array, Array]:
-    a, b = arrays.inspect(a_name, a_value), arrays.inspect(b_name, b_value)
+def _factors(a_name: str, a_value: Any, b_name: str, b_value: Any, stream: object) -> tuple[Array, Array]:
+    a, b = arrays.inspect(a_name, a_value, stream), arrays.inspect(b_name, b_value, stream)
     for matrix in (a, b):
         if len(matrix.shape) != 2:
             raise LaunchError(f"`{matrix.name}` has the shape {matrix.shape}", "reshape it to two axes")

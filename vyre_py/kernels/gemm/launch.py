@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import vyre_py as vy
-from vyre_py.errors import DeviceError
-from vyre_py.gate.targets import Target
-from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT
-from vyre_py.ir.numbers import ceil_div, round_up
-from vyre_py.kernels.gemm import arrays, programs, tilings
-from vyre_py.kernels.gemm.arrays import Array
+from vyre_py.kernels.gemm import programs, tilings
+from vyre_py.kernels.gemm.arrays import DTYPES, Array, place
+from vyre_py.kernels.gemm.order import ceil_div, round_up
 from vyre_py.kernels.gemm.programs import ALIGNMENT
-from vyre_py.kernels.gemm.tilings import BYTES, Machine, Tiling, Variant
+from vyre_py.kernels.gemm.tilings import BYTES, Machine, Target, Tiling, Variant
+from vyre_py.runtime import device_of, empty_like, find_device, stream_of
 
+_MOST_PLANS = 4096
+_MOST_TENSOR_EXTENT = 2**30
 _PART_ROWS = 64
 """The rows of a segment's results are padded to a multiple of this; see `segment_row` in common.vyre."""
 
@@ -56,43 +57,122 @@ Launcher = Callable[[bool, Any, Any, Any, Any, object], None]
 """Takes `has_bias`, a, b, bias, c and the stream."""
 
 
+class Operands(NamedTuple):
+    """A product whose arrays fit each other."""
+
+    product: Product
+    a: Array
+    b: Array
+    bias: Array | None
+    c: Array | None
+    """None for a new result."""
+
+
+Plan = Callable[[Any, Any, Any, Any, object], Any]
+"""Takes a, b, bias, c and the stream, and returns c."""
+_plans: dict[object, Plan] = {}
+
+
 def multiply(
-    product: Product, a: Array, b: Array, bias: Array | None, c: Array, device: str, stream: object
-) -> None:
-    if 0 in (product.m, product.n):
-        return
-    is_split = product.segments > 1
+    check: Callable[..., Operands],
+    options: Any,
+    a: Any,
+    b: Any,
+    bias: Any,
+    c: Any,
+    device: str,
+    stream: object,
+) -> Any:
+    """Runs the product that `check` makes of the arguments, or that it made of others like them."""
+    key = None
+    try:
+        home = device_of((a, b, c)) if device == "auto" else device
+        added = bias is None or (bias.shape, bias.dtype)
+        result = c is None or (type(c), c.shape, c.dtype)
+        key = check, options, home, type(a), a.shape, a.dtype, type(b), b.shape, b.dtype, added, result
+        plan = _plans.get(key)
+    except (AttributeError, TypeError):
+        key = plan = None
+    if plan:
+        try:
+            return plan(a, b, bias, c, stream)
+        except vy.LaunchError:
+            pass  # Before c is written. An array is strided or not aligned, which the key does not show.
+    operands, device = check(a, b, bias, c, stream, *options), place(device, (a, b, c))
+    plan = _plan(operands, device)
+    made = plan(a, b, bias, c, stream)
+    is_usual = not any(array.address % ALIGNMENT for array in (operands.a, operands.b, operands.c) if array)
+    if key and is_usual and home == device and 0 not in operands.product.c_shape:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        _plans[key] = plan
+    return made
+
+
+def forget_plans() -> None:
+    _plans.clear()
+    planned.cache_clear()
+
+
+def _plan(operands: Operands, device: str) -> Plan:
+    """It holds none of the arrays."""
+    product, a, b, bias, c = operands
+    shape, dtype = (product.m, product.n), DTYPES[a.type]
+    if 0 in shape:
+        return lambda a, b, bias, c, stream: empty_like(a, shape, dtype, device) if c is None else c
+    is_split, out_type = product.segments > 1, (c or a).type
+    written_type = "f32" if is_split else out_type
     variant = Variant(
         a.type,
         (bias or a).type,
-        "f32" if is_split else c.type,
+        written_type,
         product.a_along_k,
         product.b_along_k,
         _is_aligned(a.address, product.a_shape, a.type),
         _is_aligned(b.address, product.b_shape, b.type),
-        _is_aligned(0, product.c_shape, "f32")
-        if is_split
-        else _is_aligned(c.address, product.c_shape, c.type),
+        _is_aligned(c.address if c and not is_split else 0, product.c_shape, written_type),
         product.accumulate and not is_split,
     )
     launch = planned(product, variant, device)
-    # With no bias, any buffer of its type can stand in.
-    inputs = (bias is not None, a.value, b.value, (bias or a).value)
-    if not is_split:
-        launch(*inputs, c.value, stream)
-        return
-    combine = programs.elementwise_kernel("combine", "f32", c.type, product.accumulate, device)
-    with arrays.scratch((a, b, c), product.c_shape, device, stream) as (parts, queue):
-        launch(*inputs, parts, queue)
-        grid = ceil_div(product.m * product.n, programs.ELEMENTS_PER_WORKGROUP)
-        combine(product.part_rows * product.n, parts, c.value, grid=grid, stream=queue)
+    if is_split:
+        is_torch = all(array.library == "torch" for array in (a, b, c or a))
+        launch = _split(product, launch, out_type, device, is_torch)
+
+    def run(a: Any, b: Any, bias: Any, c: Any, stream: object) -> Any:
+        if c is None:
+            c = empty_like(a, shape, dtype, device)
+        # With no bias, any buffer of its type can stand in.
+        launch(bias is not None, a, b, a if bias is None else bias, c, stream)
+        return c
+
+    return run
+
+
+def _split(product: Product, launch: Launcher, out_type: str, device: str, is_torch: bool) -> Launcher:
+    """Writes the segments' results to scratch memory that lives in the stream's order, and adds them."""
+    combine = programs.elementwise_kernel("combine", "f32", out_type, product.accumulate, device)
+    grid = ceil_div(product.m * product.n, programs.ELEMENTS_PER_WORKGROUP)
+    shape, stride, found = product.c_shape, product.part_rows * product.n, find_device(device)
+
+    def run(has_bias: bool, a: Any, b: Any, bias: Any, c: Any, stream: object) -> None:
+        scratch: AbstractContextManager[Any]
+        if is_torch and stream is None:  # PyTorch's allocator has that order too, and is far cheaper.
+            scratch = nullcontext(empty_like(a, shape, "float32", device))
+        else:
+            stream = stream_of((a, b, c), found, stream)
+            scratch = vy.DeviceArray.empty(shape, "f32", device, stream=stream)
+        with scratch as parts:
+            launch(has_bias, a, b, bias, parts, stream)
+            combine(stride, parts, c, grid=grid, stream=stream)
+
+    return run
 
 
 def _is_aligned(address: int, shape: tuple[int, int], type: str) -> bool:
     return (address | shape[1] * BYTES[type]) % ALIGNMENT == 0
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_MOST_PLANS)
 def planned(product: Product, variant: Variant, device: str) -> Launcher:
     machine = tilings.machine(device)
     tiling = choose_tiling(product, variant, machine)
@@ -107,24 +187,24 @@ def choose_tiling(product: Product, variant: Variant, machine: Machine) -> Tilin
 
 def _families(product: Product, variant: Variant, target: Target) -> list[str]:
     is_aligned = variant.a_is_aligned and variant.b_is_aligned and variant.c_is_aligned
-    fits = product.k > 0 and max(product.k, *product.c_shape) <= MAX_TENSOR_EXTENT
+    fits = product.k > 0 and max(product.k, *product.c_shape) <= _MOST_TENSOR_EXTENT
     has_tensors = target.has_hopper_instructions and is_aligned and fits
     if not product.tensor_cores:
         return ["hopper_plain" if has_tensors and variant.type == "f32" else "plain"]
     if not target.has_tensor_cores:
         message = f"tensor_cores=True needs sm_80 or later, and this device is {target.name}"
-        raise DeviceError(message, "leave it out, to use the plain tier")
+        raise vy.DeviceError(message, "leave it out, to use the plain tier")
     return ["hopper", "hopper_slim"] if has_tensors else ["mma"]
 
 
 def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machine) -> Launcher:
     sizes = (product.m, product.k, product.n, product.segment_length)
     tiles = ceil_div(product.m, tiling.rows) * ceil_div(product.n, tiling.cols)
-    grid: tuple[int, ...] = (tiles, product.segments)
+    grid: int | tuple[int, int] = (tiles, product.segments) if product.segments > 1 else tiles
     extents: tuple[int, ...] = ()
     if tiling.family == "hopper":
         jobs = tiles * product.segments
-        grid = (min(jobs, machine.multiprocessors * tiling.resident),)
+        grid = min(jobs, machine.multiprocessors * tiling.resident)
         extents = (jobs, *product.a_shape, *product.b_shape, product.c_shape[0])
     elif tiling.uses_copy_engine:
         extents = (*product.a_shape, *product.b_shape)

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from vyre_py.gate.targets import Target
-from vyre_py.ir.intrinsics import PANEL_BYTES
-from vyre_py.ir.numbers import ceil_div, round_up
+from vyre_py.kernels.gemm.order import ceil_div, round_up
 from vyre_py.runtime import find_device
 
 BYTES = {"f32": 4, "bf16": 2, "f16": 2}
-_SIMULATED_MULTIPROCESSORS = 132
+PANEL_BYTES = 128
 _BARRIER_BYTES = 1024
 _PLAIN_PADDING = 4
+
+
+class Target(Protocol):
+    """What is used of a device's `target`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def has_tensor_cores(self) -> bool: ...
+    @property
+    def has_hopper_instructions(self) -> bool: ...
+    @property
+    def max_shared_bytes(self) -> int: ...
 
 
 class Machine(NamedTuple):
@@ -24,10 +35,8 @@ class Machine(NamedTuple):
 
 @cache
 def machine(device: str) -> Machine:
-    """A device on the CPU chooses as an H100 would, so that it tests the same kernels."""
     found = find_device(device)
-    count = found.gpu.attribute("MULTIPROCESSOR_COUNT") if found.gpu else _SIMULATED_MULTIPROCESSORS
-    return Machine(found.target, count)
+    return Machine(found.target, found.multiprocessors)
 
 
 class Variant(NamedTuple):

@@ -1,4 +1,4 @@
-"""The two devices that need no GPU."""
+"""The reference and the simulator as devices."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from vyre_py.errors import KernelFault
 from vyre_py.ptx.entries import Entry, raw_parameters
-from vyre_py.runtime import status_record, tensors
-from vyre_py.runtime.arguments import Call, check_shared
-from vyre_py.runtime.backend import Backend
+from vyre_py.runtime.cuda.memory import ALIGNMENT
+from vyre_py.runtime.cuda.tensor_maps import simulator_map
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.memory import ALIGNMENT
+from vyre_py.runtime.launch import status_record
+from vyre_py.runtime.launch.backend import Backend
+from vyre_py.runtime.launch.checks import Launch, check_shared
 
 if TYPE_CHECKING:
     from vyre_py.gate.descriptor import KernelDescriptor
@@ -30,24 +31,23 @@ class ReferenceBackend(Backend):
         self._checks = checks
         self._step_limit = step_limit
 
-    def _run(self, call: Call) -> KernelFault | None:
+    def _run(self, launch: Launch) -> KernelFault | None:
         from vyre_py.reference import run
 
-        name = call.entry.name
+        name = launch.entry.name
         arguments: list[Any] = []
         declared = self._descriptor.kernels[name].signature.parameters
-        for parameter, value in zip(declared, call.values, strict=True):
+        for parameter, value in zip(declared, launch.values, strict=True):
             if isinstance(value, bytes):
                 arguments.append(np.frombuffer(value, parameter.type.dtype)[0])
             else:
-                assert value.host is not None
                 arguments.append(value.host.view(parameter.type.dtype))
         try:
             run(
                 self._descriptor,
                 name,
                 arguments,
-                call.grid,
+                launch.grid,
                 checks=self._checks,
                 step_limit=self._step_limit,
                 on_print=status_record.print_line,
@@ -77,27 +77,26 @@ class SimulatorBackend(Backend):
     ) -> None:
         from vyre_py.simulator import parse_ptx
 
-        super().__init__(device, entries)
+        super().__init__(device, entries, ptx)
         self._module = parse_ptx(ptx, name, observer)
         self._spans = spans
         self._step_limit = step_limit
 
-    def _run(self, call: Call) -> KernelFault | None:
-        from vyre_py.simulator import Memory, launch
+    def _run(self, launch: Launch) -> KernelFault | None:
+        from vyre_py import simulator
 
-        shared = self._module.entries[call.entry.name].shared
-        check_shared(call, sum(variable.size for variable in shared if not variable.external), self.device)
-        memory = Memory()
+        shared = self._module.entries[launch.entry.name].shared
+        check_shared(launch, sum(variable.size for variable in shared if not variable.external), self.device)
+        memory = simulator.Memory()
         staged, copies = {}, []
-        for place, buffer in call.host_buffers().items():
-            assert buffer.host is not None
+        for place, buffer in launch.host_buffers().items():
             data = buffer.host
             # The simulator keeps an address's low bits, where a GPU would get an aligned copy.
-            if buffer.address % ALIGNMENT % call.alignment:
+            if buffer.address % ALIGNMENT % launch.spec.alignment:
                 data = aligned_copy(data)
                 copies += [(buffer.host, data)] if buffer.writable else []
             staged[place] = memory.map(data, buffer.writable)
-        signature, record, status = call.entry.signature, None, 0
+        signature, record, status = launch.entry.signature, None, 0
         if signature and status_record.has_record(signature):
             record = np.zeros(status_record.record_bytes(signature), np.uint8)
             header = status_record.fresh_header(signature)
@@ -105,14 +104,14 @@ class SimulatorBackend(Backend):
             status = memory.map(record, True)
         crash = None
         try:
-            launch(
+            simulator.launch(
                 self._module,
-                call.entry.name,
-                call.grid,
-                call.block,
-                call.encode(staged, status, tensors.simulator_map),
+                launch.entry.name,
+                launch.grid,
+                launch.block,
+                launch.relocated(staged, self.device.name).pack(status, simulator_map),
                 memory,
-                shared_bytes=call.shared,
+                shared_bytes=launch.shared,
                 step_limit=self._step_limit,
             )
         except KernelFault as fault:

@@ -11,8 +11,8 @@ from vyre_py.errors import DeviceError, ParseError, Source, Span
 from vyre_py.forks import delaying_forks
 from vyre_py.gate.targets import find_target
 from vyre_py.ir.config import bad_option
-from vyre_py.runtime import cache, toolkit
-from vyre_py.runtime.includes import included_files
+from vyre_py.runtime.compiling import cache, toolkit
+from vyre_py.runtime.compiling.includes import included_files
 from vyre_py.stages import stage
 
 

@@ -64,11 +64,7 @@ def _round(type: ValueType, value: Any, label: str) -> float:
 def declared_scalar(parameter: Parameter, value: Any, label: str) -> bytes:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    encoded = _encode(parameter.type, value, label)
-    if parameter.multiple_of != 1 and int(value) % parameter.multiple_of:
-        message = f"{label} is {int(value)}, and is declared multiple_of({parameter.multiple_of})"
-        raise LaunchError(message, f"pass a multiple of {parameter.multiple_of}, or drop the declaration")
-    return encoded
+    return _encode(parameter.type, value, label)
 
 
 def raw_scalar(parameter: RawParameter, value: Any, label: str) -> bytes:

@@ -7,17 +7,25 @@ import operator
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vyre_py.errors import DeviceError, LaunchError
-from vyre_py.ir.types import SCALARS, ValueType
-from vyre_py.runtime import driver, memory, streams
+from vyre_py.ir.types import BF16, SCALARS, ValueType
+from vyre_py.runtime.arrays import dlpack
+from vyre_py.runtime.cuda import driver, memory, streams
 from vyre_py.runtime.devices import find_device
+from vyre_py.runtime.torch_compile import untraced
 
 Shape = int | Iterable[int]
+
+_USER_DEFINED = 2
+"""The `isbuiltin` of a dtype that NumPy itself does not have, such as bfloat16."""
+_NO_STREAM = -1
+"""How a DLPack consumer says that it will do the waiting."""
 
 
 class DeviceArray:
@@ -27,6 +35,7 @@ class DeviceArray:
     Copies to and from it wait for all earlier work on the GPU. `close`, `with` or collection frees it.
     """
 
+    @untraced
     def __init__(self, array: ArrayLike, device: str = "auto") -> None:
         host = _host_array(array)
         self._allocate(host.shape, host.dtype, device, None)
@@ -44,6 +53,7 @@ class DeviceArray:
         return array
 
     @classmethod
+    @untraced
     def zeros(cls, shape: Shape, dtype: Any, device: str = "auto", *, stream: object = None) -> Self:
         """As `empty`, filled with zeros."""
         array = cls.empty(shape, dtype, device, stream=stream)
@@ -55,8 +65,9 @@ class DeviceArray:
                     driver.call("cuStreamSynchronize", queue)
         return array
 
+    @untraced
     def _allocate(self, shape: Shape, dtype: Any, device: str, stream: int | None) -> None:
-        self.dtype = _dtype(dtype)
+        self.dtype = as_dtype(dtype)
         self.shape = _shape(shape, self.dtype.itemsize)
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
@@ -85,6 +96,7 @@ class DeviceArray:
             )
         return self._storage
 
+    @untraced
     def __getitem__(self, index: int | slice) -> Self:
         """A view of one row, or of consecutive rows, along the first axis. Nothing is copied."""
         storage = self._open_storage()
@@ -109,6 +121,7 @@ class DeviceArray:
 
     __iter__ = None
 
+    @untraced
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
         storage = self._open_storage()
@@ -119,6 +132,7 @@ class DeviceArray:
             memory.download(host, self.address, streams.DEFAULT)
         return host
 
+    @untraced
     def copy_from(self, array: ArrayLike) -> None:
         """Replaces the content with a host array of the same shape and type."""
         storage, host = self._open_storage(), _host_array(array)
@@ -139,6 +153,7 @@ class DeviceArray:
             yield
             driver.call("cuStreamSynchronize", streams.DEFAULT)
 
+    @untraced
     def close(self) -> None:
         """Frees the memory, and closes its views. Closing a view leaves the memory alone."""
         storage, self._storage, self.address = self._storage, None, 0
@@ -146,7 +161,8 @@ class DeviceArray:
             return
         for view in list(self._views):
             view.close()
-        if isinstance(storage, memory.Allocation):
+        # What another library has taken through DLPack is freed when that lets go of it.
+        if isinstance(storage, memory.Allocation) and not storage.is_shared:
             storage.free()
 
     def __enter__(self) -> Self:
@@ -164,10 +180,47 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._gpu is None:
             raise AttributeError("this DeviceArray is not on a GPU")
+        if self.dtype.isbuiltin == _USER_DEFINED:
+            raise AttributeError(f"the CUDA array interface has no {self.dtype}; use from_dlpack")
         self._open_storage()
         self._gpu.synchronize()
         data = (self.address if self.size else 0, False)
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": None}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CUDA, self._gpu.ordinal) if self._gpu else (dlpack.CPU, 0)
+
+    @untraced
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        storage, device = self._open_storage(), self.__dlpack_device__()
+        wanted = device if dl_device is None else tuple(dl_device)
+        if wanted not in (device, (dlpack.CPU, 0)) or (wanted != device and copy is False):
+            raise BufferError(f"{self!r} cannot be shared with {dlpack.device_name(*wanted)}")
+        if wanted != device or copy:
+            twin = DeviceArray(self.numpy(), self.device if wanted == device else "sim")
+            return twin.__dlpack__(max_version=max_version)
+        if isinstance(storage, memory.Allocation):
+            storage.is_shared = True
+            self._make_ready_for(stream)
+        view = numpy_view(self.address, self.shape, f"|V{self.dtype.itemsize}", storage).view(self.dtype)
+        return dlpack.export(view, self.address, device, max_version)
+
+    def _make_ready_for(self, stream: int | None) -> None:
+        """Waits for the whole GPU, since any stream may be writing to the array."""
+        assert self._gpu is not None
+        if stream == _NO_STREAM:
+            return
+        with self._gpu.current():
+            # A capture cannot wait for work outside it.
+            if not streams.is_capturing(streams.stream_handle(stream or streams.DEFAULT)):
+                driver.call("cuCtxSynchronize")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must own its memory, and an address means nothing to another process.
@@ -175,6 +228,14 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+
+def numpy_view(address: int, shape: tuple[int, ...], typestr: str, owner: object) -> NDArray[Any]:
+    """A NumPy array at an address, which keeps `owner` alive. Nothing is read."""
+    if 0 in shape:
+        return np.empty(shape, typestr)
+    interface = {"version": 3, "shape": shape, "typestr": typestr, "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def _host_array(array: ArrayLike) -> NDArray[Any]:
@@ -185,9 +246,9 @@ def _host_array(array: ArrayLike) -> NDArray[Any]:
         raise LaunchError(message, "pass a NumPy array; kernels take GPU arrays as they are") from None
 
 
-def _dtype(given: Any) -> np.dtype[Any]:
+def as_dtype(given: Any) -> np.dtype[Any]:
     for scalar in SCALARS if isinstance(given, (str, ValueType)) else ():
-        if str(given) == scalar.name:
+        if str(given) == scalar.name or (scalar is BF16 and given == "bfloat16"):
             return scalar.dtype
     with suppress(TypeError, ValueError):
         dtype: np.dtype[Any] = np.dtype(given)

@@ -9,9 +9,9 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from vyre_py.runtime.cache import make_key
+from vyre_py.runtime.compiling.cache import make_key
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 
 
 def _stamps(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, int, int]]:

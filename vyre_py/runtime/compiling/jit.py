@@ -12,7 +12,8 @@ from typing import Any
 from vyre_py.errors import DeviceError
 from vyre_py.ir.config import bad_option
 from vyre_py.ptx.entries import ascii_bytes, has_line_table, has_word, ptx_target, ptx_version
-from vyre_py.runtime import cache, driver, versions
+from vyre_py.runtime.compiling import cache, versions
+from vyre_py.runtime.cuda import driver
 from vyre_py.stages import stage
 
 _LOG_BYTES = 1 << 16

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from vyre_py.errors import KernelFault
 from vyre_py.forks import Lock
 from vyre_py.ir.signature import Signature
-from vyre_py.runtime import driver, memory, status_record
+from vyre_py.runtime.cuda import driver, memory
+from vyre_py.runtime.launch import status_record
 
 
 class Record:
@@ -82,12 +83,12 @@ class Records:
                 self._standing[signature.name] = self._new(signature)
             yield self._standing[signature.name]
 
-    def collect_standing(self) -> KernelFault | None:
+    def collect_standing(self, wait: Callable[[], None]) -> KernelFault | None:
         if not self._standing:
             return None
         # The lock keeps new launches from reporting between the reading of a record and its clearing.
         with self._lock:
-            self._gpu.synchronize()
+            wait()
             faults = [record.collect() for record in self._standing.values()]
         return next(filter(None, faults), None)
 

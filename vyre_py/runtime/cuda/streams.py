@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from vyre_py.errors import LaunchError
-from vyre_py.runtime import driver
+from vyre_py.runtime.cuda import driver
 
 DEFAULT = 0
 LEGACY = 1
@@ -27,6 +28,8 @@ def stream_handle(stream: Any) -> int:
         handle = (protocol() if callable(protocol) else protocol)[1]
     elif hasattr(stream, "ptr") and hasattr(stream, "wait_event"):
         handle = stream.ptr
+    elif isinstance(stream, getattr(sys.modules.get("torch"), "Stream", ())):
+        handle = _torch_handle(stream)
     elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
         handle = int(stream)
     with suppress(TypeError):
@@ -36,6 +39,14 @@ def stream_handle(stream: Any) -> int:
             return DEFAULT if number == LEGACY else number
     fix = "pass a PyTorch, CuPy or cuda-python stream, or its handle as an int"
     raise LaunchError(f"stream is this {type(stream).__name__}, which is not a CUDA stream", fix)
+
+
+def _torch_handle(stream: Any) -> int | None:
+    """A `torch.Stream`, which may be of any device, has only a serial number."""
+    if stream.device.type != "cuda":
+        return DEFAULT if stream.device.type == "cpu" else None
+    identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return int(sys.modules["torch"].cuda.Stream(**identity).cuda_stream)
 
 
 def is_capturing(stream: int) -> bool:

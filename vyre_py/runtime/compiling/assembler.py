@@ -21,9 +21,10 @@ from vyre_py.ptx.entries import (
     read_entries,
     with_register_limit,
 )
-from vyre_py.runtime import cache, driver, toolkit
-from vyre_py.runtime.cubin import linked_use
-from vyre_py.runtime.jit import dump, newest_ptx
+from vyre_py.runtime.compiling import cache, toolkit
+from vyre_py.runtime.compiling.cubin import linked_use
+from vyre_py.runtime.compiling.jit import dump, newest_ptx
+from vyre_py.runtime.cuda import driver
 from vyre_py.stages import stage
 
 _FIRST_WITH_CACHE = (12, 5)

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from vyre_py.errors import VyreError
-from vyre_py.runtime import driver
+from vyre_py.runtime.cuda import driver
 
 ALIGNMENT = 256
 """What the driver promises of every allocation."""
@@ -27,6 +27,8 @@ class Allocation:
                 self.address = int(driver.call("cuMemAlloc", size))
             else:
                 self.address = int(driver.call("cuMemAllocFromPoolAsync", size, gpu.scratch_pool, stream))
+        self.is_shared = False
+        """Whether another library holds it, so that only collection may free it."""
         self._finalizer = weakref.finalize(self, _free, gpu, self.address, stream)
         self._finalizer.atexit = False  # The end of the process frees it, without waiting for the GPU.
 

@@ -6,12 +6,14 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
-from vyre_py.runtime import driver
-from vyre_py.runtime.arguments import Call
+from vyre_py.ptx.entries import Extent
+from vyre_py.runtime.cuda import driver
 
-CONFIG_FORMAT = "<7I4xQ16x"
+CONFIG = struct.Struct("<7I4xQ16x")
 """A CUlaunchConfig: grid, block, dynamic shared bytes, stream, and no attributes."""
+_UNSET = 0, 0, 0
 
 
 class LaunchBlock:
@@ -22,14 +24,23 @@ class LaunchBlock:
 
     __slots__ = ("_array", "config", "data", "pointers")
 
-    def __init__(self, head: bytes, values: Sequence[bytes]) -> None:
-        self.data = ctypes.create_string_buffer(b"".join([head, *values]))
+    def __init__(
+        self,
+        values: Sequence[bytes],
+        grid: Extent = _UNSET,
+        block: Extent = _UNSET,
+        shared: int = 0,
+        stream: int = 0,
+    ) -> None:
+        self.data = ctypes.create_string_buffer(
+            b"".join([CONFIG.pack(*grid, *block, shared, stream), *values])
+        )
         start = ctypes.addressof(self.data)
         self.config = driver.api().CUlaunchConfig(_ptr=start)
-        starts = itertools.accumulate(map(len, values), initial=start + len(head))
+        starts = itertools.accumulate(map(len, values), initial=start + CONFIG.size)
         self._array = (ctypes.c_void_p * (len(values) + 1))(*starts)
         self.pointers = ctypes.addressof(self._array)
 
-
-def config_bytes(call: Call, stream: int) -> bytes:
-    return struct.pack(CONFIG_FORMAT, *call.grid, *call.block, call.shared, stream)
+    def launch(self, gpu: driver.Gpu, function: Any) -> None:
+        with gpu.current():
+            driver.call("cuLaunchKernelEx", self.config, function, self.pointers, 0)

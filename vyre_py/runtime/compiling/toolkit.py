@@ -11,7 +11,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from vyre_py.runtime import driver
+from vyre_py.runtime.cuda import driver
 
 _USUAL_TOOLKITS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr")
 _CUDA_12_FOLDERS = {"nvJitLink": "nvjitlink", "nvrtc": "cuda_nvrtc"}

@@ -1,0 +1,1 @@
+"""One description of an array, whatever its library, and an array of our own."""

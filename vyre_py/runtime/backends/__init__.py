@@ -1,0 +1,1 @@
+"""One `Backend` for each kind of device."""

@@ -1,0 +1,1 @@
+"""Source to PTX, PTX to machine code, and the disk cache for both."""

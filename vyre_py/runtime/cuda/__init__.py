@@ -1,0 +1,1 @@
+"""The CUDA driver API: contexts, streams, memory, tensor maps and launch parameters."""

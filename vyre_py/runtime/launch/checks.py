@@ -1,0 +1,252 @@
+"""Checks a launch before anything runs, in the same way for every device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from vyre_py.errors import LaunchError, nearest
+from vyre_py.gate.targets import MAX_WORKGROUP_EXTENTS, MAX_WORKGROUP_THREADS
+from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ptx.entries import Entry, Extent, RawParameter
+from vyre_py.runtime.arrays.description import HOST, ArrayInfo, StreamSource, WriteMark, numpy_name
+from vyre_py.runtime.arrays.libraries import NUMPY, describe_array, stream_of, stream_source
+from vyre_py.runtime.cuda import streams
+from vyre_py.runtime.devices import Device
+from vyre_py.runtime.launch.scalars import declared_scalar, raw_scalar, shown
+from vyre_py.runtime.launch.spec import LaunchSpec, MapEncoder, Value
+
+Place = tuple[int, int]
+"""A piece of memory: its address and its bytes."""
+
+
+class Options(NamedTuple):
+    """The keywords of a launch, as they were given."""
+
+    grid: object
+    block: object
+    shared: object
+    stream: object
+    wait: bool
+
+
+class Launch(NamedTuple):
+    """A launch that passed every check."""
+
+    spec: LaunchSpec
+    values: tuple[Value, ...]
+    """In declared order. An array is `writable` only if the kernel may write it."""
+    grid: Extent
+    block: Extent
+    shared: int
+    stream: int | StreamSource
+    """The stream that was asked for, or else what gives the default one at each launch."""
+    wait: bool
+
+    @property
+    def entry(self) -> Entry:
+        return self.spec.entry
+
+    @property
+    def buffers(self) -> list[ArrayInfo]:
+        return [value for value in self.values if isinstance(value, ArrayInfo)]
+
+    def stream_on(self, device: Device) -> int:
+        if isinstance(self.stream, int):
+            return self.stream
+        return self.stream(device.gpu.ordinal) if device.gpu else streams.DEFAULT
+
+    def pack(self, status: int, tensor_map: MapEncoder) -> list[bytes]:
+        """The bytes of each parameter."""
+        return self.spec.pack(self.values, status, tensor_map)
+
+    def counted_writes(self) -> dict[WriteMark, list[int]]:
+        """The positions of the written arrays, for each library that keeps count of writes."""
+        positions: dict[WriteMark, list[int]] = {}
+        for k, value in enumerate(self.values):
+            if isinstance(value, ArrayInfo) and value.library.mark_written and k in self.spec.written:
+                positions.setdefault(value.library.mark_written, []).append(k)
+        return positions
+
+    def write_marks(self) -> list[tuple[WriteMark, list[Any]]]:
+        """The calls that tell those libraries of this launch."""
+        values: Sequence[Any] = self.values
+        return [(mark, [values[k].value for k in ks]) for mark, ks in self.counted_writes().items()]
+
+    def pinned(self) -> Launch:
+        """The same launch, holding its arrays' present memory, for use after the caller has gone on."""
+        values = [
+            value.library.pinned(value) if isinstance(value, ArrayInfo) else value for value in self.values
+        ]
+        return self._replace(values=tuple(values))
+
+    def host_buffers(self) -> dict[Place, ArrayInfo]:
+        """Each piece of host memory once."""
+        ordered = sorted(self.buffers, key=lambda array: array.writable)
+        return {(array.address, array.nbytes): array for array in ordered if array.device == HOST}
+
+    def relocated(self, addresses: Mapping[Place, int], device: str) -> Launch:
+        """The same launch on copies of the host buffers, at these addresses of a device."""
+        values = [
+            value._replace(address=addresses[value.address, value.nbytes], device=device)
+            if isinstance(value, ArrayInfo) and value.device == HOST
+            else value
+            for value in self.values
+        ]
+        return self._replace(values=tuple(values))
+
+
+def check_launch(spec: LaunchSpec, device: Device, given: Sequence[Any], options: Options) -> Launch:
+    """`given` has one argument for each parameter, as `in_order` makes sure."""
+    handle = stream_of(given, device, options.stream)
+    stream = handle if options.stream is not None else stream_source(given) or _default_stream
+    values = tuple(
+        _declared(parameter, value, spec.label(k), device, handle)
+        if isinstance(parameter, Parameter)
+        else _raw(parameter, value, spec.label(k), device, handle)
+        for k, (parameter, value) in enumerate(zip(spec.parameters, given, strict=True))
+    )
+    grid = spec.check(values, None if options.grid is None else _extent("grid", options.grid))
+    if spec.signature:
+        block, shared = _declared_block(spec.signature, options)
+    else:
+        _check_aliases(spec.entry, values)
+        block, shared = _raw_block(spec.entry, options.block), _byte_count(options.shared)
+    return Launch(spec, values, grid, block, shared, stream, bool(options.wait))
+
+
+def _default_stream(_ordinal: int) -> int:
+    return streams.DEFAULT
+
+
+def in_order(spec: LaunchSpec, positional: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    kernel, names = spec.entry.name, [parameter.name for parameter in spec.parameters]
+    for name in named:
+        if name not in names:
+            near = nearest(name, [*names, *Options._fields])
+            fix = f"did you mean `{near}`?" if near else f"call it as {spec}"
+            if name == "device":
+                fix = "choose the device when you compile or load: vy.compile(program, device=...)"
+            raise LaunchError(f"{kernel} has no parameter `{name}`", fix)
+        if names.index(name) < len(positional):
+            raise LaunchError(f"argument `{name}` of {kernel} is given twice", "give it once")
+    if (count := len(positional) + len(named)) != len(names):
+        missing = [f"`{name}`" for name in names[len(positional) :] if name not in named]
+        message = f"{kernel} takes {len(names)} argument{'s' * (len(names) != 1)}, and was given {count}"
+        message += f": nothing for {', '.join(missing)}" if missing else ""
+        raise LaunchError(message, f"call it as {spec}")
+    return (*positional, *(named[name] for name in names[len(positional) :]))
+
+
+def as_buffer(value: Any, label: str, device: Device, stream: int) -> ArrayInfo | None:
+    """`value` as a contiguous array that the device can reach, or None if it is no array."""
+    array = describe_array(value, label, stream)
+    if array is None:
+        return None
+    if array.device not in (device.name if device.gpu else HOST, None) and array.library is not NUMPY:
+        place = "the CPU" if array.device == HOST else str(array.device)
+        fix = f"move it to {device.name}, or pass a NumPy array" if device.gpu else "pass a NumPy array"
+        fix += f', or compile with device="{place}"' if place.startswith("cuda") else ""
+        raise LaunchError(f"{label} is on {place}, and the kernel is on {device.name}", fix)
+    if array.strides is not None:
+        fix = f"pass a C-contiguous copy, {array.library.contiguous_copy}, and copy a result back from it"
+        raise LaunchError(f"{label} is a strided or transposed view", fix)
+    if array.size and not array.address:
+        raise LaunchError(f"{label} has no memory behind it", "pass an array that holds data")
+    return array if array.device or device.gpu else array._replace(device=HOST)
+
+
+def _declared(parameter: Parameter, value: Any, label: str, device: Device, stream: int) -> Value:
+    if parameter.access is None:
+        return declared_scalar(parameter, value, label)
+    expected = numpy_name(parameter.type)
+    array = as_buffer(value, label, device, stream)
+    if array is None:
+        message = f"{label} is a buffer of {parameter.type}, and was given {shown(value)}"
+        raise LaunchError(message, f"pass a NumPy array or a device array of {expected}")
+    if array.dtype != expected:
+        message = f"{label} is a buffer of {parameter.type}, and was given an array of {array.dtype}"
+        raise LaunchError(message, f"pass an array of {expected}; nothing is converted implicitly")
+    if parameter.is_written and not array.writable:
+        fix = "pass a writable array, such as a copy; JAX arrays can only be inputs"
+        raise LaunchError(f"{label} is `{parameter.access}`, and was given a read-only array", fix)
+    return array if parameter.is_written else array._replace(writable=False)
+
+
+def _raw(parameter: RawParameter, value: Any, label: str, device: Device, stream: int) -> Value:
+    array = as_buffer(value, label, device, stream)
+    if array is None or parameter.size != 8 or parameter.type == "f64":
+        return raw_scalar(parameter, value, label)
+    return array
+
+
+def _check_aliases(entry: Entry, values: Sequence[Value]) -> None:
+    """Other compilers' kernels may alias, as long as copies of host arrays keep the relation between them."""
+    hosts = [
+        (parameter.name, value)
+        for parameter, value in zip(entry.parameters, values, strict=True)
+        if isinstance(value, ArrayInfo) and value.device == HOST
+    ]
+    for (first, a), (second, b) in itertools.combinations(hosts, 2):
+        overlap = max(a.address, b.address) < min(a.address + a.nbytes, b.address + b.nbytes)
+        if overlap and (a.writable or b.writable) and (a.address, a.nbytes) != (b.address, b.nbytes):
+            message = (
+                f"arguments `{first}` and `{second}` of {entry.name} overlap, and one of them is writable"
+            )
+            raise LaunchError(message, "pass a copy of one, or the same array twice")
+
+
+def _extent(what: str, given: Any) -> Extent:
+    items = list(given) if isinstance(given, (tuple, list)) or getattr(given, "ndim", 0) == 1 else [given]
+    with suppress(TypeError):
+        numbers = [operator.index(item) for item in items if not isinstance(item, bool)]
+        if 1 <= len(numbers) == len(items) <= 3 and min(numbers) >= 0:
+            x, y, z = (*numbers, 1, 1)[:3]
+            return x, y, z
+    fix = f"give one to three whole numbers from 0 up, as in {what}=4 or {what}=(4, 2)"
+    if any(isinstance(item, float) for item in items):
+        fix += "; (n + 255) // 256 divides and rounds up"
+    raise LaunchError(f"{what} is ({', '.join(map(shown, items[:8]))})", fix)
+
+
+def _declared_block(signature: Signature, options: Options) -> tuple[Extent, int]:
+    if options.block is not None and _extent("block", options.block) != signature.workgroup:
+        message = f"{signature.name} is compiled for workgroups of {signature.workgroup}, not for this block"
+        raise LaunchError(message, "leave out block, or change the kernel's workgroup(...)")
+    if _byte_count(options.shared) not in (0, signature.dynamic_shared_bytes):
+        raise LaunchError(f"{signature.name} declares its own shared memory", "leave out shared")
+    return signature.workgroup, signature.dynamic_shared_bytes
+
+
+def _raw_block(entry: Entry, given: object) -> Extent:
+    block = entry.required_block if given is None else _extent("block", given)
+    if block is None:
+        fix = "say how many threads a block has, as in block=256"
+        raise LaunchError(f"{entry.name} needs a block, since it has no vyre signature", fix)
+    if entry.required_block not in (None, block):
+        raise LaunchError(f"{entry.name} requires a block of {entry.required_block}", "leave out block")
+    most, most_z = min(entry.max_threads, MAX_WORKGROUP_THREADS), MAX_WORKGROUP_EXTENTS[2]
+    if not 1 <= math.prod(block) <= most or block[2] > most_z:
+        fix = f"use 1 to {most} threads in all, and at most {most_z} along z"
+        raise LaunchError(f"{entry.name} cannot run with a block of ({', '.join(map(shown, block))})", fix)
+    return block
+
+
+def _byte_count(given: Any) -> int:
+    with suppress(TypeError):
+        if (count := operator.index(0 if given is None else given)) >= 0:
+            return count
+    raise LaunchError(f"shared is {shown(given)}", "give a number of bytes from 0 up")
+
+
+def check_shared(launch: Launch, static_bytes: int, device: Device) -> None:
+    """For a back end to call, since only it knows the kernel's static shared memory."""
+    most = device.gpu.max_shared_bytes if device.gpu else device.target.max_shared_bytes
+    if static_bytes + launch.shared > most:
+        need = f"{static_bytes} static and {shown(launch.shared)} dynamic bytes of shared memory"
+        message = f"{launch.entry.name} needs {need}, and a block on {device.name} can have {most} in all"
+        raise LaunchError(message, "use less shared memory")

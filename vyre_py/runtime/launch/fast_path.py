@@ -1,0 +1,231 @@
+"""The two GPU launch paths on which a microsecond counts.
+
+Each handles only the plain case, and leaves the rest to the general path, which also words the errors.
+What is checked and passed comes from the `LaunchSpec`, and how an array is read from its `Library`.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vyre_py.ir.signature import Parameter
+from vyre_py.ptx.entries import RawParameter
+from vyre_py.runtime.arrays.description import HOST, ArrayInfo
+from vyre_py.runtime.arrays.device_array import DeviceArray
+from vyre_py.runtime.cuda import driver, streams
+from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock
+from vyre_py.runtime.cuda.tensor_maps import driver_map
+from vyre_py.runtime.launch.backend import FastPath
+from vyre_py.runtime.launch.checks import Launch
+from vyre_py.runtime.torch_compile import is_traced
+
+_STREAMS_REMEMBERED = 64
+_STRUCT_CODES = {"bool": "?", "f16": "e", "f32": "f", "f64": "d"} | {
+    f"{sign}{bits}": code.upper() if sign == "u" else code
+    for sign in "ius"
+    for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
+}
+
+_TEMPLATE = """
+def fast_path(arguments, grid, block, shared, stream):
+    try:
+        {names}, = arguments
+        if not ({matches}):
+            return False
+        {reads}
+        y = z = 1
+        if grid is None:
+            x = {covering}
+        elif type(grid) is int:
+            x = grid
+        elif type(grid) is tuple:
+            x, y, z = grid + (1,) * (3 - len(grid))
+            if not (grid and type(x) is type(y) is type(z) is int and y > 0 < z):
+                return False
+        else:
+            return False
+        if not (alive and x > 0 and {rules}):
+            return False
+        {choose_stream}
+        memory = idle.pop() if idle else new_block()
+        pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {fields})
+    except Exception:
+        return False
+    {mark_written}
+    if {lacks_context} launch_kernel(memory.config, function, memory.pointers, 0)[0]:
+        memory.launch(gpu, function)
+    idle.append(memory)
+    return True
+"""
+_OWN_STREAM = "handle = 0 if stream is None else stream_handle(stream)"
+_LIBRARY_STREAM = """handle = current_stream(ordinal)
+        if stream is not None and stream_handle(stream) != handle:
+            return False"""
+# PyTorch and CuPy leave their context current, so there it is cheaper to try again if the driver refuses.
+_LACKS_CONTEXT = "int(current_context()[1] or 0) != context or"
+
+
+def _is_plain(launch: Launch) -> bool:
+    """Whether there is nothing to copy, to wait for or to keep alive."""
+    signature, arrays = launch.entry.signature, launch.buffers
+    if 0 in launch.grid or (signature and signature.hidden):
+        return False
+    if any(array.device == HOST or array.library.is_borrowed for array in arrays):
+        return False
+    return len({array.stream for array in arrays} - {None}) <= 1
+
+
+def bound(
+    launch: Launch, gpu: driver.Gpu, function: Any, alive: list[bool], general: Callable[[], None]
+) -> Callable[[], None]:
+    """A launch with nothing left to do but find the stream if it is that simple, and else `general`."""
+    source = launch.stream
+    if not _is_plain(launch) or any(array.stream not in (None, source) for array in launch.buffers):
+        return general
+    api = driver.api()
+    launch_kernel, current_context, context = api.cuLaunchKernelEx, api.cuCtxGetCurrent, int(gpu.context)
+    has_context = any(array.stream for array in launch.buffers)
+    current_stream = (lambda _ordinal: source) if isinstance(source, int) else source
+    values, ordinal, marks = launch.pack(0, partial(driver_map, gpu)), gpu.ordinal, launch.write_marks()
+    closable = [array.value for array in launch.buffers if isinstance(array.value, DeviceArray)]
+    blocks: dict[int, LaunchBlock] = {}  # Never written again, so threads can share them.
+
+    def run() -> None:
+        if is_traced() or not alive or (closable and not all(array.address for array in closable)):
+            return general()
+        stream = current_stream(ordinal)
+        try:
+            block = blocks[stream]
+        except KeyError:
+            if len(blocks) >= _STREAMS_REMEMBERED:
+                blocks.clear()
+            block = blocks[stream] = LaunchBlock(values, launch.grid, launch.block, launch.shared, stream)
+        for mark, arrays in marks:
+            mark(arrays)
+        lacks_context = not has_context and int(current_context()[1] or 0) != context
+        if lacks_context or launch_kernel(block.config, function, block.pointers, 0)[0]:
+            block.launch(gpu, function)
+
+    return run
+
+
+def pattern(launch: Launch, arguments: Sequence[Any]) -> Hashable | None:
+    """Equal for the calls that one fast path serves, and None if none can."""
+    if not launch.buffers or not _is_plain(launch):
+        return None
+    kinds = [
+        (value.library, value.dtype) if isinstance(value, ArrayInfo) else _struct_code(parameter, type(given))
+        for parameter, value, given in zip(launch.spec.parameters, launch.values, arguments, strict=True)
+    ]
+    types = () if launch.entry.signature else tuple(map(type, arguments))
+    return (launch.entry.name, launch.block, launch.shared, *kinds, *types) if all(kinds) else None
+
+
+def _struct_code(parameter: Parameter | RawParameter, kind: type) -> str | None:
+    """For a scalar of a Python type that the general path has accepted here."""
+    if isinstance(parameter, Parameter) or kind in (int, float):
+        return _STRUCT_CODES.get(str(parameter.type))
+    if issubclass(kind, (np.integer, np.floating)):
+        return _STRUCT_CODES.get(f"{np.dtype(kind).kind}{8 * np.dtype(kind).itemsize}")
+    return None
+
+
+def _scalar_types(parameter: Parameter | RawParameter, kind: type) -> tuple[type, ...]:
+    """Those that `struct` turns into the general path's bytes, or refuses."""
+    if isinstance(parameter, RawParameter):
+        return (float, int) if kind in (int, float) and parameter.type in ("f32", "f64") else (kind,)
+    type = parameter.type
+    return *((float, int) if type.is_float else (int,) if type.is_integer else (bool,)), type.dtype.type
+
+
+def _scalar_matches(k: int, types: tuple[type, ...]) -> str:
+    # `struct` rounds a float once. A large int would be rounded twice.
+    exact = f" and abs(a{k}) <= {2**53}" * (float in types)
+    tests = [f"type(a{k}) is a{k}_type{i}" + exact * (kind is int) for i, kind in enumerate(types)]
+    return f"({' or '.join(tests)})"
+
+
+def _shape_matches(launch: Launch) -> str:
+    """Whether `block` and `shared` say what they said in this launch."""
+    if launch.entry.signature:
+        return "block is None and shared is None"
+    # By repr, since 256.0 and True equal integers, and are not valid.
+    block = launch.block
+    spellings: list[object] = [block[:axes] for axes in (1, 2, 3) if math.prod(block[axes:]) == 1]
+    spellings += [block[0]] * (len(spellings) == 3) + [None] * (launch.entry.required_block is not None)
+    shared = f"type(shared) is int and shared == {launch.shared}" + " or shared is None" * (not launch.shared)
+    return f"repr(block) in {set(map(repr, spellings))} and ({shared})"
+
+
+def generate(
+    launch: Launch, arguments: Sequence[Any], gpu: driver.Gpu, function: Any, alive: list[bool]
+) -> FastPath:
+    """Straight-line code that checks and launches the calls of this one's pattern."""
+    spec, api = launch.spec, driver.api()
+    rules = [f"({rule.test})" for rule in spec.rules]
+    used = set(re.findall(r"\w+", " ".join([*rules, *(field.source for field in spec.fields)])))
+    matches, reads, packed_as = [_shape_matches(launch)], [], {}
+    names: dict[str, Any] = {}
+    for k, (parameter, value, given) in enumerate(
+        zip(spec.parameters, launch.values, arguments, strict=True)
+    ):
+        if isinstance(value, ArrayInfo):
+            inline = value.library.inline(value)
+            names |= {f"a{k}_{name}": constant for name, constant in inline.constants.items()}
+            names[f"on_host{k}"] = False
+            matches.append(inline.matches.format(a=f"a{k}"))
+            reads.append(f"address{k} = " + inline.address.format(a=f"a{k}"))
+            reads += [f"size{k} = " + inline.size.format(a=f"a{k}")] * (f"size{k}" in used)
+            rules.append(f"address{k}")
+            packed_as[f"bits{k}"] = f"address{k}", "Q"
+        else:
+            types = _scalar_types(parameter, type(given))
+            names |= {f"a{k}_type{i}": kind for i, kind in enumerate(types)}
+            matches.append(_scalar_matches(k, types))
+            # A product of NumPy scalars would wrap.
+            reads += [f"number{k} = a{k} if type(a{k}) is int else int(a{k})"] * (f"number{k}" in used)
+            packed_as[f"bits{k}"] = f"a{k}", str(_struct_code(parameter, type(given)))
+    marks = []
+    for i, (mark, positions) in enumerate(launch.counted_writes().items()):
+        names[f"mark{i}"] = mark
+        marks.append(f"mark{i}(({''.join(f'a{k}, ' for k in positions)}))")
+    sources, codes = zip(*(packed_as.get(field.source, field) for field in spec.fields), strict=True)
+    current_stream = next((array.stream for array in launch.buffers if array.stream), None)
+    source = _TEMPLATE.format(
+        names=", ".join(f"a{k}" for k in range(len(arguments))),
+        matches=" and ".join(matches),
+        reads="; ".join(reads),
+        covering=spec.covering_grid or 0,
+        rules=" and ".join(rules),
+        choose_stream=_LIBRARY_STREAM if current_stream else _OWN_STREAM,
+        block=", ".join(map(str, launch.block)),
+        shared=launch.shared,
+        fields=", ".join(sources),
+        mark_written="; ".join(marks),
+        lacks_context="" if current_stream else _LACKS_CONTEXT,
+    )
+    names |= {
+        "alive": alive,
+        "context": int(gpu.context),
+        "current_context": api.cuCtxGetCurrent,
+        "current_stream": current_stream,
+        "function": function,
+        "gpu": gpu,
+        "idle": [],
+        "launch_kernel": api.cuLaunchKernelEx,
+        "new_block": partial(LaunchBlock, [bytes(parameter.size) for parameter in launch.entry.parameters]),
+        "ordinal": gpu.ordinal,
+        "pack": struct.Struct(CONFIG.format + "".join(codes)).pack_into,
+        "stream_handle": streams.stream_handle,
+        "tensor_map": partial(driver_map, gpu),
+    }
+    exec(compile(source, "<vyre fast path>", "exec"), names)
+    fast_path: FastPath = names.pop("fast_path")
+    return fast_path

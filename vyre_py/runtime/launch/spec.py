@@ -1,0 +1,248 @@
+"""What a kernel asks of a launch: the rules that its numbers obey, and the bytes that it is passed.
+
+Both are Python expressions, which `checks` evaluates and `fast_path` inlines. So a new kind of parameter is
+added here alone. Only numbers from a kernel enter an expression, never its text. The names are:
+
+    address3, size3, on_host3   of the array that is argument 3
+    number3, bits3              of a scalar there: its value if it is an integer, and its bytes
+    x, y, z                     the grid
+    status, tensor_map          from the device: the address of the status record, and a `MapEncoder`
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+from vyre_py.errors import LaunchError
+from vyre_py.forks import cached_property
+from vyre_py.gate.targets import MAX_GRID
+from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT
+from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Entry, Extent, RawParameter
+from vyre_py.runtime.arrays.description import HOST, ArrayInfo
+from vyre_py.runtime.cuda.memory import ALIGNMENT
+from vyre_py.runtime.launch.scalars import shown
+
+TENSOR_ALIGNMENT = 16
+"""Of a tensor, and of each of its rows."""
+
+Value = bytes | ArrayInfo
+"""An argument of the right kind: a scalar's bytes, or an array."""
+MapEncoder = Callable[[int, int, int, int, int], bytes]
+"""Makes a map from an address, the size of an element, the tensor's rows and columns, and the box's rows."""
+
+
+class Rule(NamedTuple):
+    test: str
+    subject: str
+    """What the error is about, as plain text."""
+    problem: str
+    """The rest of the error. This and `fix` are the insides of f-strings."""
+    fix: str
+
+
+class Field(NamedTuple):
+    """A parameter as the hardware is passed it, with its `struct` code."""
+
+    source: str
+    code: str
+
+
+class LaunchSpec:
+    """`ptx` tells which arrays a kernel without a signature only reads."""
+
+    def __init__(self, entry: Entry, ptx: str | None = None) -> None:
+        self.entry = entry
+        self.signature = signature = entry.signature
+        self.parameters: Sequence[Parameter | RawParameter] = (signature or entry).parameters
+        self._ptx = None if signature else ptx
+
+    def label(self, k: int) -> str:
+        return f"argument `{self.parameters[k].name}` of {self.entry.name}"
+
+    def __str__(self) -> str:
+        """The kernel's name and parameters."""
+        if self.signature is None:
+            parts = [f"{p.name}: {p.type or f'{p.size} bytes'}" for p in self.entry.parameters]
+        else:
+            parts = [
+                f"{p.name}: {p.access} {p.type}[]" if p.access else f"{p.name}: {p.type}"
+                for p in self.signature.parameters
+            ]
+        return f"{self.entry.name}({', '.join(parts)})"
+
+    @cached_property
+    def written(self) -> frozenset[int]:
+        """The positions of the arguments that the kernel may write."""
+        if self.signature:
+            return frozenset(k for k, p in enumerate(self.signature.parameters) if p.is_written)
+        from vyre_py.ptx.writes import written_parameters
+
+        names = [parameter.name for parameter in self.parameters]
+        written = written_parameters(self._ptx, self.entry.name, names) if self._ptx else set(names)
+        return frozenset(k for k, name in enumerate(names) if name in written)
+
+    @cached_property
+    def alignment(self) -> int:
+        """What the address of a host array's copy must be a multiple of."""
+        if self.signature is None:
+            return ALIGNMENT
+        buffers = [p for p in self.signature.parameters if p.access]
+        return math.lcm(*(math.lcm(p.align, TENSOR_ALIGNMENT if p.tensor else p.type.size) for p in buffers))
+
+    @cached_property
+    def covering_grid(self) -> str | None:
+        """The `x` of an element-wise kernel that is given no grid."""
+        if self.signature is None or not self.signature.covers:
+            return None
+        sizes, threads = [f"size{k}" for k in self.signature.covers], self.signature.workgroup[0]
+        longest = sizes[0] if len(sizes) == 1 else f"max({', '.join(sizes)})"
+        return f"({longest} + {threads - 1}) // {threads}"
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        rules: list[Rule] = []
+        if signature := self.signature:
+            for k, parameter in enumerate(signature.parameters):
+                rules += _parameter_rules(k, parameter, self.label(k))
+            rules += _overlap_rules(signature)
+            for k, parameter in enumerate(signature.parameters):
+                rules += _tensor_rules(k, signature, self.label(k)) if parameter.tensor else ()
+        most_x, most_y, most_z = MAX_GRID
+        test = f"x <= {most_x} and y <= {most_y} and z <= {most_z} or not x * y * z"
+        problem = "is too large: ({shown(x)}, {shown(y)}, {shown(z)})"
+        fix = f"keep it within {MAX_GRID}, with larger workgroups or more work for each thread"
+        return [*rules, Rule(test, f"the grid of {self.entry.name}", problem, fix)]
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        if (signature := self.signature) is None:
+            return [Field(f"bits{k}", f"{p.size}s") for k, p in enumerate(self.entry.parameters)]
+        fields = []
+        for k, parameter in enumerate(signature.parameters):
+            if parameter.access:
+                fields += [Field(f"address{k}", "Q"), Field(f"size{k}", "Q")]
+            else:
+                fields.append(Field(f"bits{k}", f"{parameter.type.size}s"))
+        fields += [Field("status", "Q")] * len(signature.hidden)
+        for wanted in signature.tensor_maps:
+            k, (rows, cols) = wanted.buffer, _extents(wanted.buffer, signature)
+            source = (
+                f"tensor_map(address{k}, {signature.parameters[k].type.size}, {rows}, {cols}, {wanted.rows})"
+            )
+            fields.append(Field(source, f"{TENSOR_MAP_BYTES}s"))
+        return fields
+
+    def _names(self, values: Sequence[Value]) -> dict[str, Any]:
+        names: dict[str, Any] = {"shown": shown}
+        for k, (parameter, value) in enumerate(zip(self.parameters, values, strict=True)):
+            if isinstance(value, bytes):
+                is_signed = isinstance(parameter, Parameter) and parameter.type.is_signed
+                names[f"bits{k}"] = value
+                names[f"number{k}"] = int.from_bytes(value, "little", signed=is_signed)
+            elif self.signature:
+                names[f"address{k}"], names[f"size{k}"] = value.address, value.size
+                names[f"on_host{k}"] = value.device == HOST
+            else:
+                names[f"bits{k}"] = value.address.to_bytes(8, "little")
+        return names
+
+    @cached_property
+    def _all_rules(self) -> CodeType:
+        return _compiled(" and ".join(f"({rule.test})" for rule in self.rules))
+
+    def check(self, values: Sequence[Value], grid: Extent | None) -> Extent:
+        """Raises for the first rule that is broken. Returns the grid, worked out if none was given."""
+        names = self._names(values)
+        if grid is None:
+            if self.covering_grid is None:
+                reason = "it is not an element-wise kernel" if self.signature else "it has no vyre signature"
+                fix = "say how many workgroups to run, as in grid=4 or grid=(4, 2)"
+                raise LaunchError(f"{self.entry.name} needs a grid, since {reason}", fix)
+            grid = eval(_compiled(self.covering_grid), names), 1, 1
+        names["x"], names["y"], names["z"] = grid
+        if not eval(self._all_rules, names):
+            rule = next(rule for rule in self.rules if not eval(rule.test, names))
+            problem, fix = (eval(f"f{text!r}", names) for text in (rule.problem, rule.fix))
+            raise LaunchError(f"{rule.subject} {problem}", fix)
+        return grid
+
+    def pack(self, values: Sequence[Value], status: int, tensor_map: MapEncoder) -> list[bytes]:
+        """The bytes of each field."""
+        names = self._names(values)
+        names["status"], names["tensor_map"] = status, tensor_map
+        return [
+            struct.pack(code, names[source] if source in names else eval(_compiled(source), names))
+            for source, code in self.fields
+        ]
+
+
+@lru_cache(maxsize=1024)
+def _compiled(expression: str) -> CodeType:
+    return compile(expression, "<vyre launch rule>", "eval")
+
+
+def _parameter_rules(k: int, parameter: Parameter, label: str) -> Iterator[Rule]:
+    if (step := parameter.multiple_of) != 1:
+        declared = f"and is declared multiple_of({step})"
+        if parameter.access:
+            fix = "pad the array, or drop the declaration"
+            yield Rule(f"not size{k} % {step}", label, f"has {{size{k}}} elements, {declared}", fix)
+        else:
+            fix = f"pass a multiple of {step}, or drop the declaration"
+            yield Rule(f"not number{k} % {step}", label, f"is {{number{k}}}, {declared}", fix)
+    if parameter.access:
+        alignment = math.lcm(parameter.align, parameter.type.size)
+        yield _aligned(
+            k, alignment, label, f"must be aligned to {alignment} bytes, and starts at {{address{k}:#x}}"
+        )
+
+
+def _aligned(k: int, alignment: int, label: str, problem: str) -> Rule:
+    # A host array is copied to an aligned address, wherever it lies itself.
+    test = f"not address{k} % {alignment} or on_host{k} or not size{k}"
+    return Rule(test, label, problem, "pass a fresh array rather than a slice of one")
+
+
+def _overlap_rules(signature: Signature) -> Iterator[Rule]:
+    buffers = [(k, parameter) for k, parameter in enumerate(signature.parameters) if parameter.access]
+    written = [(k, parameter) for k, parameter in buffers if parameter.is_written]
+    for (i, a), (j, b) in itertools.product(written, buffers):
+        if b.is_written and j <= i:
+            continue
+        test = (
+            f"address{i} + size{i} * {a.type.size} <= address{j}"
+            f" or address{j} + size{j} * {b.type.size} <= address{i} or not size{i} * size{j}"
+        )
+        first, second = (a, b) if i < j else (b, a)
+        subject = f"arguments `{first.name}` and `{second.name}` of {signature.name}"
+        fix = "pass a copy of one; to work in place, declare a single `inout` buffer"
+        yield Rule(test, subject, "overlap, and one of them is writable", fix)
+
+
+def _extents(k: int, signature: Signature) -> list[str]:
+    """A tensor's rows and columns."""
+    names = [parameter.name for parameter in signature.parameters]
+    extents = signature.parameters[k].tensor
+    return [f"number{names.index(extent)}" if isinstance(extent, str) else str(extent) for extent in extents]
+
+
+def _tensor_rules(k: int, signature: Signature, label: str) -> Iterator[Rule]:
+    parameter, (rows, cols) = signature.parameters[k], _extents(k, signature)
+    subject = f"{label} is a tensor({', '.join(map(str, parameter.tensor))}),"
+    here = f"here {{{rows}}} x {{{cols}}}"
+    test = f"0 < {rows} <= {MAX_TENSOR_EXTENT} and 0 < {cols} <= {MAX_TENSOR_EXTENT}"
+    yield Rule(test, subject, here, "give it from 1 to 2^30 rows and columns; skip the launch if it is empty")
+    fix = f"pass an array of at least {{{rows} * {cols}}} elements, or the shape that it has"
+    yield Rule(f"{rows} * {cols} <= size{k}", subject, f"{here}, and has only {{size{k}}} elements", fix)
+    step, not_aligned = TENSOR_ALIGNMENT // parameter.type.size, f"not aligned to {TENSOR_ALIGNMENT} bytes"
+    fix = f"pad its rows to a multiple of {step} elements"
+    yield Rule(f"not {cols} % {step}", subject, f"{here}, so its rows are {not_aligned}", fix)
+    problem = f"{here}, and starts at {{address{k}:#x}}, which is {not_aligned}"
+    yield _aligned(k, TENSOR_ALIGNMENT, subject, problem)

@@ -1,0 +1,51 @@
+"""Keeps `torch.compile` from tracing vyre's own code. PyTorch is not imported here."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+KERNELS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""By a key, since a graph can hold a string but no object."""
+_numbers = itertools.count()
+
+
+def register(kernel: object, name: str) -> str:
+    key = f"{name} {next(_numbers)}"
+    KERNELS[key] = kernel
+    return key
+
+
+def is_traced() -> bool:
+    """Whether the caller is being traced, rather than run."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Decorates a function that `torch.compile` must run as it is, between two graphs."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: _P.args, **named: _P.kwargs) -> _R:
+        # Not `is_traced`: a frame that holds no tensor is run, while those that it calls are still traced.
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **named)
+        result: _R = (_call or _disabled_call())(function, arguments, named)
+        return result
+
+    return wrapper
+
+
+_call: Any = None
+
+
+def _disabled_call() -> Any:
+    global _call
+    _call = sys.modules["torch"].compiler.disable(lambda function, args, named: function(*args, **named))
+    return _call
