@@ -50,11 +50,7 @@ MUTATIONS = {
 # The mutants that are still correct, by kernel, class and the mutation's number in its class, and why.
 HARMLESS = {
     ("look_back", "barrier narrowed", 1): "the workgroup is one subgroup",
-    (
-        "message",
-        "ordering weakened",
-        1,
-    ): "the receiver waits for the second store, which releases both values",
+    ("message", "ordering weakened", 1): "the receiver waits for the second store, a release of both values",
 }
 
 

@@ -90,6 +90,20 @@ def test_a_barrier_that_forgets_one_bit_of_its_mask(forgotten):
     assert f"`y[{forgotten}]`" in fault("race", text, zeros(1, "u8"), zeros(128)).message
 
 
+@pytest.mark.parametrize("late", [0, 333, 501])
+def test_a_last_workgroup_that_counts_one_too_few_in_a_large_grid(late):
+    text = """kernel k(count: inout u32[], y: inout u32[]) workgroup(256) {{
+        if local_id.x == 0 {{
+            y[workgroup_id.x] = 7;
+            if atomic_add(count, 0, 1, acq_rel) == {last} {{ y[1000] = y[{late}]; }}
+        }}
+    }}"""
+    error = fault("race", text.format(last=998, late=late), zeros(1), zeros(1001), grid=1000)
+    assert f"`y[{late}]`" in error.message
+    run(text.format(last=999, late=late), zeros(1), y := zeros(1001), grid=1000)
+    assert y[1000] == 7
+
+
 def test_spins_for_a_thread_that_is_held_back_do_not_count_toward_the_step_limit():
     run(*barrier(64, 64, 9, "tries += 1;"), step_limit=10)
     fault("race", *barrier(64, 63, 9, "tries += 1;"), step_limit=10)
@@ -184,9 +198,11 @@ def test_the_checks_agree_with_every_interleaving():
     assert 10 < sum(expected) < 70
 
 
-@pytest.mark.parametrize(
-    "launch", {launch.name: launch for launch in race_mutants.launches()}.values(), ids=lambda one: one.name
-)
+# Each kernel once. The benchmark also varies the roles and the sizes.
+SAMPLE = {launch.name: launch for launch in reversed(list(race_mutants.launches()))}
+
+
+@pytest.mark.parametrize("launch", SAMPLE.values(), ids=SAMPLE)
 def test_every_broken_mutant_is_named(launch):
     outcomes = [outcome for _, outcome, _ in race_mutants.outcomes(launch)]
     assert "named" in outcomes

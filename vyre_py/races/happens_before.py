@@ -45,7 +45,8 @@ class HappensBefore(Generic[Site]):
         self.now = 1 << IDENTITY_BITS
         """Above the stamp of every access so far, and not above any to come."""
         self._graph_size = 0
-        self.handoffs: Handoffs[Site] = Handoffs()
+        self.handoffs: Handoffs[Site] | None = None
+        """Set it to collect them."""
         self.graph = ReleaseGraph(self._subgroup_shift, self._workgroup_shift) if has_releases else None
 
     def start_batch(self, workgroups: Array) -> None:
@@ -127,6 +128,8 @@ class HappensBefore(Generic[Site]):
 
     def note_handoffs(self, earlier: Array, later: Array) -> None:
         """Takes pairs of conflicting accesses that are `published`."""
+        if self.handoffs is None:
+            return
         for first, second in dict(zip(earlier.tolist(), later.tolist(), strict=True)).items():
             handoff = Handoff(self.site(first), *self.thread(first), self.thread(second)[0])
             self.handoffs.add(handoff, self.site(second))

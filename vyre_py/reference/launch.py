@@ -44,7 +44,7 @@ _SCHEDULES_WORK = 1_000_000
 """After the first extra schedule, none starts once the launch has done this much work."""
 _MOST_SITES = 32
 """The pairs of sites that get a straggler each, whatever that costs."""
-_STRAGGLERS_WORK = 200_000
+_STRAGGLERS_WORK = 120_000
 """Roughly what may go to stragglers beyond the first for each pair of sites."""
 _SLOWDOWN = 8
 """A straggler is late until its run has taken so many times the work of the first run."""
@@ -82,9 +82,10 @@ def run(
         launch = _Launch(code, geometry, scalars, checks, step_limit)
         reruns = checks and EXTRA_SCHEDULES > 0 and launch.depends_on_schedule()
         initial = _copy_written(buffers) if reruns else buffers
-        first = launch.run(buffers, on_print=on_print)
+        handoffs: Handoffs[AccessSite] = Handoffs()
+        first = launch.run(buffers, on_print=on_print, handoffs=handoffs if reruns else None)
         if reruns:
-            _hold_threads_back(launch, initial, first)
+            _try_stragglers(launch, initial, first, handoffs)
             _try_schedules(launch, initial, first.work)
 
 
@@ -92,7 +93,6 @@ def run(
 class _Run:
     """What a run leaves for those that follow it."""
 
-    handoffs: Handoffs[AccessSite]
     signallers: dict[int, Delay] = attrs.Factory(dict)
     """For the position of each atomic write, a thread that made it."""
     batches: list[Array] = attrs.Factory(list)
@@ -115,31 +115,41 @@ def _try_schedules(launch: _Launch, initial: dict[Region, Array], work: int) -> 
             break
 
 
-def _hold_threads_back(launch: _Launch, initial: dict[Region, Array], first: _Run) -> None:
-    """Runs again only the batches of the straggler and of its receiver, from the memory that they found."""
+def _try_stragglers(
+    launch: _Launch, initial: dict[Region, Array], first: _Run, handoffs: Handoffs[AccessSite]
+) -> None:
+    """One for each pair of sites with a handoff, or else for each atomic write. Then as many as are cheap."""
+    code = launch.code
+    samples = handoffs.samples() if code.acquires and code.releases else []
+    groups = [[Delay(site.position, *threads) for site, *threads in sample] for sample in samples]
+    signallers = [[delay] for delay in first.signallers.values()] if code.waits else []
+    needed = min(_MOST_SITES, len({group[0] for group in groups or signallers}))
+    groups += signallers
+    delays = list(dict.fromkeys(delay for turn in zip_longest(*groups) for delay in turn if delay))
+    work = _hold_back(launch, initial, first, delays[:needed])
+    if more := delays[needed : needed * _STRAGGLERS_WORK // max(work, 1)]:
+        _hold_back(launch, initial, first, more)
+
+
+def _hold_back(launch: _Launch, initial: dict[Region, Array], first: _Run, delays: list[Delay]) -> int:
+    """Checks only the batches of each straggler and of its receiver, after the others that came before.
+
+    Returns the work that this took.
+    """
     unchecked = attrs.evolve(launch, checks=False)
-    memory, done = _copy_written(initial), 0
-    for delay in sorted(_delays(launch.code, first), key=attrgetter("workgroup")):
+    before, done, work = _copy_written(initial), 0, 0
+    for delay in sorted(delays, key=attrgetter("workgroup")):
         chosen = sorted({first.batch_of(delay.workgroup), first.batch_of(delay.beside)})
-        unchecked.run(memory, batches=first.batches[done : chosen[0]])
-        done = chosen[0]
+        work += unchecked.run(before, batches=first.batches[done : chosen[0]]).work
+        memory, done = _copy_written(before), chosen[0]
         workgroups = np.concatenate([first.batches[number] for number in chosen])
         most_work = _STRAGGLERS_WORK + _SLOWDOWN * sum(first.works[number] for number in chosen)
         thread = launch.geometry.global_id(delay.workgroup, delay.local)
         with _explained(f"thread {thread} fell behind and the others ran in another order, as they may"):
+            work += unchecked.run(memory, batches=first.batches[done + 1 : chosen[-1]]).work
             straggler = partial(Straggler, delay, most_work=most_work)
-            launch.run(_copy_written(memory), batches=[workgroups], straggler=straggler)
-
-
-def _delays(code: Code, first: _Run) -> list[Delay]:
-    """One for each pair of sites with a handoff, and on a small launch more threads of each."""
-    samples = first.handoffs.samples() if code.acquires and code.releases else []
-    groups = [[Delay(site.position, *threads) for site, *threads in sample] for sample in samples]
-    if code.waits:
-        groups += [[delay] for delay in first.signallers.values()]
-    in_turn = dict.fromkeys(delay for turn in zip_longest(*groups) for delay in turn if delay)
-    needed = min(_MOST_SITES, len({group[0] for group in groups[: len(samples)]}))
-    return list(in_turn)[: max(needed, _STRAGGLERS_WORK // max(first.works))]
+            work += launch.run(memory, batches=[workgroups], straggler=straggler).work
+    return work
 
 
 @contextmanager
@@ -181,12 +191,15 @@ class _Launch:
         schedule: Schedule | None = None,
         *,
         on_print: Callable[[str], object] | None = None,
+        handoffs: Handoffs[AccessSite] | None = None,
         batches: Iterable[Array] | None = None,
         straggler: Callable[[Batch], Straggler] | None = None,
     ) -> _Run:
         detector = RaceDetector.if_needed(self.code, self.geometry, buffers) if self.checks else None
         graph = detector.order.graph if detector and self.code.waits else None
-        run = _Run(detector.order.handoffs if detector else Handoffs())
+        if detector:
+            detector.order.handoffs = handoffs
+        run = _Run()
         for workgroups in self._batches(schedule, graph) if batches is None else batches:
             threads = Threads(self.geometry, workgroups)
             batch = Batch(self.code, threads, buffers, schedule, detector, on_print)
