@@ -73,4 +73,4 @@ def _joined(files: tuple[str, ...], type_name: str) -> Program:
 def _parsed(name: str) -> Program:
     from vyre_py.front.parser import parse
 
-    return parse(Path(__file__).with_name(f"{name}.vyre").read_text("utf-8"), f"<std/math/{name}.vyre>")
+    return parse((Path(__file__).parent / f"{name}.vyre").read_text("utf-8"), f"<std/math/{name}.vyre>")
