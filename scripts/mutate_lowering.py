@@ -155,7 +155,7 @@ EDITS = {
         ('self.when(left if node.symbol == "&&"', "self.when(left if True", GENERAL),
         ("self.value(node.left)", "(self.value(node.left), self.value(node.right))[0]", GENERAL),
     ],
-    "mir.translate:_Translator.builtin": [("(0, threads - 1)", "(0, max(0, threads - 2))", GENERAL)],
+    "mir.ranges:id_range": [("(0, threads - 1)", "(0, max(0, threads - 2))", GENERAL)],
     "mir.translate:_Translator.check_index": [("if self.shared.traps", "if False", GENERAL)],
     "mir.translate:_Translator.reference": [("(node, axis) not in self.kernel.sites", "False", GENERAL)],
     "mir.passes.vectors:_Splitter._choices": [('"eq", at', '"ge", at', GENERAL)],

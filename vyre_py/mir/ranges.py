@@ -10,7 +10,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from vyre_py.gate.targets import MAX_GRID
+from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.ir.numbers import round_up, wrap
+from vyre_py.ir.signature import Signature
 from vyre_py.ir.types import ValueType
 
 _DIVIDES_ZERO = 1 << 64
@@ -36,6 +39,23 @@ def exactly(value: int) -> Facts:
 @cache
 def anything(type: ValueType) -> Facts:
     return Facts(type.min, type.max)
+
+
+def id_range(signature: Signature, name: str, axis: int) -> Facts:
+    """Of a thread's id, or of a size of its launch."""
+    threads, groups, last = signature.workgroup[axis], MAX_GRID[axis], signature.threads - 1
+    low, high = {
+        "global_id": (0, groups * threads - 1),
+        "local_id": (0, threads - 1),
+        "workgroup_id": (0, groups - 1),
+        "num_workgroups": (1, groups),
+        "workgroup_size": (threads, threads),
+        "thread_index": (0, last),
+        "lane_id": (0, signature.subgroup_size - 1),
+        "subgroup_id": (0, last // signature.subgroup_size),
+        "warpgroup_id": (0, last // WARPGROUP),
+    }[name]
+    return Facts(low, high)
 
 
 def either(*choices: Facts) -> Facts:

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 from vyre_py.gate.descriptor import CheckedKernel
-from vyre_py.gate.targets import MAX_GRID
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, Operand
 from vyre_py.ir.types import BOOL, U64, ValueType
 from vyre_py.mir.builder import Label
 from vyre_py.mir.nodes import FALSE, Function, Value, constant
 from vyre_py.mir.opcodes import Call, Operands, Place, Reference
-from vyre_py.mir.ranges import Facts, anything, power_of_two_in, wrapped
+from vyre_py.mir.ranges import anything, id_range, power_of_two_in, wrapped
 from vyre_py.mir.variables import VariableBuilder
 from vyre_py.mir.views import extent_of
 
@@ -197,19 +196,8 @@ class _Translator(VariableBuilder):
         self.emit("assert", (condition,), data=self.kernel.sites[node, 0])
 
     def builtin(self, node: t.Builtin) -> Sequence[Value]:
-        threads, groups = self.kernel.signature.workgroup[node.axis], MAX_GRID[node.axis]
-        width, size = self.kernel.signature.subgroup_size, self.kernel.signature.threads
-        low, high = {
-            "global_id": (0, groups * threads - 1),
-            "local_id": (0, threads - 1),
-            "workgroup_id": (0, groups - 1),
-            "num_workgroups": (1, groups),
-            "workgroup_size": (threads, threads),
-            "lane_id": (0, width - 1),
-            "subgroup_id": (0, (size - 1) // width),
-            "warpgroup_id": (0, (size - 1) // 128),
-        }[node.name]
-        return self.emit("builtin", (), (U64,), (node.name, node.axis), Facts(low, high))
+        facts = id_range(self.kernel.signature, node.name, node.axis)
+        return self.emit("builtin", (), (U64,), (node.name, node.axis), facts)
 
     def operation(self, node: t.Operation) -> Sequence[Value]:
         args = [self.value(arg) for arg in node.args]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from vyre_py.gate.targets import MAX_GRID
-from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.ir.signature import Signature
 from vyre_py.ir.types import U32, U64
 from vyre_py.mir.builder import Builder
 from vyre_py.mir.nodes import Value
-from vyre_py.mir.ranges import Facts
+from vyre_py.mir.ranges import id_range
 from vyre_py.mir.rewriter import Rules
 
 
@@ -20,14 +18,7 @@ def read_id(b: Builder, signature: Signature, name: str, axis: int = 0) -> Value
         return b.op("and", read_id(b, signature, "thread_index"), signature.subgroup_size - 1)
     if name == "subgroup_id":
         return b.op("div", read_id(b, signature, "thread_index"), signature.subgroup_size)
-    low, high = {
-        "thread_index": (0, signature.threads - 1),
-        "warpgroup_id": (0, (signature.threads - 1) // WARPGROUP),
-        "local_id": (0, signature.workgroup[axis] - 1),
-        "workgroup_id": (0, MAX_GRID[axis] - 1),
-        "num_workgroups": (1, MAX_GRID[axis]),
-    }[name]
-    return b.emit("id", (), (U32,), (name, axis), Facts(low, high))[0]
+    return b.emit("id", (), (U32,), (name, axis), id_range(signature, name, axis))[0]
 
 
 def builtin(b: Builder, signature: Signature, name: str, axis: int = 0) -> Value:
