@@ -143,7 +143,6 @@ EDITS = {
     "mir.variables:VariableBuilder.branch": [("self.variables.update(", "(", GENERAL)],
     "mir.translate:translate": [("(declared.multiple_of)", "(2 * declared.multiple_of)", GENERAL)],
     "mir.translate:_assigned": [("in t.blocks(statement)", "in ()", GENERAL)],
-    "mir.translate:_Translator.array_declaration": [('== "private"', "is None", GENERAL)],
     "mir.translate:_Translator.iteration": [("t.Break: after", "t.Break: end", GENERAL)],
     "mir.translate:_Translator.if_statement": [("self.exit(after)", "pass", GENERAL)],
     "mir.translate:_Translator.while_statement": [
@@ -190,6 +189,7 @@ EDITS = {
     "mir.passes.bounds:_check_index": [("index, count, extent", "index, 1, extent", GENERAL)],
     "mir.passes.bounds:_atomic": [("element.in_range", "TRUE", GENERAL)],
     "mir.passes.bounds:_zero": [
+        ('!= "private"', "is not None", GENERAL),
         ("in range(count)", "in range(count - 1)", GENERAL),
         ("following, count)", "following, count - 1)", GENERAL),
     ],
