@@ -174,14 +174,19 @@ class FunctionWriter:
     def write_exit(self, exit: Instruction) -> None:
         self.do(f"br {self._edge_to(exit.data, exit.args)}")
 
+    def _branch(self, condition: Value, taken: str, otherwise: str) -> str:
+        if negation := condition.made_by("not"):
+            return self._branch(negation.args[0], otherwise, taken)
+        return f"br i1 {self.name(condition)}, {taken}, {otherwise}"
+
     def write_if(self, branch: Instruction) -> None:
         body, after = branch.body, self.new_name("b")
         if not body:
             return
         self.branches += 1
-        condition, is_jump = self.name(branch.args[0]), body[0].op == "exit"
+        is_jump = body[0].op == "exit"
         taken = self._edge_to(body[0].data, body[0].args) if is_jump else f"label %{after}.then"
-        self.do(f"br i1 {condition}, {taken}, label %{after}")
+        self.do(self._branch(branch.args[0], taken, f"label %{after}"))
         if not is_jump:
             self.enter(f"{after}.then")
             self.write_body(body)
@@ -197,16 +202,27 @@ class FunctionWriter:
         position, outer, self._loop = len(self.lines), self._loop, loop
         self.lines.append("")
         self.begin_iteration(loop)
-        self.write_body(loop.body)
+        self.write_iteration(loop.body or [])
         self.lines[position], self._loop = "\n".join(self._phis(loop, loop.parameters)), outer
 
     def begin_iteration(self, loop: Instruction) -> None:
         """Lets a subclass act once the parameters have their values."""
 
-    def write_next(self, next: Instruction) -> None:
+    def write_iteration(self, body: Sequence[Instruction]) -> None:
+        self.write_body(body)
+
+    def write_next(self, next: Instruction, test: Instruction | None = None) -> None:
+        """`test` is an `if` just before it, whose body is an `exit`."""
         assert self._loop
         hint = f", !llvm.loop {self.module.rolled_loop()}" if next.data else ""
-        self.do(f"br {self._edge_to(self._loop, next.args)}{hint}")
+        again = self._edge_to(self._loop, next.args)
+        if test and test.body:
+            self.branches += 1
+            self.do(
+                self._branch(test.args[0], self._edge_to(test.body[0].data, test.body[0].args), again) + hint
+            )
+        else:
+            self.do(f"br {again}{hint}")
 
     def wrap_flag(self, instruction: Instruction) -> str:
         return "" if not never_wraps(instruction) else " nsw" if instruction.result.type.is_signed else " nuw"

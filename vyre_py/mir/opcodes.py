@@ -79,6 +79,7 @@ OPCODES = {
     "length": Opcode(_PURE, "of a buffer"),
     "assume": Opcode(_PURE, "(value): the same, which is here known to have the `Facts` that are its data"),
     "convert": Opcode(_PURE, "(value): as the language converts"),
+    "convert_pair": Opcode(_PURE, "(low, high): two `f32` as the 16-bit float that is its data, in a `u32`"),
     "bitcast": Opcode(_PURE, "(value): its bits as another type"),
     "vector": Opcode(_PURE, "(lanes)"),
     "lane": Opcode(_PURE, "(vector, index): 0 if that is out of range"),

@@ -84,16 +84,8 @@ def _to_bf16(b: Builder, instruction: Instruction) -> Value | None:
     return pure_asm(b, "cvt.rn.bf16.f32 $0, $1;", BF16, *instruction.args) if is_from_f32 else None
 
 
-def convert_pair(b: Builder, pack: Instruction) -> Value | None:
-    """Two f32 that are rounded to 16 bits and packed take one instruction. It must precede `_convert`."""
-    casts = [piece.made_by("bitcast") for piece in pack.args]
-    conversions = [cast and cast.args[0].made_by("convert") for cast in casts]
-    pairs = {conversion and (conversion.args[0].type, conversion.result.type) for conversion in conversions}
-    for half in (F16, BF16):
-        if pairs == {(F32, half)} and pack.result.type is U32:
-            wide = [conversion.args[0] for conversion in conversions if conversion]
-            return pure_asm(b, f"cvt.rn.{half}x2.f32 $0, $1, $2;", U32, *wide[::-1])
-    return None
+def _convert_pair(b: Builder, instruction: Instruction) -> Value:
+    return pure_asm(b, f"cvt.rn.{instruction.data}x2.f32 $0, $1, $2;", U32, *instruction.args[::-1])
 
 
 RULES: Rules = {
@@ -103,4 +95,4 @@ RULES: Rules = {
     "mul_hi": _mul_hi,
     "fma": partial(_fma, F16),
 }
-WITH_BF16: Rules = {"convert": _to_bf16, "fma": partial(_fma, BF16)}
+WITH_BF16: Rules = {"convert": _to_bf16, "convert_pair": _convert_pair, "fma": partial(_fma, BF16)}

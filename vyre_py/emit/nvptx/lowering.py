@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from vyre_py.emit.nvptx import atomics, collectives, hopper, matrices, memory, reports
-from vyre_py.emit.nvptx.arithmetic import convert_pair
 from vyre_py.emit.nvptx.instructions import Llvm, asm
 from vyre_py.emit.nvptx.rewriter import GpuRewriter
 from vyre_py.gate.descriptor import CheckedKernel
@@ -44,7 +43,7 @@ RULES: Rules = {
 
 
 def lower(function: Function, kernel: CheckedKernel, target: Target) -> Function:
-    b = GpuRewriter(kernel, target, RULES, {"pack": convert_pair} if target.has_bf16 else {})
+    b = GpuRewriter(kernel, target, RULES)
     b.span = kernel.function.span
     parameters = [b.new_value(old.type, old.facts) for old in function.parameters]
     hopper.initialise_barriers(b)

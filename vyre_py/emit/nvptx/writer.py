@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from vyre_py.emit.module import ModuleWriter
 from vyre_py.emit.nvptx.hopper import tensor_map_parameter
@@ -36,6 +37,10 @@ class GpuModule(ModuleWriter):
         """The conditional branches in each kernel."""
 
 
+def _only_exits(branch: Instruction) -> bool:
+    return [step.op for step in branch.body or ()] == ["exit"]
+
+
 class KernelWriter(FunctionWriter):
     module: GpuModule
 
@@ -66,6 +71,15 @@ class KernelWriter(FunctionWriter):
         if self._scope:
             self._move_to(instruction.span)
         super().write(instruction)
+
+    def write_iteration(self, body: Sequence[Instruction]) -> None:
+        """A loop's test must be its back edge. Given a block between the two, ptxas copies the whole body."""
+        if [step.op for step in body[-2:]] == ["if", "next"] and _only_exits(body[-2]):
+            self.write_body(body[:-2])
+            self._move_to(body[-2].span)
+            self.write_next(body[-1], test=body[-2])
+        else:
+            self.write_body(body)
 
     def _parameters(self, function: Function) -> str:
         signature, scalars, declared = self._kernel.signature, iter(function.parameters), []

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from vyre_py.ir.numbers import wrap
 from vyre_py.ir.types import BF16, BOOL, F16, F32, F64, U16, U32, U64, ValueType
-from vyre_py.mir.bits import bits_of, from_bits
+from vyre_py.mir.bits import bits_of, from_bits, regroup
 from vyre_py.mir.builder import Builder, Rule
 from vyre_py.mir.fold import COMPARISONS
 from vyre_py.mir.nodes import Instruction, Value, constant
@@ -141,6 +141,10 @@ def _convert(b: Builder, instruction: Instruction) -> Value | None:
     return None
 
 
+def _convert_pair(b: Builder, instruction: Instruction) -> Sequence[Value]:
+    return regroup(b, [b.convert(arg, instruction.data) for arg in instruction.args], U32)
+
+
 def rounds_twice(source: ValueType, type: ValueType) -> bool:
     """Whether converting by way of the nearest f32 could give another result."""
     return type in (F16, BF16) and (source is F64 or (source.is_integer and source.bits >= 32))
@@ -170,6 +174,7 @@ _GUARDS: dict[str, Rule] = {
     "piece": _piece,
     "pack": _pack,
     "convert": _convert,
+    "convert_pair": _convert_pair,
 }
 ARITHMETIC: tuple[Rules, ...] = (
     dict.fromkeys(_HALVES, _in_f32),

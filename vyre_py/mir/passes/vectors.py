@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vyre_py.ir.ops import LIBRARY_OPS, OPS
-from vyre_py.ir.types import ValueType
+from vyre_py.ir.types import BF16, F16, F32, U32, ValueType
 from vyre_py.mir.bits import as_parts, part_types, regroup
 from vyre_py.mir.nodes import Function, Instruction, Value, constant, walk
 from vyre_py.mir.opcodes import Call
@@ -34,6 +34,10 @@ def _has_work(function: Function) -> bool:
         for instruction in walk(function.body)
         for values in (instruction.args, instruction.results)
     )
+
+
+def _narrows_pairs(source: ValueType, type: ValueType) -> bool:
+    return source.element is F32 and type.element in (F16, BF16) and type.lanes > 1
 
 
 class _Splitter(Rewriter):
@@ -73,7 +77,11 @@ class _Splitter(Rewriter):
         return [part for value in old for part in part_types(value.type)]
 
     def copy_instruction(self, old: Instruction) -> None:
-        if old.op in _BY_LANE:
+        if old.op == "convert" and _narrows_pairs(old.args[0].type, old.result.type):
+            lanes, half = self.lanes(old.args[0]), old.result.type.element
+            pairs = zip(lanes[::2], lanes[1::2], strict=True)
+            self.bind(old.results, [self.emit("convert_pair", pair, (U32,), half)[0] for pair in pairs])
+        elif old.op in _BY_LANE:
             width = old.result.type.lanes
             by_lane = zip(*[[*self.lanes(arg)] * (width // arg.type.lanes) for arg in old.args], strict=True)
             by_result = zip(*[self._one_lane(old, args) for args in by_lane], strict=True)
