@@ -34,6 +34,8 @@ class Label:
 class Builder:
     """After an `exit` nothing is reachable, and nothing is added, until the enclosing body ends."""
 
+    reuses_values = True
+
     def __init__(self, rules: Mapping[str, Sequence[Rule]] | None = None) -> None:
         self.rules = rules or {}
         self.span: Span | None = None
@@ -64,8 +66,7 @@ class Builder:
         """The results of an instruction. `facts` are of the first. No rule applies to a `final` one."""
         key = None
         if op in PURE:
-            key = (op, data, types[0], *args)
-            if earlier := self._computed.get(key):
+            if self.reuses_values and (earlier := self._computed.get(key := (op, data, types[0], *args))):
                 return earlier
             if (fold := FOLDS.get(op)) and types[0].lanes == 1:
                 folded = fold(types[0], args, data)

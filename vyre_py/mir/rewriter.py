@@ -64,9 +64,8 @@ class Rewriter(Builder):
 
     def copy_instruction(self, old: Instruction) -> None:
         facts = old.results[0].facts if old.results else None
-        self.bind(
-            old.results, self.emit(old.op, self.values(old.args), self.types(old.results), old.data, facts)
-        )
+        results = self.emit(old.op, self.values(old.args), self.types(old.results), old.data, facts)
+        self.bind(old.results, results)
 
     def copy_block(self, old: Instruction) -> None:
         with self.block(self.types(old.results)) as self.labels[old]:

@@ -9,13 +9,13 @@ from vyre_py.gate.targets import Target
 from vyre_py.ir.types import BF16, F16, F32, U32, ValueType
 from vyre_py.mir.bits import bits_of
 from vyre_py.mir.builder import Builder
-from vyre_py.mir.nodes import Function, Instruction, Value
+from vyre_py.mir.nodes import Instruction, Value
 from vyre_py.mir.passes.arithmetic import ARITHMETIC, rounds_twice
-from vyre_py.mir.rewriter import Rewriter, Rules
+from vyre_py.mir.rewriter import Rules
 
 
-def lower_arithmetic(function: Function, target: Target) -> Function:
-    return Rewriter(WITH_BF16 if target.has_bf16 else {}, RULES, *ARITHMETIC).rewrite(function)
+def arithmetic_rules(target: Target) -> tuple[Rules, ...]:
+    return WITH_BF16 if target.has_bf16 else {}, RULES, *ARITHMETIC
 
 
 def ptx_type(type: ValueType) -> str:
@@ -45,17 +45,6 @@ def _convert(b: Builder, instruction: Instruction) -> Value | None:
         # Only for this pair does the instruction alone give 0 for NaN.
         return pure_asm(b, f"cvt.rzi.{ptx_type(type)}.f32 $0, $1;", type, value)
     return None
-
-
-def _mul_hi(b: Builder, instruction: Instruction) -> Value | None:
-    """Of a 128-bit product LLVM may make carry instructions, which would spoil a chain's flag."""
-    result = instruction.result
-    text = f"mul.hi.{ptx_type(result.type)} $0, $1, $2;"
-    return (
-        pure_asm(b, text, result.type, *instruction.args, facts=result.facts)
-        if result.type.bits == 64
-        else None
-    )
 
 
 def _extreme(b: Builder, instruction: Instruction) -> Value | None:
@@ -92,7 +81,6 @@ RULES: Rules = {
     **dict.fromkeys(("min", "max"), _extreme),
     **dict.fromkeys(("ex2_approx", "rcp_approx", "rsqrt_approx"), _approximate),
     "convert": _convert,
-    "mul_hi": _mul_hi,
     "fma": partial(_fma, F16),
 }
 WITH_BF16: Rules = {"convert": _to_bf16, "convert_pair": _convert_pair, "fma": partial(_fma, BF16)}

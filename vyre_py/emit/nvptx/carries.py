@@ -15,7 +15,7 @@ from vyre_py.emit.nvptx.instructions import ORDERED, Asm, Llvm
 from vyre_py.ir.types import BOOL, U32, ValueType
 from vyre_py.mir.nodes import FALSE, Function, Instruction, Value
 from vyre_py.mir.passes.inline import CHAIN_OPS, product_in, range_of_sum
-from vyre_py.mir.rewriter import Rewriter
+from vyre_py.mir.rewriter import Rewriter, Rules
 
 _MOST_JOINED_STEPS = 128
 
@@ -33,15 +33,9 @@ class Step(NamedTuple):
         Asm(self.text([f"${k}" for k in range(1 + len(step.args))]), ORDERED).write(w, step)
 
 
-def chain_carries(function: Function) -> Function:
-    return function if function.ops.isdisjoint(CHAIN_OPS) else _Chainer().rewrite(function)
-
-
-class _Chainer(Rewriter):
-    def __init__(self) -> None:
-        super().__init__(dict.fromkeys(CHAIN_OPS, _Chainer._with_carry))
-        self._flag: tuple[Value, str, list[Instruction], int] | None = None
-        """The carry that the last step left, "add" or "sub", and that step's body and place in it."""
+class Chainer(Rewriter):
+    _flag: tuple[Value, str, list[Instruction], int] | None = None
+    """The carry that the last step left, "add" or "sub", and that step's body and place in it."""
 
     def _holds(self, carry: Value, name: str) -> bool:
         """The flag does not outlive a branch or a call."""
@@ -52,7 +46,7 @@ class _Chainer(Rewriter):
     def _step(self, opcode: str, operands: str, type: ValueType, *args: Value) -> Value:
         return self.emit("target_effect", args, (type,), Step(opcode, operands))[0]
 
-    def _with_carry(self, instruction: Instruction) -> Sequence[Value] | None:
+    def with_carry(self, instruction: Instruction) -> Sequence[Value] | None:
         (a, b, carry), name = instruction.args, instruction.op[:3]
         if a.type.bits < U32.bits or None not in (a.known, b.known, carry.known):
             return None
@@ -87,6 +81,9 @@ class _Chainer(Rewriter):
                 opcode = f"mad{carry_in}.{half}.cc.u{a.type.bits}"
                 return self._step(opcode, "{0}, {1}, {2}, {3}", a.type, *product.args, addend)
         return self._step(f"{name}{carry_in}.cc.u{a.type.bits}", "{0}, {1}, {2}", a.type, a, b)
+
+
+RULES: Rules = dict.fromkeys(CHAIN_OPS, Chainer.with_carry)
 
 
 def join_steps(function: Function) -> Function:

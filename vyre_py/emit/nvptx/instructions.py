@@ -10,7 +10,6 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.types import ValueType
 from vyre_py.mir.builder import Builder
 from vyre_py.mir.nodes import Instruction, Value
-from vyre_py.mir.ranges import Facts
 from vyre_py.mir.views import as_stored
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "float": "f", "double": "d"}
@@ -47,8 +46,8 @@ class Asm(NamedTuple):
         w.define_all(instruction.results, f"{call}({w.typed(*instruction.args)}) #{self.kind}")
 
 
-def pure_asm(b: Builder, text: str, type: ValueType, *args: Value, facts: Facts | None = None) -> Value:
-    return b.emit("target_value", args, (type,), Asm(text), facts)[0]
+def pure_asm(b: Builder, text: str, type: ValueType, *args: Value) -> Value:
+    return b.emit("target_value", args, (type,), Asm(text))[0]
 
 
 def asm(

@@ -1,8 +1,12 @@
-"""The pass that replaces ids, accesses, collectives, traps and intrinsics with this target's instructions."""
+"""The pass that replaces ids, accesses, collectives, traps and arithmetic with this target's instructions.
+
+It checks bounds in the same walk: most of a kernel is made there, and each copy of that would cost as much.
+"""
 
 from __future__ import annotations
 
-from vyre_py.emit.nvptx import atomics, collectives, hopper, matrices, memory, reports
+from vyre_py.emit.nvptx import atomics, carries, collectives, hopper, matrices, memory, reports
+from vyre_py.emit.nvptx.arithmetic import arithmetic_rules
 from vyre_py.emit.nvptx.instructions import Llvm, asm
 from vyre_py.emit.nvptx.rewriter import GpuRewriter
 from vyre_py.gate.descriptor import CheckedKernel
@@ -10,7 +14,8 @@ from vyre_py.gate.targets import Target
 from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.ir.types import U32, U64
 from vyre_py.mir.nodes import Function, Instruction, Value, constant
-from vyre_py.mir.passes.ids import read_id
+from vyre_py.mir.passes.bounds import BOUNDS
+from vyre_py.mir.passes.ids import IDS, read_id
 from vyre_py.mir.rewriter import Rules
 
 _REGISTERS = {"local_id": "tid", "workgroup_id": "ctaid", "num_workgroups": "nctaid"}
@@ -42,8 +47,13 @@ RULES: Rules = {
 }
 
 
+def lower_callee(function: Function, target: Target) -> Function:
+    """For a function that was not inlined, which only computes."""
+    return carries.Chainer(carries.RULES, *arithmetic_rules(target)).rewrite(function)
+
+
 def lower(function: Function, kernel: CheckedKernel, target: Target) -> Function:
-    b = GpuRewriter(kernel, target, RULES)
+    b = GpuRewriter(kernel, target, BOUNDS, IDS, RULES, carries.RULES, *arithmetic_rules(target))
     b.span = kernel.function.span
     parameters = [b.new_value(old.type, old.facts) for old in function.parameters]
     hopper.initialise_barriers(b)

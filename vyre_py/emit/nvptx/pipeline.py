@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 
-from vyre_py.emit.nvptx.arithmetic import lower_arithmetic
-from vyre_py.emit.nvptx.carries import chain_carries, join_steps
+from vyre_py.emit.nvptx.carries import join_steps
 from vyre_py.emit.nvptx.lines import LineTable
-from vyre_py.emit.nvptx.lowering import lower
+from vyre_py.emit.nvptx.lowering import lower, lower_callee
 from vyre_py.emit.nvptx.writer import GpuModule, KernelWriter
 from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
 from vyre_py.mir.nodes import Function, walk
@@ -19,21 +18,27 @@ from vyre_py.mir.translate import translate
 
 def kernel_passes(kernel: CheckedKernel, descriptor: KernelDescriptor) -> dict[str, Pass]:
     # A function that is lowered once has one position for all its calls.
-    keep_chains = not descriptor.config.lineinfo
-    arithmetic = partial(lower_arithmetic, target=descriptor.target)
-    arithmetic_passes = {"carries": chain_carries, "arithmetic": arithmetic, "dead code": remove_dead_code}
+    common = common_passes(kernel, is_gpu=True, keep_chains=not descriptor.config.lineinfo)
+    del common["bounds"]  # `lower` has its rules.
+    for_callees: dict[str, Pass] = {
+        "nvptx": partial(lower_callee, target=descriptor.target),
+        "dead code": remove_dead_code,
+        "join steps": join_steps,
+    }
     return {
-        **common_passes(kernel, is_gpu=True, keep_chains=keep_chains),
+        **common,
         "nvptx": partial(lower, kernel=kernel, target=descriptor.target),
-        **arithmetic_passes,
-        "callees": partial(_on_callees, {**arithmetic_passes, "join steps": join_steps}),
+        "dead code": remove_dead_code,
+        "callees": partial(_on_callees, for_callees),
     }
 
 
 def _on_callees(passes: dict[str, Pass], function: Function) -> Function:
     """Lowers, in place, the functions that were not inlined."""
+    if "call" not in function.ops:
+        return function
     lowered = {callee: run_passes(callee, passes) for callee in callees(function)}
-    for call in walk(function.body) if lowered else ():
+    for call in walk(function.body):
         if call.op == "call":
             call.data = call.data._replace(function=lowered[call.data.function])
     return function

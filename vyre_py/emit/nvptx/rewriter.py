@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vyre_py.emit.nvptx.carries import Chainer
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.targets import Target
 from vyre_py.mir.builder import Label
@@ -10,8 +11,11 @@ from vyre_py.mir.passes.bounds import KernelRewriter
 from vyre_py.mir.rewriter import Rules
 
 
-class GpuRewriter(KernelRewriter):
+class GpuRewriter(KernelRewriter, Chainer):
     """What the rules of this target share."""
+
+    # An address or a guard that is shared stays in its register from one use to the next, and kernels spill.
+    reuses_values = False
 
     def __init__(self, kernel: CheckedKernel, target: Target, *tables: Rules) -> None:
         super().__init__(kernel, True, *tables)

@@ -6,7 +6,9 @@ import math
 from collections.abc import Sequence
 
 from vyre_py.emit.module import ModuleWriter
+from vyre_py.emit.nvptx.arithmetic import ptx_type
 from vyre_py.emit.nvptx.hopper import tensor_map_parameter
+from vyre_py.emit.nvptx.instructions import Asm
 from vyre_py.emit.nvptx.lines import LineTable
 from vyre_py.emit.nvptx.reports import STATUS
 from vyre_py.emit.writer import LLVM_TYPES, FunctionWriter
@@ -41,7 +43,16 @@ def _only_exits(branch: Instruction) -> bool:
     return [step.op for step in branch.body or ()] == ["exit"]
 
 
-class KernelWriter(FunctionWriter):
+class _GpuWriter(FunctionWriter):
+    def write_mul_hi(self, instruction: Instruction) -> None:
+        """Of a 128-bit product LLVM may make carry instructions, which would spoil a chain's flag."""
+        if instruction.result.type.bits == 64:
+            Asm(f"mul.hi.{ptx_type(instruction.result.type)} $0, $1, $2;").write(self, instruction)
+        else:
+            super().write_mul_hi(instruction)
+
+
+class KernelWriter(_GpuWriter):
     module: GpuModule
 
     def __init__(self, module: GpuModule, kernel: CheckedKernel) -> None:
@@ -150,6 +161,4 @@ class KernelWriter(FunctionWriter):
         )
 
     def callee(self, function: Function) -> str:
-        return self.module.global_for(
-            function, lambda name: FunctionWriter(self.module).inlined(name, function)
-        )
+        return self.module.global_for(function, lambda name: _GpuWriter(self.module).inlined(name, function))

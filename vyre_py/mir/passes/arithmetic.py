@@ -14,6 +14,7 @@ from vyre_py.mir.bits import bits_of, from_bits, regroup
 from vyre_py.mir.builder import Builder, Rule
 from vyre_py.mir.fold import COMPARISONS
 from vyre_py.mir.nodes import Instruction, Value, constant
+from vyre_py.mir.ranges import Facts
 from vyre_py.mir.rewriter import Rules, on_arguments
 
 
@@ -38,7 +39,9 @@ def _division(b: Builder, instruction: Instruction) -> Value | None:
         return None
     is_zero, is_minus_one = b.op("eq", y, 0), b.op("eq", y, -1) if type.is_signed else constant(BOOL, False)
     divisor = b.select(b.op("or", is_zero, is_minus_one), constant(type, 1), y)
-    (result,) = b.emit(instruction.op, (x, divisor), (type,), final=True)
+    if not type.is_signed:
+        divisor = b.assume(divisor, Facts(1, max(y.facts.high, 1)))  # So that it may yet be done in a word.
+    (result,) = b.emit(instruction.op, (x, divisor), (type,), final=type.is_signed)
     if instruction.op == "rem":
         return result
     result = b.select(is_minus_one, b.op("neg", x), result)

@@ -66,6 +66,8 @@ class _Inliner(Rewriter):
         if key not in self._variants:
             self._variants[key] = _specialised(call.function, args, len(self._variants))
         variant = self._variants[key]
+        if any(map(product_in, variant.results)):
+            return self.copy_function(call.function, args)
         given = [arg for arg in args if arg.known is None]
         data = Call(variant, tuple([arg.type for arg in given]), call.source)
         results = self.emit("call", given, [value.type for value in variant.results], data, final=True)
