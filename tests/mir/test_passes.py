@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 import vyre_py as vy
-from vyre_py.emit.pipeline import program_to_llvm
+from vyre_py.emit.pipeline import program_to_llvm, program_to_mir
 from vyre_py.ir.nodes import Kernel, Program
 from vyre_py.stages import TRACE
 
@@ -48,12 +48,13 @@ def regex(patterns):
     return r".*\n(?:.*\n)*?.*?".join(rf"(?<!\w){line}(?!\w)" for line in lines)
 
 
-def dumps(program, kernel, caplog, bounds="zero", sm="80"):
-    """By pass, as `-vv` shows them."""
+def dumps(program, kernel, stage, caplog, bounds="zero", sm="80"):
+    """By pass, as `-vv` shows them. On the way to PTX, `bounds` is a part of `nvptx`."""
+    compile = program_to_mir if stage == "bounds" else program_to_llvm
     alone = Program(tuple(i for i in program.items if not isinstance(i, Kernel) or i.name == kernel))
     caplog.clear()
     with caplog.at_level(TRACE, "vyre_py"):
-        program_to_llvm(alone, vy.DispatchConfig(bounds=bounds), sm, 32)
+        compile(alone, vy.DispatchConfig(bounds=bounds), sm, 32)
     (_, _, translated), *later = [record.args for record in caplog.records if record.levelno == TRACE]
     found = defaultdict(str, translate=translated)
     for when, name, text in later:
@@ -66,7 +67,7 @@ def test_a_pass(path, caplog):
     text, program = path.read_text(), vy.load(path)
     everything, absent, checked = "", [], 0
     for kernel, (stage, *options), checks in sections(text):
-        every = dumps(program, kernel, caplog, **dict(option.split("=") for option in options))
+        every = dumps(program, kernel, stage, caplog, **dict(option.split("=") for option in options))
         mir, in_order = every[stage], []
         everything += "".join(every.values())
         for kind, pattern in checks:
