@@ -167,8 +167,8 @@ EDITS = {
     ],
     "mir.passes.inline:_Inliner._is_chain": [("v.type is not BOOL", "True", PASSES)],
     "mir.passes.inline:product_in": [(' and value.type.kind == "unsigned"', "", GENERAL)],
-    "mir.passes.loops:_Unroller.copy_for": [("in values:", "in values[:-1]:", GENERAL)],
-    "mir.passes.loops:_Unroller._rolled": [
+    "mir.passes.loops:Unroller.copy_for": [("in values:", "in values[:-1]:", GENERAL)],
+    "mir.passes.loops:Unroller._rolled": [
         ('"lt", start, stop', '"le", start, stop', GENERAL),
         ('"ge", step, 1', '"ne", step, 0', GENERAL),
         ('"ge", step, 1', '"ge", step, 0', GENERAL),
@@ -180,8 +180,8 @@ EDITS = {
         ('self.op("rem", trips, copies)', 'self.op("rem", trips, 1)', GENERAL),
         ("bound.facts.within(0, U32.max // 2)", "bound.facts.low >= 0", GENERAL),
     ],
-    "mir.passes.loops:_Unroller._trips": [("stop), 1)", "stop), 0)", GENERAL)],
-    "mir.passes.loops:_Unroller._repeat": [('"ne", remaining, 0', '"gt", remaining, 1', GENERAL)],
+    "mir.passes.loops:Unroller._trips": [("stop), 1)", "stop), 0)", GENERAL)],
+    "mir.passes.loops:Unroller._repeat": [('"ne", remaining, 0', '"gt", remaining, 1', GENERAL)],
     "mir.passes.loops:_may_be_miscounted": [
         (" or may_overflow", "", LOWERING),
         (" or step.known > _MOST_PLAIN_STEP", "", GENERAL),
@@ -279,9 +279,7 @@ EDITS = {
         (' and later.op != "call"', "", GENERAL),
     ],
     "emit.nvptx.carries:_Chainer._with_carry": [(" or may_be_fused", "", LOWERING)],
-    "emit.nvptx.carries:_range_of_sum": [
-        ("total.within(0, a.type.max)", "total.high <= a.type.max", GENERAL)
-    ],
+    "mir.passes.inline:range_of_sum": [("total.within(0, a.type.max)", "total.high <= a.type.max", GENERAL)],
     "emit.nvptx.carries:_statement": [("writes_early=True", "writes_early=False", GENERAL)],
     "emit.nvptx.memory:_combined": [
         ("_scaled(second, -1)", "second", GENERAL),
