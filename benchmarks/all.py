@@ -12,7 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 SCRIPTS = ["bandwidth", "row_kernels", "gemm", "attention", "../examples/train_twice"]
-SCRIPTS += ["compile_latency", "launch", "air", "cpu", "fault_checks"]
+SCRIPTS += ["compile_latency", "launch", "linear", "air", "cpu", "fault_checks"]
 LABEL_WIDTH, UNIT, ROW, MOST = 370, 130, 24, 3
 
 

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import torch
-from timing import headline
+from timing import headline, host_times
 
 ELEMENTS, THREADS = 1024, 256
 LAUNCHES, ROUNDS = 500, 41
@@ -108,17 +108,10 @@ def host_microseconds(folder):
         "Triton": triton_launch(folder, x, y),
         **cupy_launches(folder, x, y),
     }
-    times = {name: [] for name in launches}
-    for _ in range(ROUNDS):
-        for name, launch in launches.items():
-            start = time.perf_counter()
-            for _ in range(LAUNCHES):
-                launch()
-            times[name].append((time.perf_counter() - start) / LAUNCHES * 1e6)
-            torch.cuda.synchronize()
+    times = host_times(launches, LAUNCHES, ROUNDS)
     if y.unique().tolist() != [2 * ROUNDS * LAUNCHES * len(launches)]:
         sys.exit("some launches did not run")
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    return {name: seconds * 1e6 for name, seconds in times.items()}
 
 
 def first_launch(who, folder):
@@ -166,7 +159,8 @@ def main():
     for who, milliseconds in cached.items():
         print(f"{who + ' cached':<22}{milliseconds:7.1f} ms to the first launch, imports included")
     print(f"Triton / vyre         {cached['Triton'] / cached['vyre']:7.1f}")
-    headline("a checked launch / Triton", host["Triton"] / host["vyre checked, torch"])
+    peer = "CuPy RawKernel" if "CuPy RawKernel" in host else "Triton"
+    headline(f"a checked launch / {peer.split()[0]}", host[peer] / host["vyre checked, torch"])
     headline("a cached kernel in a new process / Triton", cached["Triton"] / cached["vyre"])
 
 

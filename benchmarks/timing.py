@@ -1,6 +1,7 @@
 """GPU timing shared by the benchmarks: CUDA events, contenders interleaved, medians."""
 
 import statistics
+import time
 
 import torch
 
@@ -36,3 +37,16 @@ def gpu_times(contenders, rounds=15, warm_up=2, flush_l2=True):
         name: statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3
         for name, pairs in events.items()
     }
+
+
+def host_times(contenders, calls, rounds=41):
+    """The median seconds that the host spends in a call of each. The GPU is waited for outside the clock."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            times[name].append((time.perf_counter() - start) / calls)
+            torch.cuda.synchronize()
+    return {name: statistics.median(samples) for name, samples in times.items()}

@@ -1,0 +1,248 @@
+"""Kernels on real PyTorch tensors: autograd, `torch.compile`, streams and DLPack."""
+
+import gc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from runtime.programs import FILL_PTX, INCREMENT, POSITIVE, SAXPY, SHOW, build, kernel
+
+import vyre_py as vy
+from vyre_py.kernels import gemm
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    return request.param
+
+
+@pytest.fixture
+def device(where):
+    return "cuda" if where == "cuda" else "sim:sm_90a"
+
+
+@pytest.fixture
+def compiled(where):
+    torch.compiler.reset()
+    backend = "inductor" if where == "cuda" else "aot_eager"
+    return lambda function, **options: torch.compile(function, backend=backend, **options)
+
+
+@vy.kernel(workgroup=32)
+def saxpy(a: vy.f32, x: vy.In[vy.f32], y: vy.InOut[vy.f32]):
+    i = vy.global_id.x
+    y[i] = a * x[i] + y[i]
+
+
+def warmed_up(launch, x):
+    for _ in range(3):
+        launch(x, torch.ones_like(x))
+    return launch
+
+
+def from_text(device):
+    loaded = kernel(SAXPY, device)
+    return lambda x, y: loaded(2.0, x, y)
+
+
+def chunked(device):
+    loaded = vy.tune_chunks(vy.parse(SAXPY), sm=80, chunk=1000).load(device)
+    return lambda x, y: loaded(2.0, x, y)
+
+
+WRITERS = {
+    "first call": lambda device, x, y: from_text(device)(x, y),
+    "later call": lambda device, x, y: warmed_up(from_text(device), x)(x, y),
+    "bound": lambda device, x, y: kernel(SAXPY, device).bind(2.0, x, y)(),
+    "by name": lambda device, x, y: kernel(SAXPY, device)(y=y, x=x, a=2.0),
+    "a view": lambda device, x, y: from_text(device)(x[1], y[1]),
+    "python": lambda device, x, y: saxpy(2.0, x, y, device=device),
+    "chunked": lambda device, x, y: chunked(device)(x, y),
+    "can trap": lambda device, x, y: kernel(POSITIVE, device)(y),
+    "foreign": lambda device, x, y: vy.load_ptx(FILL_PTX, device)["fill"](y, 4, 1.0, grid=1, block=4),
+    "gemm": lambda device, x, y: gemm.forward(x, x, out=y, device=device),
+    "gradient": lambda device, x, y: gemm.backward_dw(x, x, y, device=device),
+    "cast": lambda device, x, y: gemm.cast(x, out=y, device=device),
+}
+
+
+@pytest.mark.parametrize("way", WRITERS)
+def test_autograd_sees_what_is_written_and_nothing_else(where, device, way):
+    leaf = torch.zeros(4, 4, device=where, requires_grad=True)
+    read, written = leaf.exp(), leaf.exp()
+    kept, spoilt = read.sum(), written.sum()
+    WRITERS[way](device, read, written)
+    assert torch.autograd.grad(kept, leaf)[0].tolist() == [[1] * 4] * 4
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoilt.backward()
+
+
+def test_a_bound_launch_counts_at_each_call(where, device):
+    x = torch.zeros(4, device=where)
+    launch = kernel(INCREMENT, device).bind(x)
+    for count in range(3):
+        assert x._version == count
+        launch()
+
+
+def test_another_compilers_kernel_leaves_its_inputs_version(where, device):
+    source = 'extern "C" __global__ void copy(float *x, float *y) { y[threadIdx.x] = x[threadIdx.x]; }'
+    copy, x, y = vy.load_cuda(source, device)["copy"], *(torch.ones(4, device=where) for _ in "xy")
+    for _ in range(4):
+        copy(x, y, grid=1, block=4)
+    assert (x._version, y._version) == (0, 4)
+
+
+def test_inference_tensors_have_no_version_to_raise(where, device):
+    increment = kernel(INCREMENT, device)
+    with torch.inference_mode():
+        x = torch.zeros(1, device=where)
+        for _ in range(4):
+            increment(x)
+    assert x.item() == 4
+
+
+@pytest.mark.parametrize("kind", ["python", "text", "chunked"])
+def test_a_kernel_compiles_into_one_graph(where, device, compiled, kind):
+    launch = {
+        "python": lambda device: lambda x, y: saxpy(2.0, y=y, x=x, device=device),
+        "text": from_text,
+        "chunked": chunked,
+    }[kind](device)
+
+    def step(x, total):
+        y = x + 1
+        before = y * 1
+        launch(x, y)
+        launch(y[1:], total[1:])
+        return before, y - 1
+
+    step = compiled(step, fullgraph=True)
+    for size in (3, 40):
+        x, total = torch.arange(size, device=where).float(), torch.zeros(size, device=where)
+        before, after = step(x, total)
+        assert (before.tolist(), after.tolist()) == ((x + 1).tolist(), (3 * x).tolist())
+        assert total.tolist() == [0, *(6 * x + 2).tolist()[1:]]
+
+
+def test_scalars_and_grids_may_change_between_compiled_calls(where, device, compiled):
+    def step(a, x):
+        y = torch.zeros_like(x)
+        saxpy(a, x, y, grid=(x.shape[0] // 64, 1), device=device)
+        return y.sum()
+
+    step = compiled(step, fullgraph=True)
+    calls = [(1.0, 64), (0.5, 128), (3.0, 192), (np.float32(2), 64)]
+    assert [step(a, torch.ones(size, device=where)).item() for a, size in calls] == [32, 32, 288, 64]
+
+
+def test_a_kernel_is_the_forward_and_backward_of_a_compiled_function(where, device, compiled):
+    class Triple(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = torch.zeros_like(x)
+            saxpy(3.0, x, y, device=device)
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            dx = torch.zeros_like(dy)
+            saxpy(3.0, dy.contiguous(), dx, device=device)
+            return dx
+
+    x = torch.ones(2, device=where, requires_grad=True)
+    compiled(lambda x: Triple.apply(x).square().sum(), fullgraph=True)(x).backward()
+    assert x.grad.tolist() == [18, 18]
+
+
+def test_the_rest_runs_between_graphs(where, device, compiled, capsys):
+    show = build(SHOW, device)
+
+    def step(x):
+        y = gemm.forward(x + 1, x + 2, device=device)
+        kernel(INCREMENT, device).bind(y)()
+        with vy.DeviceArray(np.ones(16, np.float32), device) as ones:
+            saxpy(2.0, ones, y, device=device)
+        show["show"](y, grid=1)
+        show.synchronize()
+        return y * 2
+
+    assert compiled(step)(torch.zeros(4, 4, device=where)).tolist() == [[22] * 4] * 4
+    assert capsys.readouterr().out == "x = 11.0, of 16\n"
+
+
+def test_a_compiled_launch_is_checked(where, device, compiled):
+    step = compiled(lambda x, y: saxpy(2.0, x, y, device=device), fullgraph=True)
+    with pytest.raises(vy.LaunchError, match="an array of float64"):
+        step(torch.zeros(4, device=where).double(), torch.zeros(4, device=where))
+
+
+def test_a_tensor_with_no_memory_is_refused(where, device):
+    increment, x = kernel(INCREMENT, device), torch.zeros(2, 4, device=where)
+    for _ in range(3):
+        increment(x)
+    for wrong in (
+        lambda: increment(x.to("meta")),
+        lambda: torch.func.vmap(increment)(x),
+        lambda: torch.func.grad(increment)(x),
+        lambda: torch.func.functionalize(increment)(x),
+        lambda: increment(torch._subclasses.FakeTensorMode().from_tensor(x)),
+    ):
+        with pytest.raises(vy.LaunchError, match="`x` of increment"):
+            wrong()
+
+
+def test_a_torch_stream(where, device):
+    x, stream = torch.zeros(4, device=where), torch.Stream(where)
+    increment = kernel(INCREMENT, device)
+    increment(x)
+    if where == "cuda":
+        with stream:
+            torch.cuda._sleep(100_000_000)
+            x.fill_(1)
+    increment(x, stream=stream)
+    increment.bind(x, stream=stream)()
+    y = gemm.cast(x, "f16", device=device, stream=stream)
+    if where == "cuda":
+        stream.synchronize()
+    assert y.tolist() == [3] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", [POSITIVE, SHOW])
+def test_a_capture_survives_the_collection_of_a_module_that_was_not_waited_for(text):
+    x, graph, module = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph(), [kernel(text, "cuda")]
+    module[0](x.clone(), grid=1, wait=False)
+    with torch.cuda.graph(graph):
+        x += 1
+        module.clear()
+        gc.collect()
+        x += 1
+    graph.replay()
+    assert x.tolist() == [3] * 4
+
+
+def test_a_bf16_device_array_is_shared_through_dlpack(where, device):
+    array = vy.DeviceArray(np.array([[1.5, -2], [3, 256]], ml_dtypes.bfloat16), device)
+    for tensor in (torch.from_dlpack(array), torch.as_tensor(array)):
+        assert (tensor.dtype, tensor.device.type) == (torch.bfloat16, where)
+        assert tensor.tolist() == [[1.5, -2], [3, 256]]
+    torch.from_dlpack(array[1]).fill_(7)
+    assert array.numpy().tolist() == [[1.5, -2], [7, 7]]
+    array.close()
+    others = [vy.DeviceArray.zeros((2, 2), "bf16", device) for _ in range(4)]
+    assert tensor.tolist() == [[1.5, -2], [7, 7]] and others
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+@pytest.mark.parametrize("way", ["from_dlpack", "asarray"])
+def test_cupy_and_jax_take_a_bf16_device_array(monkeypatch, library, way):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    theirs = getattr(pytest.importorskip(library), way)(
+        vy.DeviceArray(np.array([1.5, -2], ml_dtypes.bfloat16))
+    )
+    assert theirs.dtype == ml_dtypes.bfloat16
+    assert theirs.astype(np.float32).tolist() == [1.5, -2]

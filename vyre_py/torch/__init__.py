@@ -1,0 +1,132 @@
+"""A linear layer for PyTorch whose bits depend neither on the run nor on the batch."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vyre_py import LaunchError
+from vyre_py.torch.products import product
+
+__all__ = ["Linear", "linear"]
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_OPTIONAL = Tensor, type(None)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, tensor_cores: bool = True) -> Tensor:
+    """`input @ weight.T + bias`, for whatever `torch.nn.functional.linear` takes.
+
+    `tensor_cores` applies to bf16 and f16; f32 and f64 are always summed with exact fma.
+    """
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, _OPTIONAL)):
+        kinds = ", ".join(type(argument).__name__ for argument in (input, weight, bias))
+        raise LaunchError(f"linear was given {kinds}", "pass tensors; the bias may be None")
+    if input.is_nested:
+        return _nested(input, weight, bias, tensor_cores)
+    input, weight, bias = _dense(input), _dense(weight), bias if bias is None else _dense(bias)
+    shape = weight.shape
+    if not (0 < len(shape) < 3 and input.ndim and input.shape[-1] == shape[-1]):
+        message = f"an input of shape {tuple(input.shape)} does not fit a weight of shape {tuple(shape)}"
+        raise LaunchError(message, "give the weight the shape (out_features, in_features)")
+    if torch._C._is_any_autocast_enabled():
+        input, weight, bias = _autocast(input), _autocast(weight), bias if bias is None else _autocast(bias)
+    dtype = input.dtype
+    if weight.dtype != dtype or (bias is not None and bias.dtype != dtype and not _is_wide_bias(bias, dtype)):
+        types = ", ".join(str(tensor.dtype) for tensor in (input, weight, bias) if tensor is not None)
+        raise LaunchError(f"linear was given {types}", "convert them to one type, or use torch.autocast")
+    if dtype in _FLOATS and len(shape) == 2 and (bias is None or bias.shape == shape[:1]):
+        return product(input, weight, bias, True, bool(tensor_cores))
+    return _unusual(input, weight, bias, tensor_cores)
+
+
+torch.fx.wrap("linear")
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    """PyTorch's rule, under which f64 and integers stay as they are."""
+    if tensor.is_meta or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor
+
+
+def _is_wide_bias(bias: Tensor, dtype: torch.dtype) -> bool:
+    return bias.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16)
+
+
+def _nested(input: Tensor, weight: Tensor, bias: Tensor | None, tensor_cores: bool) -> Tensor:
+    if input.layout != torch.jagged:
+        parts = [linear(part, weight, bias, tensor_cores=tensor_cores) for part in input.unbind()]
+        return torch.nested.as_nested_tensor(parts)
+    if (ragged := input._ragged_idx) == input.ndim - 1:
+        raise LaunchError("the last axis of a jagged input is ragged", "give every row in_features elements")
+    values = linear(input.values(), weight, bias, tensor_cores=tensor_cores)
+    known = input._maybe_min_seqlen, input._maybe_max_seqlen
+    return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths(), ragged, *known)
+
+
+def _unusual(input: Tensor, weight: Tensor, bias: Tensor | None, tensor_cores: bool) -> Tensor:
+    """A bias to broadcast, a weight of one axis, complex numbers or integers."""
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        if bias.ndim > len(shape) or any(
+            a not in (1, b) for a, b in zip(bias.shape[::-1], shape[::-1], strict=False)
+        ):
+            message = f"a bias of shape {tuple(bias.shape)} does not fit a result of shape {shape}"
+            raise LaunchError(message, "give the bias the shape (out_features,)")
+        if bias.ndim < weight.ndim == 2:
+            return linear(input, weight, bias.expand(shape[-1]), tensor_cores=tensor_cores)
+        # Also where it has one row, or a batch of one would be rounded differently from others.
+        return (linear(input, weight, tensor_cores=tensor_cores) + bias).to(input.dtype)
+    if weight.ndim == 1:
+        return linear(input, weight[None], bias if bias is None else bias[None], tensor_cores=tensor_cores)[
+            ..., 0
+        ]
+    if not input.is_complex():
+        if input.is_floating_point():
+            raise LaunchError(f"linear was given {input.dtype}", "convert to bfloat16, float16 or float32")
+        return torch.nn.functional.linear(input, weight, bias)  # Integers sum alike in every order.
+    real, imag = weight.real, weight.imag
+    block = torch.cat([torch.cat([real, -imag], 1), torch.cat([imag, real], 1)])
+    bias = bias if bias is None else torch.cat([bias.real, bias.imag])
+    both = linear(torch.cat([input.real, input.imag], -1), block, bias, tensor_cores=tensor_cores)
+    return torch.complex(*both.tensor_split(2, -1))
+
+
+class Linear(torch.nn.Linear):  # type: ignore[misc]
+    """`torch.nn.Linear`, with the same parameters and state, computed by `linear`."""
+
+    def __init__(self, *args: Any, tensor_cores: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.tensor_cores = tensor_cores
+        self.register_forward_pre_hook(_prevent_fusion)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not self._forward_pre_hooks:  # Pickled by release 0.1.
+            self.register_forward_pre_hook(_prevent_fusion)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias, tensor_cores=self.tensor_cores)
+
+
+def _prevent_fusion(_module: Linear, _inputs: object) -> None:
+    """`TransformerEncoderLayer` passes its layers' weights to a fused kernel, unless one has a hook."""
+
+
+@torch.nn.modules.module.register_module_module_registration_hook
+def _warn_if_never_called(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    if isinstance(child, Linear) and type(parent) is torch.nn.MultiheadAttention:
+        logging.getLogger("vyre_py").warning(
+            "vyre: MultiheadAttention never calls its %s, so PyTorch computes that product. "
+            "Fix: write the attention with Linear layers of its own",
+            name,
+        )

@@ -1,0 +1,108 @@
+"""Makes a function a PyTorch operator, which every transform and tracer takes as one of PyTorch's own.
+
+`torch.library.custom_op` drops forward-mode tangents and fails under `torch.func.grad`. An
+`autograd.Function` cannot be functionalized, nor compiled if it has a `jvp`. So the derivatives are
+registered with the dispatcher, which calls them once for each level of `torch.func`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from vyre_py import LaunchError
+from vyre_py.runtime import untraced
+
+Compute = Callable[..., Tensor]
+Derivatives: Any = _SingleLevelFunction
+"""An `autograd.Function` whose `forward` takes the function that computes, then the operator's arguments."""
+
+_library = torch.library.Library("vyre", "FRAGMENT")
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+
+
+def define(name: str, compute: Compute, fake: Compute, derivatives: Any, batched: Any) -> Compute:
+    """Registers `vyre::name`, with the schema of `compute`. Returns the quickest way to call it."""
+    schema = torch.library.infer_schema(compute, mutates_args=())
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    operator = getattr(torch.ops.vyre, name).default
+
+    @untraced
+    def differentiable(keys: Any, *arguments: Any) -> Any:
+        modes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+        def below_autograd(*arguments: Any) -> Any:
+            # `apply` turns both modes off, and the outer levels of torch.func need them.
+            with (
+                torch.set_grad_enabled(modes[0]),
+                forward_ad._set_fwd_grad_enabled(modes[1]),
+                _C._AutoDispatchBelowAutograd(),
+            ):
+                return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+        with enable_single_level_autograd_function():
+            return derivatives.apply(below_autograd, *arguments)
+
+    _library.impl(name, untraced(_on_one_device(compute)), "CompositeExplicitAutograd")
+    _library.impl(name, differentiable, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, _on_one_device(fake), lib=_library)
+    torch.library.register_vmap(operator, batched, lib=_library)
+
+    @untraced
+    def eagerly(*arguments: Any) -> Any:
+        """Without the dispatcher where it would add nothing, since it costs more than the launch."""
+        if not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing()):
+            needs_gradient = False
+            for argument in arguments:
+                if type(argument) in _PLAIN_TYPES and _C._has_storage(argument) and not argument.is_meta:
+                    needs_gradient = needs_gradient or argument.requires_grad
+                elif argument is not None and type(argument) is not bool:
+                    break
+            else:
+                try:
+                    if (needs_gradient and _C.is_grad_enabled()) or forward_ad._current_level >= 0:
+                        return derivatives.apply(compute, *arguments)
+                    return compute(*arguments)
+                except LaunchError:
+                    pass  # The dispatcher resolves a negated view, and tensors of zeros that have no memory.
+        return operator(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        return operator(*arguments) if torch.compiler.is_dynamo_compiling() else eagerly(*arguments)
+
+    return call
+
+
+def _on_one_device(function: Compute) -> Compute:
+    def checked(*arguments: Any) -> Tensor:
+        devices = {str(argument.device) for argument in arguments if isinstance(argument, Tensor)}
+        if len(devices) > 1:
+            fix = "move them to one device; a module made on meta needs to_empty() and its weights loaded"
+            raise LaunchError(f"the tensors are on {' and '.join(sorted(devices))}", fix)
+        return function(*arguments)
+
+    return checked
+
+
+@contextmanager
+def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
+    """For a `jvp`. Autograd turns forward mode off there, which would make a second derivative zero."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in ctx.saved_tensors]
+
+
+def each_sample(function: Compute, count: int, axes: Sequence[int | None], *arguments: Any) -> Tensor:
+    """For `vmap`: a call for each sample, stacked along the first axis."""
+    pairs = list(zip(arguments, axes, strict=True))
+    if not count:  # One sample of zeros gives the shape.
+        return function(*(a if axis is None else a.sum(axis) for a, axis in pairs))[None][:0]
+    return torch.stack(
+        [function(*(a if axis is None else a.select(axis, i) for a, axis in pairs)) for i in range(count)]
+    )
