@@ -10,6 +10,7 @@ import argparse
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -25,16 +26,9 @@ from vyre_py.version import __version__
 COMMANDS = ("compile", "run", "check", "fmt", "report", "tune", "fuzz", "cache", "doctor")
 
 
-class _Finished(Exception):
-    """Help or the version has been shown."""
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(printable(message), f"see `{self.prog} --help`")
-
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise _Finished
 
     def _print_message(self, message: str, file: object = None) -> None:
         show(message.rstrip("\n"))
@@ -47,8 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _logging(options.verbose):
             status: int = options.command.run(options)
         return status
-    except _Finished:
-        return 0
+    except SystemExit as finished:  # Help or the version has been shown.
+        return int(finished.code or 0)
     except UsageError as error:
         complain(f"vyre-ptx: {error}")
         return USAGE
@@ -61,7 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         complain(str(VyreError("out of memory", "use smaller buffers, a smaller grid or a smaller program")))
     except Exception as error:
-        complain(str(CompilerBug(f"internal error: {printable(repr(error)[:500])} at {_origin(error)}")))
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        origin = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+        complain(str(CompilerBug(f"internal error: {printable(repr(error)[:500])} at {origin}")))
     return FAILURE
 
 
@@ -99,13 +95,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _add_verbose(parser: argparse.ArgumentParser, default: object) -> None:
-    parser.add_argument(
-        "-v",
-        "--verbose",
-        action="count",
-        default=default,
-        help="show each stage's time and size; twice, the middle IR after each pass",
-    )
+    help = "show each stage's time and size; twice, the middle IR after each pass"
+    parser.add_argument("-v", "--verbose", action="count", default=default, help=help)
 
 
 @contextmanager
@@ -119,10 +110,3 @@ def _logging(verbose: int) -> Iterator[None]:
     finally:
         logger.setLevel(level)
         logger.removeHandler(handler)
-
-
-def _origin(error: BaseException) -> str:
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    return f"{os.path.basename(trace.tb_frame.f_code.co_filename)}:{trace.tb_lineno}" if trace else "?"

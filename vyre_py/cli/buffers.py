@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -17,68 +18,53 @@ from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.types import BF16, VALUE_TYPES, ValueType
 from vyre_py.ptx.entries import RawParameter
 
+_Parameters = Sequence[Parameter | RawParameter]
 _NPY_MAGIC = b"\x93NUMPY"
 _ARCHIVES = (".npz", ".pt", ".pth", ".safetensors")
 _TEXTS = (".csv", ".tsv", ".txt", ".json")
 
 
-def for_signature(signature: Signature, given: Sequence[Argument]) -> list[Any]:
-    _expect_count(signature.name, signature.parameters, given)
+def for_launch(name: str, kernel: Signature | _Parameters, options: argparse.Namespace) -> list[Any]:
+    """The kernel's arguments. What a launch would refuse is refused here, in the command line's words."""
+    signature, given = kernel if isinstance(kernel, Signature) else None, options.arguments
+    parameters = kernel.parameters if isinstance(kernel, Signature) else kernel
+    usage = f"give, in this order: {' '.join(map(_flag, parameters))}" if parameters else "give none"
+    if len(given) != len(parameters):
+        takes = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
+        raise LaunchError(f"{name} takes {takes}, and was given {len(given)}", usage)
     values = []
-    for parameter, argument in zip(signature.parameters, given, strict=True):
-        if not _suits(parameter, argument):
-            declared = f"{parameter.access} {parameter.type}[]" if parameter.access else parameter.type
-            raise _mismatch(signature.name, signature.parameters, parameter, f"is `{declared}`", argument)
-        values.append(argument.value if isinstance(argument, Scalar) else _read(argument, parameter.type))
+    for parameter, argument in zip(parameters, given, strict=True):
+        if declared := _mismatch(parameter, argument):
+            message = f"argument `{parameter.name}` of {name} {declared}"
+            raise LaunchError(f"{message}, and was given {printable(str(argument))}", usage)
+        if isinstance(argument, File):
+            values.append(_read(argument, parameter.type if isinstance(parameter, Parameter) else None))
+        else:
+            values.append(
+                argument.value if signature else VALUE_TYPES[argument.type].dtype.type(argument.value)
+            )
+    if options.grid is None and not (signature and signature.covers):
+        reason = "it is not element-wise" if signature else "it has no vyre signature"
+        fix = "say how many workgroups to run, as in --grid 4 or --grid 4,2"
+        raise LaunchError(f"{name} needs a grid, since {reason}", fix)
     return values
 
 
-def for_raw_kernel(name: str, parameters: Sequence[RawParameter], given: Sequence[Argument]) -> list[Any]:
-    _expect_count(name, parameters, given)
-    values = []
-    for parameter, argument in zip(parameters, given, strict=True):
-        type = VALUE_TYPES[argument.type if isinstance(argument, Scalar) else "u64"]
+def _mismatch(parameter: Parameter | RawParameter, argument: Argument) -> str | None:
+    """What the parameter is, if the argument does not suit it."""
+    type = VALUE_TYPES[argument.type if isinstance(argument, Scalar) else "u64"]
+    if isinstance(parameter, RawParameter):
         kind = (parameter.type or "b")[0]
         # A 16-bit float has no PTX parameter type of its own.
         clashes = kind != "b" and type.size > 2 and type.is_float != (kind == "f")
-        if type.size != parameter.size or clashes:
-            declared = f"takes {parameter.size} bytes" + (f" (.{parameter.type})" if parameter.type else "")
-            raise _mismatch(name, parameters, parameter, declared, argument)
-        values.append(
-            type.dtype.type(argument.value) if isinstance(argument, Scalar) else _read(argument, None)
-        )
-    return values
-
-
-def _suits(parameter: Parameter, argument: Argument) -> bool:
-    if isinstance(argument, File):
-        return parameter.access is not None and argument.access != ("in" if parameter.is_written else "out")
-    wanted, type = parameter.type, VALUE_TYPES[argument.type]
+        declared = f"takes {parameter.size} bytes" + (f" (.{parameter.type})" if parameter.type else "")
+        return declared if type.size != parameter.size or clashes else None
+    wanted = parameter.type
+    if parameter.access:
+        suits = isinstance(argument, File) and argument.access != ("in" if parameter.is_written else "out")
+        return None if suits else f"is `{parameter.access} {wanted}[]`"
     same_width = wanted.is_integer and type.is_integer and wanted.bits == type.bits
-    return parameter.access is None and (type is wanted or same_width)
-
-
-def _expect_count(
-    name: str, parameters: Sequence[Parameter | RawParameter], given: Sequence[Argument]
-) -> None:
-    if len(given) != len(parameters):
-        takes = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
-        raise LaunchError(f"{name} takes {takes}, and was given {len(given)}", _usage(parameters))
-
-
-def _mismatch(
-    name: str,
-    parameters: Sequence[Parameter | RawParameter],
-    parameter: Parameter | RawParameter,
-    declared: str,
-    argument: Argument,
-) -> LaunchError:
-    message = f"argument `{parameter.name}` of {name} {declared}, and was given {printable(str(argument))}"
-    return LaunchError(message, _usage(parameters))
-
-
-def _usage(parameters: Sequence[Parameter | RawParameter]) -> str:
-    return f"give, in this order: {' '.join(map(_flag, parameters))}" if parameters else "give none"
+    return None if isinstance(argument, Scalar) and (type is wanted or same_width) else f"is `{wanted}`"
 
 
 def _flag(parameter: Parameter | RawParameter) -> str:
@@ -108,7 +94,9 @@ def _read(file: File, type: ValueType | None) -> NDArray[Any]:
         suffix(file.path) in _TEXTS and dtype.itemsize > 1
     ):
         taken = f"{name} is taken as raw {f'{type} ' if type else ''}bytes, whatever format it has"
-        _object(file, taken, "use a file of np.save's whose name ends in .npy, or name raw bytes .bin")
+        _warn_or_refuse(
+            file, taken, "use a file of np.save's whose name ends in .npy, or name raw bytes .bin"
+        )
     size = file.size or len(data)
     if size % dtype.itemsize:
         message = f"{name} has {size} bytes, which is no whole number of {type}"
@@ -116,8 +104,8 @@ def _read(file: File, type: ValueType | None) -> NDArray[Any]:
     return np.zeros(size // dtype.itemsize, dtype) if file.access == "out" else np.frombuffer(data, dtype)
 
 
-def _object(file: File, message: str, fix: str) -> None:
-    """To what is only read, a warning."""
+def _warn_or_refuse(file: File, message: str, fix: str) -> None:
+    """A file that is not understood whole may be read, but not written back."""
     if file.access == "inout":
         raise LaunchError(f"{message}, so writing it back would lose data", fix)
     complain(f"vyre-ptx: {message}. Fix: {fix}")
@@ -132,7 +120,9 @@ def _from_npy(file: File, data: bytes, type: ValueType | None) -> NDArray[Any]:
         raise LaunchError(f"{name} is not a whole .npy file: {printable(str(error)[:200])}", fix) from None
     if rest := content.read():
         more = "a second array" if rest.startswith(_NPY_MAGIC) else f"{len(rest)} bytes after its array"
-        _object(file, f"{name} has {more}, and only the first array is read", "save one array to each file")
+        _warn_or_refuse(
+            file, f"{name} has {more}, and only the first array is read", "save one array to each file"
+        )
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     if type is BF16 and array.dtype == np.dtype("V2"):
         # The format has no name for bfloat16, and keeps only its size.

@@ -21,9 +21,8 @@ SUMMARY = "look for faults, and compare the devices bit for bit"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_source_argument(parser)
-    common.add_launch_options(
-        parser, action="append", help="compare with this one; may be repeated (default: sim, and any GPU)"
-    )
+    common.add_comparison_option(parser)
+    common.add_launch_options(parser)
     parser.add_argument(
         "--strict", action="store_true", help="fail on any difference, even one that atomics may cause"
     )
@@ -50,8 +49,7 @@ def _check(comparison: Comparison, name: str, options: argparse.Namespace) -> bo
     signature = comparison.descriptor.kernels[name].signature
     values: Sequence[Any]
     if options.arguments:
-        values, grid = buffers.for_signature(signature, options.arguments), options.grid
-        common.check_grid(name, signature, options)
+        values, grid = buffers.for_launch(name, signature, options), options.grid
     else:
         values, grid = make_inputs(comparison.descriptor, name, options.seed, options.grid)
     details = _describe(signature, values, grid) + ([] if options.arguments else [f"seed {options.seed}"])

@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("ptx", "cubin", "llvm", "mir"),
         help="(default: ptx, unless -o ends in .cubin, .ll or .mir)",
     )
-    parser.add_argument(
-        "-o", "--output", default=STDOUT, metavar="FILE", help="where to write (default: the standard output)"
-    )
+    common.add_output_option(parser, "the result")
     common.add_compiler_options(parser)
 
 

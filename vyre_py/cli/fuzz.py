@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from vyre_py.cli import options as common
-from vyre_py.cli.output import STDOUT, complain, show, write_all
+from vyre_py.cli.output import complain, show, write_all
 from vyre_py.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -27,19 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--count", type=common.whole_number(1), default=200, metavar="N", help="programs (default: 200)"
     )
-    parser.add_argument(
-        "--device",
-        action="append",
-        metavar="D",
-        help="compare with this one; may be repeated (default: sim, and any GPU)",
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        default=STDOUT,
-        metavar="FILE",
-        help="for the file test (default: the standard output)",
-    )
+    common.add_comparison_option(parser)
+    common.add_output_option(parser, "the file test")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
-from vyre_py.cli.output import output_place, same_file, source_place
+from vyre_py.cli.output import STDOUT, file_id
 from vyre_py.errors import LaunchError, VyreError, printable
 
 if TYPE_CHECKING:
     from vyre_py.ir.config import DispatchConfig
-    from vyre_py.ir.signature import Signature
     from vyre_py.runtime.compiling.compiler import ProgramOrPath
 
 FAILURE = 1
@@ -81,6 +80,11 @@ def add_target_option(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
+def add_output_option(parser: argparse.ArgumentParser, what: str) -> None:
+    help = f"where to write {what} (default: the standard output)"
+    parser.add_argument("-o", "--output", default=STDOUT, metavar="FILE", help=help)
+
+
 def add_kernel_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
 
@@ -112,10 +116,13 @@ def add_compiler_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_launch_options(parser: argparse.ArgumentParser, **device: Any) -> None:
+def add_comparison_option(parser: argparse.ArgumentParser) -> None:
+    help = "compare with this one; may be repeated (default: sim, and any GPU)"
+    parser.add_argument("--device", action="append", metavar="D", help=help)
+
+
+def add_launch_options(parser: argparse.ArgumentParser) -> None:
     add_kernel_option(parser)
-    if device:
-        parser.add_argument("--device", metavar="D", **device)
     parser.add_argument("--grid", type=extents(0), metavar="X[,Y[,Z]]", help="the number of workgroups")
     parser.add_argument(
         "--step-limit",
@@ -150,17 +157,9 @@ def chosen_kernel(names: Collection[str], options: argparse.Namespace) -> str:
     return next(iter(names)) if options.kernel is None else str(options.kernel)
 
 
-def check_grid(name: str, signature: Signature | None, options: argparse.Namespace) -> None:
-    """As a launch would, but in the words of the command line."""
-    if options.grid is None and not (signature and signature.covers):
-        reason = "it is not element-wise" if signature else "it has no vyre signature"
-        fix = "say how many workgroups to run, as in --grid 4 or --grid 4,2"
-        raise LaunchError(f"{name} needs a grid, since {reason}", fix)
-
-
 def check_output(source: str, output: str) -> None:
     """Refuses to write over the source, or over another one, which a pipe or a wildcard may hide."""
-    if same_file(source_place(source), output_place(output)):
+    if file_id(source, "stdin") == file_id(output, "stdout"):
         raise UsageError("the output would replace the source", "give the output a file of its own")
     if suffix(output) in (".vyre", ".cu") and os.path.isfile(output):
         message = f"the output would replace the source {printable(output[:200])}"

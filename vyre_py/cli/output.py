@@ -8,14 +8,11 @@ import stat
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import Literal, TextIO
 
 from vyre_py.errors import VyreError, printable
 
 STDOUT = "-"
-
-Place = str | TextIO | None
-"""A path, or a standard stream, which is None if it is closed."""
 
 _FIXES = {
     errno.ENOENT: "check the path: its folder must exist",
@@ -74,29 +71,15 @@ def _send(stream: TextIO | None, data: bytes) -> None:
             raise
 
 
-def same_file(first: Place, second: Place) -> bool:
-    """Whether both lead to one file or pipe, which need not exist yet. Devices may be shared."""
+def file_id(path: str, dash: Literal["stdin", "stdout"] | None = None) -> object:
+    """Equal for all names of one file or pipe, which need not exist yet. `dash` is what `-` stands for."""
+    stream = dash if path == STDOUT else None
     try:
-        one, other = (_status(place) for place in (first, second))
-    except (OSError, ValueError):
-        if not isinstance(first, str) or not isinstance(second, str):
-            return False
-        return os.path.realpath(first) == os.path.realpath(second)
-    return os.path.samestat(one, other) and (stat.S_ISREG(one.st_mode) or stat.S_ISFIFO(one.st_mode))
-
-
-def _status(place: Place) -> os.stat_result:
-    if place is None:
-        raise OSError(errno.EBADF, "it is closed")
-    return os.stat(place if isinstance(place, str) else place.fileno())
-
-
-def source_place(path: str) -> Place:
-    return sys.stdin if path == STDOUT else path
-
-
-def output_place(path: str) -> Place:
-    return sys.stdout if path == STDOUT else path
+        status = os.stat(getattr(sys, stream).fileno() if stream else path)
+    except (OSError, ValueError, AttributeError):
+        return object() if stream or "\0" in path else os.path.realpath(path)
+    may_be_shared = not stat.S_ISREG(status.st_mode) and not stat.S_ISFIFO(status.st_mode)
+    return object() if may_be_shared else (status.st_dev, status.st_ino)
 
 
 def is_opened_by_the_shell(path: str) -> bool:

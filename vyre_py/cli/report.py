@@ -35,9 +35,8 @@ def run(options: argparse.Namespace) -> int:
     names = list(reporter.module) if options.kernel is None else [reporter.module[options.kernel].name]
     values = None
     if options.arguments:
-        signature = reporter.descriptor.kernels[common.chosen_kernel(names, options)].signature
-        values = buffers.for_signature(signature, options.arguments)
-        common.check_grid(signature.name, signature, options)
+        name = common.chosen_kernel(names, options)
+        values = buffers.for_launch(name, reporter.descriptor.kernels[name].signature, options)
     reports = [reporter.report(name, values, options.grid, options.seed) for name in names]
     data = document(reporter.descriptor.target, reports, reporter.sources)
     show(json.dumps(data, indent=2) if options.json else render(data))

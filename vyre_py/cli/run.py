@@ -15,7 +15,7 @@ from vyre_py.cli import arguments
 from vyre_py.cli import options as common
 from vyre_py.cli.arguments import File
 from vyre_py.cli.options import UsageError
-from vyre_py.cli.output import is_opened_by_the_shell, output_place, read_bytes, same_file, write_all
+from vyre_py.cli.output import file_id, is_opened_by_the_shell, read_bytes, write_all
 from vyre_py.errors import printable
 
 if TYPE_CHECKING:
@@ -28,7 +28,10 @@ _MOST_COPIES = 64
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a .vyre, .ptx, .cubin or .cu file")
-    common.add_launch_options(parser, default="auto", help="auto, cuda, cuda:1, sim, sim:sm_80 or reference")
+    parser.add_argument(
+        "--device", metavar="D", default="auto", help="auto, cuda, cuda:1, sim, sim:sm_80 or reference"
+    )
+    common.add_launch_options(parser)
     parser.add_argument(
         "--block", type=common.extents(1), metavar="X[,Y[,Z]]", help="threads, for a kernel not from vyre"
     )
@@ -71,11 +74,8 @@ def run(options: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr), ExitStack() as stack:
         module = stack.enter_context(_load(options))
         kernel = module[common.chosen_kernel(module, options)]
-        if signature := kernel.signature:
-            on_host = buffers.for_signature(signature, given)
-        else:
-            on_host = buffers.for_raw_kernel(kernel.name, kernel.raw_parameters, given)
-        common.check_grid(kernel.name, signature, options)
+        signature = kernel.signature
+        on_host = buffers.for_launch(kernel.name, signature or kernel.raw_parameters, options)
 
         def upload(position: int) -> Any:
             if not isinstance(given[position], File):
@@ -118,21 +118,21 @@ def _check_usage(options: argparse.Namespace) -> None:
 
 
 def _check_outputs(source: str, files: Sequence[File]) -> None:
-    outputs = [file for file in files if _is_output(file)]
-    for first, second in itertools.combinations(outputs, 2):
-        if same_file(output_place(first.path), output_place(second.path)):
-            message = f"{printable(second.path)} is two outputs at once"
+    inputs = {file_id(file.path): file for file in files if file.access == "in"}
+    written = set()
+    for output in filter(_is_output, files):
+        place = file_id(output.path, "stdout")
+        if place in written:
+            message = f"{printable(output.path)} is two outputs at once"
             raise UsageError(message, "give each output a file of its own")
-    for output in outputs:
+        written.add(place)
         common.check_output(source, output.path)
         if output.access == "inout" and is_opened_by_the_shell(output.path):
             message = f"{printable(str(output))} cannot be written back, since the shell has it open"
             raise UsageError(message, "name the file itself, and do not redirect to it")
-        for file in files:
-            is_lost = (file.access, output.access) == ("in", "out")
-            if is_lost and same_file(file.path, output_place(output.path)):
-                message = f"{printable(str(output))} would replace the input {printable(file.path)}"
-                raise UsageError(message, "give it a file of its own, or use --inout to change a file")
+        if output.access == "out" and place in inputs:
+            message = f"{printable(str(output))} would replace the input {printable(inputs[place].path)}"
+            raise UsageError(message, "give it a file of its own, or use --inout to change a file")
 
 
 def _refuse_compiler_options(options: argparse.Namespace, suffix: str) -> None:

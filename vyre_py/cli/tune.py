@@ -7,7 +7,7 @@ import json
 import os
 
 from vyre_py.cli import options as common
-from vyre_py.cli.output import same_file, show, source_place
+from vyre_py.cli.output import file_id, show
 
 SUMMARY = "cut a huge kernel into chunks that do not spill"
 
@@ -35,10 +35,9 @@ def run(options: argparse.Namespace) -> int:
     from vyre_py.tune import storage, tune_chunks
 
     for replaced in storage.check_folder(options.output):
-        if same_file(source_place(options.file), os.path.join(options.output, replaced)):
-            raise common.UsageError(
-                "the source is part of the plan that would be replaced", "give -o another folder"
-            )
+        if file_id(options.file, "stdin") == file_id(os.path.join(options.output, replaced)):
+            message = "the source is part of the plan that would be replaced"
+            raise common.UsageError(message, "give -o another folder")
     plan = tune_chunks(
         common.source(options.file),
         options.sm,
