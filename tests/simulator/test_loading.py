@@ -90,6 +90,9 @@ def test_the_unknown_is_refused_by_name(body, named):
         (".local .b8 huge[99999999999];", "out of range"),
         ("call k, (%a0);", "does not match"),
         ("{" * 5000 + "ret;" + "}" * 5000, "nested"),
+        (".reg .b32 a b;", "commas"),
+        (".reg .b32 a,;", "commas"),
+        (".reg .b32 a", "not PTX"),
         ("ret", "ends in `;`"),
         ("#include <x>", "not PTX"),
     ],
@@ -106,6 +109,24 @@ def test_bad_text_is_a_parse_error_with_its_line(body, words):
 def test_what_is_not_a_module(text):
     with pytest.raises(ParseError):
         parse_ptx(text)
+
+
+def test_directives_that_other_compilers_write():
+    text = """.version 8.0 .target compute_80, debug .address_size 64
+    .file 1 "k.cu", 1700000000, 64
+    .global .u32 a = 4, b[2] = {5, 6}, c = 7;
+    .func (.reg .b32 r) same(.reg .b32 n) .pragma "nounroll"; { mov.b32 r, n; }
+    .func (.reg .b32 r) other(.reg .b32 n); .alias other, same;
+    .visible .entry k(.param .u64 .ptr .global .align 4 out) .maxntid 1, 1, 1 .minnctapersm 2 {
+        .reg .b32 x, y; .reg .b64 p;
+        .loc 1 5 3, function_name $L__name, inlined_at 1 9 1
+        ld.global.u32 x, [b+4]; ld.global.u32 y, [c]; add.u32 x, x, y;
+        mov.u64 p, same; shape: .callprototype (.reg .b32 _) _ (.reg .b32 _); call (y), p, (x), shape;
+        call (x), other, (y); ld.param.u64 p, [out]; st.global.u32 [p], x;
+    }
+    .section .debug_str { $L__name: .b8 107, 0 } .section .debug_loc { }"""
+    run(parse_ptx(text), "k", out := np.zeros(1, np.uint32))
+    assert out[0] == 13
 
 
 def test_positions_within_a_run_of_instructions():

@@ -10,7 +10,7 @@ import numpy as np
 from vyre_py.errors import LaunchError, nearest
 from vyre_py.simulator.decoding.errors import quoted
 from vyre_py.simulator.decoding.symbols import Variable
-from vyre_py.simulator.loading.module import Entry, PtxModule
+from vyre_py.simulator.loading.loader import Entry, PtxModule
 from vyre_py.simulator.machine.memory import Memory, Region, Space
 from vyre_py.simulator.machine.state import Batch, Dim3, Grid
 from vyre_py.simulator.scalars import JUNK_BYTE, round_up
@@ -67,7 +67,7 @@ def launch(
             groups = min(step, prod(grid) - first)
             batch = Batch(layout, first, groups, common | _private_spaces(layout, shared, groups))
             try:
-                Scheduler(batch, module.source, step_limit).run(entry.start)
+                Scheduler(batch, step_limit).run(entry.start)
             finally:
                 batch.release()
 

@@ -10,12 +10,11 @@ import time
 from heapq import heappop, heappush
 
 import numpy as np
-from lark import Token
 
-from vyre_py.errors import KernelFault, Source
+from vyre_py.errors import KernelFault
 from vyre_py.simulator.decoding.control_flow import Block
 from vyre_py.simulator.decoding.errors import quoted
-from vyre_py.simulator.decoding.syntax import position
+from vyre_py.simulator.decoding.syntax import Statement
 from vyre_py.simulator.machine.state import Batch, Threads, counter
 from vyre_py.simulator.scalars import Array
 
@@ -28,9 +27,8 @@ _ITERATIONS = counter()
 
 
 class Scheduler:
-    def __init__(self, batch: Batch, source: Source, step_limit: int | None) -> None:
+    def __init__(self, batch: Batch, step_limit: int | None) -> None:
         self._batch = batch
-        self._source = source
         self._step_limit = step_limit
         self._ready: dict[Block, list[Array]] = {}
         self._queue: list[tuple[int, Block]] = []
@@ -91,7 +89,7 @@ class Scheduler:
                 for step in block.steps:
                     step(threads)
             except KernelFault as fault:
-                raise self._placed(fault, block.tokens[block.steps.index(step)]) from None
+                raise _placed(fault, block.origins[block.steps.index(step)]) from None
             choice = None if block.selector is None else threads[block.selector]
             for slot in block.dead:
                 threads.pop(slot, None)
@@ -120,7 +118,7 @@ class Scheduler:
         try:
             waiting = block.wait(threads)
         except KernelFault as fault:
-            raise self._placed(fault, block.token) from None
+            raise _placed(fault, block.statement) from None
         if waiting is None or not waiting.any():
             return threads
         threads.flush()
@@ -142,9 +140,8 @@ class Scheduler:
                 if value not in table:
                     message = f"jumps to target {value}, which this instruction cannot reach"
                     fix = "keep a branch index in range, and call a function of the stated prototype"
-                    raise self._placed(
-                        threads.fault("bounds", message, fix, choice == value), block.last_token
-                    )
+                    fault = threads.fault("bounds", message, fix, choice == value)
+                    raise _placed(fault, block.branch or block.statement)
                 ways.append((table[value], choice == value))
             if len(ways) == 1:
                 return ways[0][0]
@@ -184,20 +181,21 @@ class Scheduler:
             f"make sure that the loop ends; if it is only long, pass {remedy} where the kernel is compiled "
             "or loaded (--step-limit on the command line)"
         )
-        return self._placed(threads.fault("step-limit", reason, fix, at_fault), latch.token)
+        return _placed(threads.fault("step-limit", reason, fix, at_fault), latch.statement)
 
     def _deadlock(self) -> KernelFault:
         block, index = min(self._suspended, key=lambda entry: int(entry[1][0]))
-        lines = sorted({other.token.line or 0 for other, _ in self._suspended if other is not block})
+        lines = sorted({other.statement.span.line for other, _ in self._suspended if other is not block})
         others = f"; other threads wait at line {', '.join(map(str, lines[:8]))}" if lines else ""
-        message = f"waits for ever at {quoted(block.token)}: what it waits for never arrives{others}"
+        message = f"waits for ever at {quoted(block.statement.text)}: what it waits for never arrives{others}"
         fix = "make every thread that a barrier or a member mask names reach it, or exit"
         if any(other.spins for other, _ in self._suspended):
             fix = "give each phase of an mbarrier exactly the arrivals and the bytes that it expects"
-        if "setmaxnreg" in block.token:
+        if block.statement.opcode.startswith("setmaxnreg"):
             fix = "let other warpgroups give up as many registers as are claimed"
-        return self._placed(self._batch.threads.resume(index).fault("deadlock", message, fix), block.token)
+        return _placed(self._batch.threads.resume(index).fault("deadlock", message, fix), block.statement)
 
-    def _placed(self, fault: KernelFault, token: Token) -> KernelFault:
-        fault.span = position(self._source, token)
-        return fault
+
+def _placed(fault: KernelFault, statement: Statement) -> KernelFault:
+    fault.span = statement.span
+    return fault

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from lark import Token
+import attrs
 
+from vyre_py.simulator.decoding.syntax import Statement
 from vyre_py.simulator.machine.state import Slot, Step
 
 _Node = TypeVar("_Node")
 
 
+@attrs.define(eq=False, repr=False)
 class Block:
     """Steps that threads run together, then a choice of where each goes next.
 
@@ -20,28 +22,29 @@ class Block:
     A call has a `dispatch`, and as its target the block that it returns to.
     """
 
-    def __init__(self, token: Token) -> None:
-        self.token = token
-        self.wait: Step | None = None
-        self.steps: list[Step] = []
-        self.tokens: list[Token] = []
-        self.last_token = token
-        self.selector: Slot | None = None
-        self.targets: list[Block] = []
-        self.dispatch: dict[int, Block] | None = None
-        self.rank = 0
-        self.ends_iteration = False
-        self.polls = False
-        self.contends = False
-        self.phase_test: Token | None = None
-        # Whether its steps only test phases and compute registers, and whether it is in a loop of such blocks
-        # that only another thread can end.
-        self.is_inert = True
-        self.spins = False
-        # `needs` are read before they are written here.
-        self.needs: set[Slot] = set()
-        self.writes: set[Slot] = set()
-        self.dead: tuple[Slot, ...] = ()
+    statement: Statement
+    """Its first, at which its threads wait."""
+    wait: Step | None = None
+    steps: list[Step] = attrs.Factory(list)
+    origins: list[Statement] = attrs.Factory(list)
+    """The statement of each step."""
+    branch: Statement | None = None
+    selector: Slot | None = None
+    targets: list[Block] = attrs.Factory(list)
+    dispatch: dict[int, Block] | None = None
+    rank: int = 0
+    ends_iteration: bool = False
+    polls: bool = False
+    contends: bool = False
+    phase_test: Statement | None = None
+    # Whether its steps only test phases and compute registers, and whether it is in a loop of such blocks
+    # that only another thread can end.
+    is_inert: bool = True
+    spins: bool = False
+    # `needs` are read before they are written here.
+    needs: set[Slot] = attrs.Factory(set)
+    writes: set[Slot] = attrs.Factory(set)
+    dead: tuple[Slot, ...] = ()
 
     @property
     def only_exits(self) -> bool:
@@ -89,7 +92,7 @@ def arrange(entry: Block) -> list[Block]:
             test = _awaited_phase(sorted(body, key=number.__getitem__))
             latch = _latch(header, tails, body)
             if test:
-                header.token = test
+                header.statement = test
                 for block in (*body, latch):
                     block.spins = True
             enclosing[latch], number[latch] = list(enclosing[header]), len(blocks)
@@ -105,7 +108,7 @@ def _loop_body(
     return postorder([header, *tails], inside)
 
 
-def _awaited_phase(body: list[Block]) -> Token | None:
+def _awaited_phase(body: list[Block]) -> Statement | None:
     """The test of an mbarrier, if this loop does nothing else and each iteration is like the last."""
     if not all(block.is_inert and not block.wait and block.dispatch is None for block in body):
         return None
@@ -118,7 +121,7 @@ def _awaited_phase(body: list[Block]) -> Token | None:
 
 
 def _latch(header: Block, tails: list[Block], body: list[Block]) -> Block:
-    latch = Block(tails[0].last_token)
+    latch = Block(tails[0].branch or tails[0].statement)
     latch.targets = [header]
     latch.ends_iteration = True
     latch.polls = any(block.polls for block in body)

@@ -62,10 +62,10 @@ def variable(declaration: Declaration) -> Variable:
             align = align if ".ptr" in declaration.attributes and types else stated
         elif attribute not in _POINTER_HINTS and "".join(attribute.split()) != ".attribute(.managed)":
             raise unsupported(f"the type or attribute {quoted(attribute)}")
-    name = str(declaration.name)
+    name = declaration.name
     if len(types) != 1 or (types[0].kind == "pred" and declaration.space != "reg"):
         raise malformed(f"{quoted(name)} needs exactly one type, which only for a register may be .pred")
-    stated_shape = re.findall(r"\[([^\]]*)\]", declaration.dimensions or "")
+    stated_shape = re.findall(r"\[([^\]]*)\]", declaration.dimensions)
     shape = (*(integer(text) if text.strip() else 0 for text in stated_shape), *lanes)
     if (
         min(shape, default=0) < 0

@@ -1,163 +1,159 @@
-"""PTX text to declarations and statements, by way of `grammar/ptx.lark`."""
+"""Sorts the statements that `vyre_py.ptx.syntax` reads into declarations, functions and scopes."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple, TypeAlias
-
-from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken
+from typing import NamedTuple
 
 from vyre_py.errors import ParseError, Source, Span
-from vyre_py.grammars import read_grammar
+from vyre_py.ptx.syntax import IDENTIFIER, only_code, read_statements
 from vyre_py.simulator.decoding.errors import quoted
 
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
-_INSTRUCTION = re.compile(r"([^;]*;)(\s*)")
-_WORDS = {
-    "VERSION": "`.version`",
-    "TARGET": "`.target`",
-    "INSTRUCTIONS": "an instruction that ends in `;`",
-    "KIND": "`.entry` or `.func`",
-    "SPACE": "a declaration",
-    "ATTRIBUTE": "a type",
-    "NAME": "a name",
-    "SEMICOLON": "`;`",
-    "COMMA": "`,`",
-    "LPAR": "`(`",
-    "RPAR": "`)`",
-    "LBRACE": "`{`",
-    "RBRACE": "`}`",
-}
+_LINKAGE = r"((?:\.(?:visible|extern|weak|common)\b\s*)*+)"
+_ATTRIBUTE = r"\.align\s+\w+|\.attribute\s*\([^()]*\)|\.\w+"
+_SPACE = r"\.(reg|param|local|shared|global|const)\b"
+_VARIABLES = re.compile(rf"(?s){_LINKAGE}{_SPACE}((?:\s*(?:{_ATTRIBUTE}))++)(.*);")
+_RUN, _DIMENSIONS, _INITIALISER = r"<\s*\w+\s*>", r"(?:\s*\[[^\[\]]*\])*+", r"=\s*\{[^=]*\}|=[^,]+"
+_DECLARATOR = re.compile(rf"\s*({IDENTIFIER})\s*({_RUN})?({_DIMENSIONS})\s*({_INITIALISER})?\s*(?![^,])")
+_LIST = r"\s*(?:\(([^()]*)\))?\s*"
+_TUNING = r"\.\w+(?:\s+[0-9]\w*(?:\s*,\s*[0-9]\w*)*)?|[^\s\";,]+"
+_FUNCTION = re.compile(rf"(?s){_LINKAGE}\.(entry|func)\b{_LIST}({IDENTIFIER}){_LIST}(.*)")
+TABLES = (".branchtargets", ".calltargets", ".callprototype")
+_NO_EFFECT = (".loc", ".file", ".pragma")
+_MOST_NESTING = 100
+
+
+class Statement(NamedTuple):
+    """The fields are those of the reader's statement, without comments."""
+
+    span: Span
+    text: str
+    label: str = ""
+    guard: str = ""
+    opcode: str = ""
+    rest: str = ""
 
 
 class Declaration(NamedTuple):
     """One variable, parameter or run of registers, with its parts still as text."""
 
+    statement: Statement
     external: bool
     space: str
-    attributes: list[Token]
-    name: Token
-    run: Token | None
-    dimensions: Token | None
-    initialiser: Token | None
+    attributes: list[str]
+    name: str
+    run: str
+    dimensions: str
+    initialiser: str
 
 
 class Body(NamedTuple):
-    """A `{ }` scope. A token among its statements is an INSTRUCTION, a LABEL or a TABLE."""
+    """A `{ }` scope. Its statements are instructions, labels and `TABLES`."""
 
-    opening: Token
     declarations: list[Declaration]
-    statements: list[Token | Body]
+    statements: list[Statement | Body]
 
 
 class Definition(NamedTuple):
+    statement: Statement
     is_entry: bool
-    name: Token
+    name: str
     results: list[Declaration]
     parameters: list[Declaration]
-    tuning: list[Token]
+    tuning: list[str]
     body: Body | None
 
 
-class Unit(NamedTuple):
-    version: Token
-    target: Token
-    address_size: Token | None
+class Module(NamedTuple):
+    directives: list[Statement]
+    """`.target`, and then any `.address_size` and `.alias`."""
     declarations: list[Declaration]
     definitions: list[Definition]
-    aliases: list[Token]
 
 
-_Children: TypeAlias = list[Any]
+def parse(source: Source) -> Module:
+    statements = _statements(source)
+    _expect(next(statements), r"\.version\s+[0-9]{1,3}\.[0-9]{1,3}", "`.version`")
+    module = Module([_expect(next(statements), r"\.target\s+\w+(\s*,\s*\w+)*", "`.target`")], [], [])
+    while (statement := next(statements)).text:
+        if re.fullmatch(r"\.address_size\s+\w+|\.alias\s+[\w$%]+\s*,\s*[\w$%]+\s*;", statement.text):
+            module.directives.append(statement)
+        elif statement.opcode == ".section":
+            while (statement := next(statements)).text not in ("}", ""):
+                pass
+            _expect(statement, "}", "`}`")
+        elif header := _FUNCTION.fullmatch(statement.text):
+            module.definitions.append(_function(statement, header, statements))
+        else:
+            module.declarations.extend(_variables(statement, "`.entry`, `.func` or a declaration"))
+    return module
 
 
-class _Builder(Transformer[Token, Unit]):
-    """Called by the parser at each reduction, so that no tree is built."""
-
-    def start(self, children: _Children) -> Unit:
-        version, target, address_size, *items = children
-        declarations = [one for item in items if isinstance(item, list) for one in item]
-        definitions = [item for item in items if isinstance(item, Definition)]
-        aliases = [item for item in items if isinstance(item, Token)]
-        return Unit(version, target, address_size, declarations, definitions, aliases)
-
-    def function(self, children: _Children) -> Definition:
-        _, kind, results, name, parameters, tuning, *body = children
-        return Definition(
-            kind == ".entry", name, results or [], parameters or [], tuning, body[0] if body else None
-        )
-
-    def parameter(self, children: _Children) -> Declaration:
-        space, attributes, declarator = children
-        return Declaration(False, space[1:], attributes, *declarator)
-
-    def variables(self, children: _Children) -> list[Declaration]:
-        linkage, space, attributes, *declarators = children
-        return [Declaration(".extern" in linkage, space[1:], attributes, *each) for each in declarators]
-
-    def body(self, children: _Children) -> Body:
-        opening, *contents = children
-        body = Body(opening, [], [])
-        for child in contents:
-            if isinstance(child, list):
-                body.declarations.extend(child)
-            elif isinstance(child, Token) and child.type == "INSTRUCTIONS":
-                body.statements.extend(_instructions(child))
-            else:
-                body.statements.append(child)
-        return body
-
-    def _keep(self, children: _Children) -> _Children:
-        return children
-
-    parameters = tuning = linkage = attributes = declarator = _keep
+def _statements(source: Source) -> Iterator[Statement]:
+    """The last is empty."""
+    code = only_code(source.text).rstrip()
+    line, column = 1, 1
+    for lead, text, label, guard, opcode, rest in read_statements(code):
+        line += lead.count("\n")
+        column = len(lead) - lead.rfind("\n") if "\n" in lead else column + len(lead)
+        if opcode not in _NO_EFFECT:
+            yield Statement(Span(source, line, column), text, label, guard, opcode, rest)
+        line += text.count("\n")
+        column = len(text) - text.rfind("\n") if "\n" in text else column + len(text)
 
 
-def _instructions(run: Token) -> Iterator[Token]:
-    line, column = run.line or 1, run.column or 1
-    for text, space in _INSTRUCTION.findall(run):
-        yield Token("INSTRUCTION", text, None, line, column)
-        whole = text + space
-        last_break = whole.rfind("\n")
-        line += whole.count("\n")
-        column = column + len(whole) if last_break < 0 else len(whole) - last_break
+def _not_ptx(statement: Statement, expected: str) -> ParseError:
+    found = quoted(statement.text) if statement.text else "the end of the text"
+    return ParseError(f"this is not PTX: found {found}", f"write {expected} here", statement.span)
 
 
-@cache
-def _parser() -> Lark:
-    return Lark(read_grammar("ptx.lark"), parser="lalr", transformer=_Builder(), g_regex_flags=re.ASCII)
+def _expect(statement: Statement, pattern: str, expected: str) -> Statement:
+    if not re.fullmatch(pattern, statement.text):
+        raise _not_ptx(statement, expected)
+    return statement
 
 
-def _blank(match: re.Match[str]) -> str:
-    text = match[0]
-    if text[0] == '"':
-        return text
-    return "" if text[1] == "/" else re.sub(r"[^\n]", " ", text)
+def _function(statement: Statement, header: re.Match[str], following: Iterator[Statement]) -> Definition:
+    _, kind, result_list, name, parameter_list, tail = header.groups("")
+    results, parameters = _parameters(statement, result_list), _parameters(statement, parameter_list)
+    body = None
+    if not tail.endswith(";") or tail.endswith('";'):
+        _expect(next(following), "{", "`{` or `;`")
+        body = _body(following, 0)
+    tuning = [directive for directive in re.findall(_TUNING, tail) if directive not in _NO_EFFECT]
+    return Definition(statement, kind == "entry", name, results, parameters, tuning, body)
 
 
-def position(source: Source, token: Token) -> Span:
-    return Span(source, token.line or 1, token.column or 1)
+def _parameters(header: Statement, text: str) -> list[Declaration]:
+    parts = [header._replace(text=f"{part.strip()};") for part in text.split(",")] if text.strip() else []
+    return [parameter for part in parts for parameter in _variables(part, "a parameter")]
 
 
-def parse(source: Source) -> Unit:
-    text = _COMMENT_OR_STRING.sub(_blank, source.text)
-    try:
-        unit: Any = _parser().parse(text)
-    except UnexpectedInput as error:
-        raise _syntax_error(error, source, text) from None
-    assert isinstance(unit, Unit)
-    return unit
+def _body(statements: Iterator[Statement], depth: int) -> Body:
+    body = Body([], [])
+    while (statement := next(statements)).text != "}":
+        is_instruction = statement.opcode[:1].isalpha() or statement.opcode in TABLES
+        if statement.label or (is_instruction and statement.text[-1] == ";"):
+            body.statements.append(statement)
+        elif statement.text != "{":
+            body.declarations.extend(_variables(statement, "`}`, or an instruction that ends in `;`"))
+        elif depth < _MOST_NESTING:
+            body.statements.append(_body(statements, depth + 1))
+        else:
+            raise ParseError(
+                f"scopes are nested more than {depth} deep", "remove some braces", statement.span
+            )
+    return body
 
 
-def _syntax_error(error: UnexpectedInput, source: Source, text: str) -> ParseError:
-    names = getattr(error, "expected", None) or getattr(error, "allowed", None) or ()
-    expected = " or ".join(word for name, word in _WORDS.items() if name in names) or "a directive"
-    if isinstance(error, UnexpectedToken) and error.token.type == "$END":
-        found, span = "the end of the text", Span(source, text.rstrip().count("\n") + 1, 1)
-    else:
-        start = error.pos_in_stream or 0
-        found = quoted("".join(text[start : start + 100].split()[:1]))
-        span = Span(source, error.line, error.column)
-    return ParseError(f"this is not PTX: found {found}", f"write {expected} here", span)
+def _variables(statement: Statement, expected: str) -> Iterator[Declaration]:
+    if not (match := _VARIABLES.fullmatch(statement.text)):
+        raise _not_ptx(statement, expected)
+    linkage, space, attribute_list, names = match.groups()
+    attributes, start = re.findall(_ATTRIBUTE, attribute_list), 0
+    while start <= len(names):
+        if not (declarator := _DECLARATOR.match(names, start)):
+            raise _not_ptx(statement, "names that commas separate, and then `;`")
+        yield Declaration(statement, ".extern" in linkage, space, attributes, *declarator.groups(""))
+        start = declarator.end() + 1

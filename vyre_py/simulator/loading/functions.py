@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
+from itertools import zip_longest
 
 import attrs
 import numpy as np
-from lark import Token
 
 from vyre_py.simulator.decoding import control_flow
 from vyre_py.simulator.decoding.control_flow import Block
@@ -14,7 +13,7 @@ from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
 from vyre_py.simulator.decoding.opcodes import Opcode, decode
 from vyre_py.simulator.decoding.operands import Site, split
 from vyre_py.simulator.decoding.symbols import Scope, Table, Variable, variable
-from vyre_py.simulator.decoding.syntax import Body, Declaration, Definition
+from vyre_py.simulator.decoding.syntax import TABLES, Body, Declaration, Definition, Statement
 from vyre_py.simulator.instructions.calls import Call, Function, places, read_frame, write_frame
 from vyre_py.simulator.loading.variables import Statics
 from vyre_py.simulator.machine.special_registers import CLOCKS
@@ -22,20 +21,18 @@ from vyre_py.simulator.machine.state import Slot, Step, Threads, register
 from vyre_py.simulator.observing import Observer, watch_accesses, watch_branch
 from vyre_py.simulator.scalars import PRED, TYPES, U32, U64, round_up
 
-_INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([\w$%]+)\s+)?([a-z][\w.:]*)\s*([^;]*);")
 _CONTROL = {"bra": "bra", "brx": "brx.idx", "call": "call", "ret": "ret", "exit": "exit"}
 # What may stand beside the test of an mbarrier in a loop that does nothing but wait.
 _INERT = ("add", "and", "cvt", "cvta", "mov", "nanosleep", "not", "or", "selp", "setp", "shl", "shr", "xor")
-_MOST_NESTING = 100
 # Dead registers are freed between blocks, so long runs of instructions are cut up.
 _MOST_STEPS = 64
 
 
 @attrs.define
 class Context:
-    """What the functions of a module share while it loads. `token` is the text being worked on."""
+    """What the functions of a module share while it loads. `statement` is the one being worked on."""
 
-    token: Token
+    statement: Statement
     observer: Observer | None
     scope: Scope = attrs.Factory(Scope)
     statics: Statics = attrs.Factory(Statics)
@@ -49,7 +46,7 @@ class BodyBuilder:
         self._function = function
         self._usage = function.usage
         self._block = function.start
-        self._end = Block(function.start.token)
+        self._end = Block(function.start.statement)
         self._frame_top = 0
 
     def build(self, definition: Definition, body: Body) -> list[Variable]:
@@ -62,8 +59,7 @@ class BodyBuilder:
                 scope.define(parameter.name, parameter)
         else:
             self._receive(definition, scope)
-        self._scope(body, scope, 0)
-        self._block.targets = [self._end]
+        self._scope(body, scope)
         self._conclude()
         return parameters
 
@@ -72,11 +68,11 @@ class BodyBuilder:
         function.frame_size = places(function.result_sizes + function.parameter_sizes)[-1]
         self._append(step, [], [])
         self._return()
-        self._block.targets = [self._end]
         self._conclude()
 
     def _conclude(self) -> None:
         function = self._function
+        self._block.targets = [self._end]
         function.blocks = control_flow.arrange(function.start)
         function.liveness = control_flow.Liveness(function.blocks)
         function.defined = True
@@ -106,28 +102,24 @@ class BodyBuilder:
         self._end.dispatch = self._context.returns
         self._append(_frame_reader(address, 0), [], [address], self._end)
 
-    def _scope(self, body: Body, scope: Scope, depth: int) -> None:
-        if depth > _MOST_NESTING:
-            self._context.token = body.opening
-            raise malformed(f"scopes are nested more than {_MOST_NESTING} deep", "remove some braces")
+    def _scope(self, body: Body, scope: Scope) -> None:
         context, frame_top = self._context, self._frame_top
         for declaration in body.declarations:
-            context.token = declaration.name
+            context.statement = declaration.statement
             self._declare(declaration, scope)
-        for statement in body.statements:
-            if isinstance(statement, Token) and statement.type != "INSTRUCTION":
-                context.token = statement
-                name, _, rest = (part.strip() for part in statement.partition(":"))
-                labels = split(rest[len(".branchtargets") : -1]) if rest.startswith(".branchtargets") else []
-                scope.define(name, Table(tuple(labels)) if rest else Block(statement))
+        for statement, following in zip_longest(body.statements, body.statements[1:]):
+            if isinstance(statement, Statement) and statement.label:
+                context.statement = statement
+                scope.define(statement.label, _table(following) or Block(statement))
         for statement in body.statements:
             if isinstance(statement, Body):
-                self._scope(statement, Scope(scope), depth + 1)
-            elif statement.type == "INSTRUCTION":
-                context.token = statement
+                self._scope(statement, Scope(scope))
+            elif statement.label:
+                if isinstance(block := scope.names[statement.label], Block):
+                    self._continue_in(block)
+            elif statement.opcode not in TABLES:
+                context.statement = statement
                 self._instruction(statement, scope)
-            elif statement.type == "LABEL":
-                self._continue_in(_label(statement[:-1].strip(), scope))
         self._frame_top = frame_top
 
     def _declare(self, declaration: Declaration, scope: Scope) -> None:
@@ -152,7 +144,7 @@ class BodyBuilder:
     def _append(self, step: Step, reads: list[Slot], writes: list[Slot], block: Block | None = None) -> None:
         block = block or self._block
         block.steps.append(step)
-        block.tokens.append(self._context.token)
+        block.origins.append(self._context.statement)
         self._note(block, reads, writes)
 
     def _note(self, block: Block, reads: list[Slot], writes: list[Slot]) -> None:
@@ -162,38 +154,35 @@ class BodyBuilder:
         block.writes.update(writes)
         self._usage.registers_read.update(reads)
 
-    def _instruction(self, token: Token, scope: Scope) -> None:
-        match = _INSTRUCTION.match(token)
-        if not match:
-            raise malformed(f"cannot read the instruction {quoted(token)}")
-        negated, guard_name, opcode, operands = match.groups()
-        site = Site(split(operands), scope, self._usage)
-        guard = site.source(guard_name, PRED) if guard_name else None
+    def _instruction(self, statement: Statement, scope: Scope) -> None:
+        opcode, negated = statement.opcode, statement.guard.startswith("!")
+        site = Site(split(statement.rest.strip()), scope, self._usage)
+        guard = site.source(statement.guard.lstrip("!").strip(), PRED) if statement.guard else None
         if control := _CONTROL.get(opcode.partition(".")[0]):
-            self._control(control, opcode, site, guard, bool(negated))
+            self._control(control, opcode, site, guard, negated)
             return
         step = site.finish(decode(opcode)(site))
         if site.touches:
-            self._observe(site, guard, bool(negated))
+            self._observe(site, guard, negated)
         if site.blocks:
-            after = self._branch_round(guard, bool(negated)) if guard else None
-            self._continue_in(Block(token))
+            after = self._branch_round(guard, negated) if guard else None
+            self._continue_in(Block(statement))
             self._block.wait = step
             self._note(self._block, site.reads, site.writes)
             if after:
                 self._continue_in(after)
         else:
             if len(self._block.steps) >= _MOST_STEPS:
-                self._continue_in(Block(token))
+                self._continue_in(Block(statement))
             if guard:
                 # Where the guard is false, a destination keeps the value that it had.
                 site.reads += site.writes
-                step = _guarded(step, guard, bool(negated))
+                step = _guarded(step, guard, negated)
             self._append(step, site.reads, site.writes)
         self._block.polls |= site.polls
         self._block.contends |= site.contends
         if site.tests_phase:
-            self._block.phase_test = token
+            self._block.phase_test = statement
         elif opcode.partition(".")[0] not in _INERT or any(text in CLOCKS for text in site.texts):
             self._block.is_inert = False
 
@@ -201,19 +190,19 @@ class BodyBuilder:
         """A step of its own, which runs once even if the instruction has to be tried again."""
         context = self._context
         assert context.observer is not None
-        step = watch_accesses(context.observer, context.token.line or 0, site.before, site.touches)
+        step = watch_accesses(context.observer, context.statement.span.line, site.before, site.touches)
         self._append(_guarded(step, guard, negated) if guard else step, site.reads, [])
 
     def _leave(self, targets: list[Block], selector: Slot | None, following: Block) -> None:
         block = self._block
-        block.targets, block.selector, block.last_token = targets, selector, self._context.token
+        block.targets, block.selector, block.branch = targets, selector, self._context.statement
         if selector:
             self._note(block, [selector], [])
         self._block = following
 
     def _branch_round(self, guard: Slot, negated: bool) -> Block:
         """Sends the threads that fail the guard to a new block, which is returned."""
-        inside, after = Block(self._context.token), Block(self._context.token)
+        inside, after = Block(self._context.statement), Block(self._context.statement)
         self._leave([after, inside] if negated else [inside, after], guard, inside)
         return after
 
@@ -223,7 +212,7 @@ class BodyBuilder:
             raise opcode.refuse()
         opcode.flag("uni")
         opcode.check_all_taken()
-        token = self._context.token
+        statement = self._context.statement
         if name in ("brx.idx", "call"):
             after = self._branch_round(guard, negated) if guard else None
             (self._call if name == "call" else self._indexed_branch)(site)
@@ -234,11 +223,11 @@ class BodyBuilder:
         if name == "bra":
             target = _label(site.texts[0], site.scope)
         else:
-            target = self._end if name == "ret" else Block(token)
-        following = Block(token)
+            target = self._end if name == "ret" else Block(statement)
+        following = Block(statement)
         if guard:
             if (observer := self._context.observer) is not None:
-                self._append(watch_branch(observer, token.line or 0, guard), [guard], [])
+                self._append(watch_branch(observer, statement.span.line, guard), [guard], [])
             self._leave([following, target] if negated else [target, following], guard, following)
         else:
             self._leave([target], None, following)
@@ -260,7 +249,7 @@ class BodyBuilder:
             raise malformed(f"{quoted(name)} is not a list of .branchtargets")
         selector = self._selector(site, site.source(index, U32))
         self._leave(
-            [_label(label, site.scope) for label in table.labels], selector, Block(self._context.token)
+            [_label(label, site.scope) for label in table.labels], selector, Block(self._context.statement)
         )
 
     def _call(self, site: Site) -> None:
@@ -278,7 +267,7 @@ class BodyBuilder:
             callee,
             [_passed(site, text, None) for text in results],
             [_passed(site, text, sizes[k] if k < len(sizes) else 4) for k, text in enumerate(arguments)],
-            Block(self._context.token),
+            Block(self._context.statement),
             len(self._context.returns),
         )
         if callee and (callee.usage.is_entry or not call.fits(callee)):
@@ -300,6 +289,12 @@ def _passed(site: Site, text: str, constant_size: int | None) -> Slot | Variable
     if constant_size not in (1, 2, 4, 8):
         raise malformed(f"{quoted(text)} cannot be passed here", "use a register or a .param variable")
     return site.source(text, TYPES[f"b{8 * constant_size}"])
+
+
+def _table(directive: Statement | Body | None) -> Table | None:
+    if not isinstance(directive, Statement) or directive.opcode not in TABLES:
+        return None
+    return Table(tuple(split(directive.rest)) if directive.opcode == ".branchtargets" else ())
 
 
 def _label(name: str, scope: Scope) -> Block:

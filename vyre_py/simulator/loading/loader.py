@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
+
+import attrs
 
 import vyre_py.simulator.instructions  # noqa: F401  (fills the table of instructions)
 from vyre_py.errors import ParseError, Source, VyreError
@@ -16,17 +15,43 @@ from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
 from vyre_py.simulator.decoding.literals import integer
 from vyre_py.simulator.decoding.operands import Usage
 from vyre_py.simulator.decoding.symbols import Variable, undeclared, variable
-from vyre_py.simulator.decoding.syntax import Definition, Unit
+from vyre_py.simulator.decoding.syntax import Definition, Module, Statement
 from vyre_py.simulator.instructions.calls import Call, Function
 from vyre_py.simulator.instructions.system_calls import SYSTEM_CALLS
 from vyre_py.simulator.loading.functions import BodyBuilder, Context
-from vyre_py.simulator.loading.module import Entry, PtxModule
+from vyre_py.simulator.machine.memory import Region
 from vyre_py.simulator.machine.state import Dim3
 from vyre_py.simulator.observing import Observer
 from vyre_py.simulator.scalars import B64, round_up
+from vyre_py.stages import without_collection
 
 RECURSION_STACK = 16 * 1024
 _HINTS = (".minnctapersm", ".maxnctapersm", ".noreturn", ".maxclusterrank")
+
+
+@attrs.frozen(eq=False, repr=False)
+class Entry:
+    """A kernel. `shared` is the shared variables that it or its callees name."""
+
+    name: str
+    parameters: tuple[Variable, ...]
+    required_block: Dim3 | None
+    most_threads: int | None
+    most_registers: int | None
+    shared: tuple[Variable, ...]
+    start: Block
+    local_size: int
+    registers: int
+    contends: bool
+
+
+@attrs.frozen(eq=False, repr=False)
+class PtxModule:
+    """The kernels of one PTX text, and the variables that persist between their launches."""
+
+    entries: dict[str, Entry]
+    addresses: dict[Variable, int]
+    regions: dict[str, list[Region]]
 
 
 def parse_ptx(text: str, name: str = "<ptx>", observer: Observer | None = None) -> PtxModule:
@@ -34,26 +59,14 @@ def parse_ptx(text: str, name: str = "<ptx>", observer: Observer | None = None) 
     if not isinstance(text, str):
         raise ParseError(f"PTX is text, not {type(text).__name__}", "decode it to a str first")
     source = Source(name, text.removeprefix("\ufeff").rstrip("\0").replace("\r\n", "\n"))
-    with _no_collections():
-        unit = syntax.parse(source)
-        context = Context(unit.version, observer)
+    with without_collection():
+        module = syntax.parse(source)
+        context = Context(module.directives[0], observer)
         try:
-            return _Loader(context).load(unit, source)
+            return _Loader(context).load(module)
         except VyreError as error:
-            error.span = syntax.position(source, context.token)
+            error.span = context.statement.span
             raise
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Loading makes many objects and frees few, so the cycle collector would only slow it down."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Loader:
@@ -62,44 +75,43 @@ class _Loader:
         self._callees: dict[Function, list[Function]] = {}
         self._recursive: set[Function] = set()
 
-    def load(self, unit: Unit, source: Source) -> PtxModule:
+    def load(self, module: Module) -> PtxModule:
         context = self._context
-        target = self._check_header(unit)
-        functions = [self._declare(definition) for definition in unit.definitions]
-        for alias in unit.aliases:
-            context.token = alias
-            _, name, original = re.findall(r"[\w$%]+", alias)
-            if original not in context.scope.names:
-                raise undeclared(original)
-            context.scope.names[name] = context.scope.names[original]
-        for declaration in unit.declarations:
-            context.token = declaration.name
+        functions = [self._declare(definition) for definition in module.definitions]
+        for directive in module.directives:
+            context.statement = directive
+            self._directive(directive)
+        for declaration in module.declarations:
+            context.statement = declaration.statement
             context.statics.declare(declaration, context.scope)
         kernels = []
-        for definition, function in zip(unit.definitions, functions, strict=True):
-            context.token = definition.name
+        for definition, function in zip(module.definitions, functions, strict=True):
+            context.statement = definition.statement
             if definition.body is not None:
                 if function.defined:
                     raise malformed(f"{quoted(definition.name)} is defined twice", "rename one of them")
                 parameters = BodyBuilder(context, function).build(definition, definition.body)
                 kernels += [(definition, function, parameters)] * definition.is_entry
         self._link()
-        entries = {str(kernel[0].name): self._entry(*kernel) for kernel in kernels}
-        return PtxModule(source, target, entries, context.statics.addresses, context.statics.regions)
+        entries = {kernel[0].name: self._entry(*kernel) for kernel in kernels}
+        return PtxModule(entries, context.statics.addresses, context.statics.regions)
 
-    def _check_header(self, unit: Unit) -> str:
-        self._context.token = unit.target
-        _, target, *options = re.findall(r"\w+", unit.target)
-        if not re.fullmatch(r"(sm|compute)_[0-9]+[af]?", target) or "map_f64_to_f32" in options:
-            raise unsupported(f"the target {quoted(unit.target)}")
-        if unit.address_size is not None and integer(unit.address_size.split()[1]) != 64:
-            self._context.token = unit.address_size
-            raise unsupported(f"{quoted(unit.address_size)}: its addresses have 64 bits")
-        return str(target)
+    def _directive(self, directive: Statement) -> None:
+        first, *others = re.findall(r"[\w$%]+", directive.rest)
+        names = self._context.scope.names
+        if directive.opcode == ".alias":
+            if others[0] not in names:
+                raise undeclared(others[0])
+            names[first] = names[others[0]]
+        elif directive.opcode == ".address_size":
+            if integer(first) != 64:
+                raise unsupported(f"{quoted(directive.text)}: its addresses have 64 bits")
+        elif not re.fullmatch(r"(sm|compute)_[0-9]+[af]?", first) or "map_f64_to_f32" in others:
+            raise unsupported(f"the target {quoted(directive.text)}")
 
     def _declare(self, definition: Definition) -> Function:
-        context, name = self._context, str(definition.name)
-        context.token = definition.name
+        context, name = self._context, definition.name
+        context.statement = definition.statement
         spaces = {each.space for each in definition.results + definition.parameters}
         if not spaces <= ({"param"} if definition.is_entry else {"param", "reg"}):
             raise malformed(f"the parameters of {quoted(name)} must be declared .param")
@@ -115,7 +127,9 @@ class _Loader:
             context.scope.define(name, symbol)
             context.statics.place(symbol)
             usage = Usage(definition.is_entry, context.observer is not None)
-            context.functions[symbol] = Function(symbol, usage, Block(definition.name), results, parameters)
+            context.functions[symbol] = Function(
+                symbol, usage, Block(definition.statement), results, parameters
+            )
         function = context.functions[symbol]
         declared = function.usage.is_entry, function.result_sizes, function.parameter_sizes
         if declared != (definition.is_entry, results, parameters):
@@ -129,10 +143,10 @@ class _Loader:
             system = SYSTEM_CALLS.get(function.symbol.name)
             sizes = function.result_sizes, function.parameter_sizes
             if not function.defined and system and (system.result_sizes, system.parameter_sizes) == sizes:
-                context.token = function.start.token
+                context.statement = function.start.statement
                 BodyBuilder(context, function).build_system_call(system.step)
         for function in functions:
-            context.token = function.start.token
+            context.statement = function.start.statement
             self._callees[function] = [callee for call in function.calls for callee in self._resolve(call)]
             for used in function.usage.variables:
                 if used.external and used.space != "shared":
@@ -152,7 +166,7 @@ class _Loader:
     def _resolve(self, call: Call) -> list[Function]:
         context = self._context
         if call.callee and not call.callee.defined:
-            context.token = call.continuation.token
+            context.statement = call.continuation.statement
             raise unsupported(f"the external function {quoted(call.callee.symbol.name)}")
         if call.callee:
             callees = [call.callee]
@@ -196,9 +210,9 @@ class _Loader:
 
     def _launch_bounds(self, definition: Definition) -> dict[str, Dim3]:
         bounds = {}
-        for token in definition.tuning:
-            self._context.token = token
-            name, *numbers = token.replace(",", " ").split()
+        self._context.statement = definition.statement
+        for directive in definition.tuning:
+            name, *numbers = directive.replace(",", " ").split()
             if name in (".reqntid", ".maxntid", ".maxnreg"):
                 if not 1 <= len(numbers) <= 3:
                     raise malformed(f"{name} takes one to three numbers")
