@@ -20,7 +20,8 @@ _STATEMENT = rf"""(?x) \s*+ (?P<text>
   | (?: @ \s*+ (?P<guard>!? \s*+ {IDENTIFIER}) \s*+ )?
     (?P<opcode>[a-z][\w.:]*+) (?P<operands>[^;]*+) ;?
   | (?P<unterminated>\.(?:loc|file|version|target|address_size)\b)
-    (?P<words>(?: \s*+ (?: [0-9][\w.]* | "\ *" | (?:sm|compute)_\w+ | [,+] \s*+ (?:function_name\s+)? [\w$.]+ ) )*+)
+    (?P<words>(?: \s*+ (?: [0-9][\w.]* | "\ *" | (?:sm|compute)_\w+
+                        | [,+] \s*+ (?:function_name\s+)? [\w$.]+ ) )*+)
   | (?P<directive>\.\w+)
     (?P<declared>(?: \.pragma[\s",]*+; | [^;{{}}=] )*+) (?: =[^;]*+ )? ;?
   | . | \Z

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS
-from vyre_py.simulator.machine.state import LANE, WARP, Slot, Step, Threads
+from vyre_py.simulator.machine.state import LANE, WARP, Reader, Slot, Step, Threads
 from vyre_py.simulator.scalars import Array
 
 Kind = Literal["load", "store", "atomic", "copy", "matrix load", "matrix store"]
@@ -42,8 +41,8 @@ class Touch(NamedTuple):
     """An access, as an instruction declares it. `takes_part` gives a mask, if not all threads do."""
 
     access: Access
-    address: Callable[[Threads], Array]
-    takes_part: Callable[[Threads], Array] | None = None
+    address: Reader
+    takes_part: Reader | None = None
 
 
 def watch_accesses(

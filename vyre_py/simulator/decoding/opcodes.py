@@ -1,16 +1,17 @@
 """The table of instructions. Each module in `instructions/` registers its families here.
 
-Decoding has two stages. A family turns an opcode such as `add.rn.f32` into a binder, once for each
-spelling. The binder turns the operands of one instruction into the step that the scheduler runs.
+A decoder turns an opcode such as `add.rn.f32`, and the operands, into the step that the scheduler runs.
+For the instructions that fill a kernel this has two stages: a `family` makes a binder once for each
+spelling of the opcode, and the binder takes the operands.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeAlias
 
-from vyre_py.errors import DeviceError
+from vyre_py.errors import DeviceError, ParseError
 from vyre_py.simulator.decoding.errors import quoted, unsupported
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.machine.state import Step, Threads
@@ -44,6 +45,14 @@ class Opcode:
         others = f" with {', '.join(quoted('.' + m) for m in self.modifiers[:8])}" if self.modifiers else ""
         raise unsupported(f"{quoted(self.text)}{others}: it wants one of .{', .'.join(choices)}")
 
+    def need_all(self, *names: str) -> None:
+        for name in names:
+            self.need(name)
+
+    def vector(self, *choices: str) -> int:
+        """The lanes that `.v2` and its kin give."""
+        return int((self.take(*choices) or "v1")[1])
+
     def type(self, *choices: str) -> Type:
         """The next type. Their order says which operand each belongs to, so none is passed over."""
         first = next((modifier for modifier in self.modifiers if modifier in TYPES), None)
@@ -60,6 +69,7 @@ class Opcode:
 
 
 Family: TypeAlias = Callable[[Opcode], Binder]
+Decoder: TypeAlias = Callable[[Opcode, Site], Step]
 _FAMILIES: dict[str, list[tuple[tuple[str, ...], Family]]] = {}
 _LONGEST_NAME = 5
 
@@ -77,6 +87,31 @@ def family(*names: str, types: tuple[str, ...] = ()) -> Callable[[Family], Famil
         return decoder
 
     return register
+
+
+def instruction(*names: str) -> Callable[[Decoder], Decoder]:
+    """Registers a decoder that takes the opcode and the operands together."""
+
+    def register(decoder: Decoder) -> Decoder:
+        family(*names)(partial(_in_one_stage, decoder))
+        return decoder
+
+    return register
+
+
+def _in_one_stage(decoder: Decoder, spelling: Opcode) -> Binder:
+    def bind(site: Site) -> Step:
+        opcode = Opcode(spelling.text, spelling.name)
+        try:
+            step = decoder(opcode, site)
+        except ParseError:
+            opcode.check_all_taken()  # An unknown modifier may explain the operands.
+            raise
+        opcode.check_all_taken()
+        return step
+
+    spelling.modifiers.clear()
+    return bind
 
 
 @lru_cache(maxsize=4096)
@@ -121,11 +156,6 @@ def pure(compute: Compute, result: Type, *operands: Type, wider: bool = False) -
 def _with_signs(compute: Compute, result: Type, operands: tuple[Type, ...]) -> Compute:
     dtypes, storage = [type.dtype for type in operands], result.storage
     return lambda *values: compute(*[v.view(d) for v, d in zip(values, dtypes, strict=True)]).view(storage)
-
-
-def no_effect(site: Site) -> Step:
-    site.operands(0)
-    return nothing
 
 
 def nothing(threads: Threads) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -15,7 +14,7 @@ from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
 from vyre_py.simulator.decoding.literals import integer, literal_bits
 from vyre_py.simulator.decoding.symbols import Scope, Variable, undeclared
 from vyre_py.simulator.machine.special_registers import CLOCKS, SPECIAL
-from vyre_py.simulator.machine.state import FRAME, Slot, Step, Threads, constant, register
+from vyre_py.simulator.machine.state import FRAME, Reader, Slot, Step, Threads, constant, register
 from vyre_py.simulator.observing import Access, Kind, Touch
 from vyre_py.simulator.scalars import PRED, TYPES, U64, Array, DType, Type
 
@@ -62,9 +61,10 @@ class Usage:
 
 class Address(NamedTuple):
     space: str
-    value: Callable[[Threads], Array]
+    value: Reader
 
 
+@attrs.define(eq=False)
 class Site:
     """One instruction, while it is being bound.
 
@@ -73,31 +73,18 @@ class Site:
     and also `tests_phase` if it only asks an mbarrier.
     """
 
-    __slots__ = (
-        "after",
-        "before",
-        "blocks",
-        "contends",
-        "polls",
-        "reads",
-        "scope",
-        "tests_phase",
-        "texts",
-        "touches",
-        "usage",
-        "writes",
-    )
-
-    def __init__(self, texts: list[str], scope: Scope, usage: Usage) -> None:
-        self.texts = texts
-        self.scope = scope
-        self.usage = usage
-        self.reads: list[Slot] = []
-        self.writes: list[Slot] = []
-        self.before: tuple[Step, ...] = ()
-        self.after: tuple[Step, ...] = ()
-        self.touches: tuple[Touch, ...] = ()
-        self.blocks = self.polls = self.contends = self.tests_phase = False
+    texts: list[str]
+    scope: Scope
+    usage: Usage
+    reads: list[Slot] = attrs.Factory(list)
+    writes: list[Slot] = attrs.Factory(list)
+    before: tuple[Step, ...] = ()
+    after: tuple[Step, ...] = ()
+    touches: tuple[Touch, ...] = ()
+    blocks: bool = False
+    polls: bool = False
+    contends: bool = False
+    tests_phase: bool = False
 
     def operands(self, least: int, most: int | None = None) -> list[str]:
         if not least <= len(self.texts) <= (most or least):
@@ -181,9 +168,7 @@ class Site:
         is_in_frame = space == "param" and not self.usage.is_entry
         return Address("local" if is_in_frame else space, _sum(symbol, offset))
 
-    def touch(
-        self, kind: Kind, address: Address, size: int, takes_part: Callable[[Threads], Array] | None = None
-    ) -> None:
+    def touch(self, kind: Kind, address: Address, size: int, takes_part: Reader | None = None) -> None:
         """Declares an access, for an observer."""
         if self.usage.is_observed:
             self.touches += (Touch(Access(kind, address.space, size), address.value, takes_part),)
@@ -202,7 +187,7 @@ class Site:
             raise undeclared(name)
         return symbol, integer(offset.removeprefix("+")) if offset else 0
 
-    def _variable_address(self, variable: Variable, offset: int) -> Callable[[Threads], Array]:
+    def _variable_address(self, variable: Variable, offset: int) -> Reader:
         if variable.space == "local":
             return _sum(FRAME, variable.offset + offset)
         self.usage.variables[variable] = None
@@ -229,7 +214,7 @@ class Site:
         value = _sum(symbol, offset) if isinstance(symbol, Slot) else self._variable_address(symbol, offset)
         return self.computed(type, lambda threads: value(threads).astype(type.storage))
 
-    def computed(self, type: Type, compute: Callable[[Threads], Array]) -> Slot:
+    def computed(self, type: Type, compute: Reader) -> Slot:
         slot = register(type.storage)
 
         def prepare(threads: Threads) -> None:
@@ -266,7 +251,7 @@ class Site:
         return whole
 
 
-def _sum(base: Slot, offset: int) -> Callable[[Threads], Array]:
+def _sum(base: Slot, offset: int) -> Reader:
     """A 32-bit address wraps at 32 bits, before it is widened."""
     amount = base.dtype.type(offset % 2 ** (8 * base.dtype.itemsize))
     if base.dtype != U64.storage:

@@ -13,7 +13,6 @@ from vyre_py.simulator.instructions import (  # noqa: F401
     mbarrier,
     movement,
     tensor_copy,
-    video,
     warp,
     warpgroup,
 )

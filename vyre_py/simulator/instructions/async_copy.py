@@ -8,7 +8,7 @@ import numpy as np
 
 from vyre_py.simulator.decoding.errors import malformed
 from vyre_py.simulator.decoding.literals import integer
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Opcode, instruction
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.movement import PREFETCH_SIZES
 from vyre_py.simulator.machine import access
@@ -51,53 +51,45 @@ def _fetch(threads: Threads, address: Array, size: int, wanted: Array) -> Array:
     return data
 
 
-@family("cp.async")
-def _copy(op: Opcode) -> Binder:
+@instruction("cp.async")
+def _copy(op: Opcode, site: Site) -> Step:
     sizes = (4, 8, 16) if op.need("ca", "cg") == "ca" else (16,)
     op.need("shared", "shared::cta")
     op.need("global")
     op.take(*PREFETCH_SIZES)
     hinted = op.flag("L2::cache_hint")
+    texts = list(site.operands(3 + hinted, 4 + hinted))
+    if hinted:
+        site.source(texts.pop(), B64)
+    target, source = site.address(texts[0], "shared"), site.address(texts[1], "global")
+    size = integer(texts[2])
+    if size not in sizes:
+        raise malformed(f"this copy cannot move {size} bytes", f"use a size from {sizes}")
+    amount_text = texts[3] if len(texts) == 4 else texts[2]
+    named = site.scope.find(amount_text.lstrip("! "))
+    is_switch = isinstance(named, Slot) and named.dtype == PRED.storage
+    amount = site.source(amount_text, PRED if is_switch else U32)
+    row = np.dtype(f"V{size}")
 
-    def bind(site: Site) -> Step:
-        texts = list(site.operands(3 + hinted, 4 + hinted))
-        if hinted:
-            site.source(texts.pop(), B64)
-        target, source = site.address(texts[0], "shared"), site.address(texts[1], "global")
-        size = integer(texts[2])
-        if size not in sizes:
-            raise malformed(f"this copy cannot move {size} bytes", f"use a size from {sizes}")
-        amount_text = texts[3] if len(texts) == 4 else texts[2]
-        named = site.scope.find(amount_text.lstrip("! "))
-        is_switch = isinstance(named, Slot) and named.dtype == PRED.storage
-        amount = site.source(amount_text, PRED if is_switch else U32)
-        row = np.dtype(f"V{size}")
+    def source_bytes(threads: Threads) -> Array:
+        return threads.each(np.where(threads[amount], 0, size) if is_switch else threads[amount])
 
-        def source_bytes(threads: Threads) -> Array:
-            return threads.each(np.where(threads[amount], 0, size) if is_switch else threads[amount])
+    site.touch("copy", source, size, lambda threads: source_bytes(threads) > 0)
+    site.touch("copy", target, size)
 
-        site.touch("copy", source, size, lambda threads: source_bytes(threads) > 0)
-        site.touch("copy", target, size)
+    def step(threads: Threads) -> None:
+        wanted = source_bytes(threads)
+        if (wanted > size).any():
+            message = f"asks for more source bytes than the {size} that it copies"
+            raise threads.fault("bounds", message, "keep src-size within cp-size", wanted > size)
+        data = _fetch(threads, threads.each(source.value(threads)), size, wanted).view(row)[:, 0]
+        group = threads.each(threads[_COMMITS]).copy()
+        for piece in access.locate(threads, "shared", target.value(threads), row, 1, writing=True):
+            owners, groups, rows = (piece.pick(column) for column in (threads.index, group, data))
+            copies = _Copies(piece.elements, owners, groups, piece.first, rows)
+            threads.batch.state(_in_flight).append(copies)
 
-        def step(threads: Threads) -> None:
-            wanted = source_bytes(threads)
-            if (wanted > size).any():
-                message = f"asks for more source bytes than the {size} that it copies"
-                raise threads.fault("bounds", message, "keep src-size within cp-size", wanted > size)
-            data = _fetch(threads, threads.each(source.value(threads)), size, wanted).view(row)[:, 0]
-            group = threads.each(threads[_COMMITS]).copy()
-            for piece in access.locate(threads, "shared", target.value(threads), row, 1, writing=True):
-                owners, groups, rows = (piece.pick(column) for column in (threads.index, group, data))
-                copies = _Copies(piece.elements, owners, groups, piece.first, rows)
-                threads.batch.state(_in_flight).append(copies)
-
-        return step
-
-    return bind
-
-
-def _commit(threads: Threads) -> None:
-    threads[_COMMITS] = threads[_COMMITS] + 1
+    return step
 
 
 def _land(threads: Threads, still_pending: int) -> None:
@@ -113,18 +105,20 @@ def _land(threads: Threads, still_pending: int) -> None:
     in_flight[:] = remaining
 
 
-@family("cp.async.commit_group", "cp.async.wait_all")
-def _commit_group(op: Opcode) -> Binder:
+def commit(groups: Slot, threads: Threads) -> None:
+    """The step of any `commit_group`. Each kind counts its own `groups`."""
+    threads[groups] = threads[groups] + 1
+
+
+@instruction("cp.async.commit_group", "cp.async.wait_all")
+def _commit_group(op: Opcode, site: Site) -> Step:
     def step(threads: Threads) -> None:
-        _commit(threads)
+        commit(_COMMITS, threads)
         if op.name == "cp.async.wait_all":
             _land(threads, 0)
 
-    def bind(site: Site) -> Step:
-        site.operands(0)
-        return step
-
-    return bind
+    site.operands(0)
+    return step
 
 
 def groups_left_pending(site: Site) -> int:
@@ -135,10 +129,7 @@ def groups_left_pending(site: Site) -> int:
     return count
 
 
-@family("cp.async.wait_group")
-def _wait_group(op: Opcode) -> Binder:
-    def bind(site: Site) -> Step:
-        still_pending = groups_left_pending(site)
-        return lambda threads: _land(threads, still_pending)
-
-    return bind
+@instruction("cp.async.wait_group")
+def _wait_group(op: Opcode, site: Site) -> Step:
+    still_pending = groups_left_pending(site)
+    return lambda threads: _land(threads, still_pending)

@@ -10,7 +10,7 @@ import numpy as np
 
 from vyre_py.simulator.arithmetic import rounding
 from vyre_py.simulator.arithmetic.rounding import F32, FORMATS
-from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Compute, Opcode, instruction
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.floats import extreme, flushing
 from vyre_py.simulator.instructions.integers import pairwise
@@ -163,8 +163,8 @@ def _perform(
     return found.view(type.storage)
 
 
-@family("atom", "red")
-def _atomic(op: Opcode) -> Binder:
+@instruction("atom", "red")
+def _atomic(op: Opcode, site: Site) -> Step:
     returns = op.name == "atom"
     op.take("relaxed", "release", *(("acquire", "acq_rel") if returns else ()))
     op.take(*SCOPES)
@@ -173,31 +173,27 @@ def _atomic(op: Opcode) -> Binder:
     type = op.type(*_TYPES[name])
     if type.name in _HALVES:
         op.need("noftz")
-    count = int((op.take("v2", "v4", "v8") or "v1")[1]) if type.kind == "f" else 1
+    count = op.vector("v2", "v4", "v8") if type.kind == "f" else 1
     hinted = op.flag("L2::cache_hint")
+    texts = without_cache_policy(site, 2 + returns + (name == "cas"), hinted)
+    inner, address = operand = site.address(texts[returns], space)
+    site.touch("atomic", operand, count * type.size)
+    sources = [site.sources(text, type, count) for text in texts[returns + 1 :]]
+    results = site.destinations(texts[0], type, count) if returns else []
+    registers_read = site.usage.registers_read
+    site.polls, site.contends = returns, name in ("cas", "exch")
 
-    def bind(site: Site) -> Step:
-        texts = without_cache_policy(site, 2 + returns + (name == "cas"), hinted)
-        inner, address = operand = site.address(texts[returns], space)
-        site.touch("atomic", operand, count * type.size)
-        sources = [site.sources(text, type, count) for text in texts[returns + 1 :]]
-        results = site.destinations(texts[0], type, count) if returns else []
-        registers_read = site.usage.registers_read
-        site.polls, site.contends = returns, name in ("cas", "exch")
+    def step(threads: Threads) -> None:
+        wanted = not registers_read.isdisjoint(results)
+        found = np.empty((count, threads.count), type.storage)
+        places = threads.each(address(threads))
+        for piece in access.locate(threads, inner, places, type.storage, count, writing=True):
+            if piece.space == "local":
+                message = "uses an atomic operation on local memory"
+                raise threads.fault("bounds", message, "point it at global or shared memory")
+            for k in range(count):
+                operands = [threads.each(threads[slots[k]])[piece.where] for slots in sources]
+                found[k, piece.where] = _perform(name, type, piece, piece.first + k, operands, wanted)
+        threads.update(zip(results, found, strict=False))
 
-        def step(threads: Threads) -> None:
-            wanted = not registers_read.isdisjoint(results)
-            found = np.empty((count, threads.count), type.storage)
-            places = threads.each(address(threads))
-            for piece in access.locate(threads, inner, places, type.storage, count, writing=True):
-                if piece.space == "local":
-                    message = "uses an atomic operation on local memory"
-                    raise threads.fault("bounds", message, "point it at global or shared memory")
-                for k in range(count):
-                    operands = [threads.each(threads[slots[k]])[piece.where] for slots in sources]
-                    found[k, piece.where] = _perform(name, type, piece, piece.first + k, operands, wanted)
-            threads.update(zip(results, found, strict=False))
-
-        return step
-
-    return bind
+    return step

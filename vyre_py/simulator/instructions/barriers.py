@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Opcode, instruction
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.machine.state import GROUP, LANE, WARP, Batch, Step, Threads
 from vyre_py.simulator.scalars import PRED, U32, WARP_SIZE, Array
@@ -106,43 +106,39 @@ def _expected_warps(threads: Threads, name: Array, count: Array | None) -> Array
     return np.where(count // WARP_SIZE == threads.batch.group_warps, 0, count // WARP_SIZE)
 
 
-@family("bar", "barrier")
-def _barrier(op: Opcode) -> Binder:
+@instruction("bar", "barrier")
+def _barrier(op: Opcode, site: Site) -> Step:
     op.flag("cta")
     kind = op.need("sync", "arrive", "red")
     if op.name == "barrier":
         op.flag("aligned")
     reduction = op.need("popc", "and", "or") if kind == "red" else None
     result_type = op.type("u32" if reduction == "popc" else "pred") if reduction else PRED
+    texts = site.operands(3, 4) if reduction else site.operands(2 if kind == "arrive" else 1, 2)
+    name, *count = (site.source(text, U32) for text in (texts[1:-1] if reduction else texts))
+    predicate = site.source(texts[-1] if reduction else "0", PRED)
+    result = site.destination(texts[0], result_type) if reduction else None
+    site.blocks = True
 
-    def bind(site: Site) -> Step:
-        texts = site.operands(3, 4) if reduction else site.operands(2 if kind == "arrive" else 1, 2)
-        name, *count = (site.source(text, U32) for text in (texts[1:-1] if reduction else texts))
-        predicate = site.source(texts[-1] if reduction else "0", PRED)
-        result = site.destination(texts[0], result_type) if reduction else None
-        site.blocks = True
+    def conclude(votes: Array, voters: Array) -> Array:
+        if reduction == "popc":
+            return votes.astype(np.uint32)
+        answer: Array = votes == voters if reduction == "and" else votes != 0
+        return answer
 
-        def conclude(votes: Array, voters: Array) -> Array:
-            if reduction == "popc":
-                return votes.astype(np.uint32)
-            answer: Array = votes == voters if reduction == "and" else votes != 0
-            return answer
-
-        def step(threads: Threads) -> Array | None:
-            which, vote = threads[name], threads[predicate]
-            expected = _expected_warps(threads, which, threads[count[0]] if count else None)
-            barriers = threads.batch.state(_Barriers)
-            if barriers.idle and len(which) == 1 and not expected.any() and _are_whole_workgroups(threads):
-                if result:
-                    group = threads[GROUP]
-                    answers = conclude(np.bincount(group, threads.each(vote)), np.bincount(group))
-                    threads[result] = answers[group]
-                return None
-            released, votes, voters = barriers.attempt(threads, which, expected, vote, kind != "arrive")
+    def step(threads: Threads) -> Array | None:
+        which, vote = threads[name], threads[predicate]
+        expected = _expected_warps(threads, which, threads[count[0]] if count else None)
+        barriers = threads.batch.state(_Barriers)
+        if barriers.idle and len(which) == 1 and not expected.any() and _are_whole_workgroups(threads):
             if result:
-                threads[result] = np.where(released, conclude(votes, voters), threads[result])
-            return ~released
+                group = threads[GROUP]
+                answers = conclude(np.bincount(group, threads.each(vote)), np.bincount(group))
+                threads[result] = answers[group]
+            return None
+        released, votes, voters = barriers.attempt(threads, which, expected, vote, kind != "arrive")
+        if result:
+            threads[result] = np.where(released, conclude(votes, voters), threads[result])
+        return ~released
 
-        return step
-
-    return bind
+    return step

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vyre_py.simulator.decoding.literals import integer
-from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
+from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, instruction, pure
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import B32, BITS, INTEGERS, PRED, S32, U32, WORDS, Array, DType
@@ -62,30 +62,26 @@ def _c_not(op: Opcode) -> Binder:
     return pure(lambda a: (a == 0).astype(a.dtype), *[op.type(*BITS)] * 2)
 
 
-@family("lop3")
-def _lookup_logic(op: Opcode) -> Binder:
+@instruction("lop3")
+def _lookup_logic(op: Opcode, site: Site) -> Step:
     op.type("b32")
     combine = op.take("and", "or")
+    texts = site.operands(6 if combine else 5)
+    inputs, table = [site.source(text, B32) for text in texts[1:4]], integer(texts[4])
+    other = site.source(texts[5], PRED) if combine else None
+    result, flag = site.pair(texts[0], B32, PRED) if combine else (site.destination(texts[0], B32), None)
 
-    def bind(site: Site) -> Step:
-        texts = site.operands(6 if combine else 5)
-        inputs, table = [site.source(text, B32) for text in texts[1:4]], integer(texts[4])
-        other = site.source(texts[5], PRED) if combine else None
-        result, flag = site.pair(texts[0], B32, PRED) if combine else (site.destination(texts[0], B32), None)
+    def step(threads: Threads) -> None:
+        a, b, c = ((~threads[slot], threads[slot]) for slot in inputs)
+        value: Array = np.zeros(1, np.uint32)
+        for row in range(8):
+            if table >> row & 1:
+                value = value | a[row >> 2] & b[row >> 1 & 1] & c[row & 1]
+        if combine and flag and other:
+            threads[flag] = LOGIC[combine](value != 0, threads[other])
+        threads[result] = value
 
-        def step(threads: Threads) -> None:
-            a, b, c = ((~threads[slot], threads[slot]) for slot in inputs)
-            value: Array = np.zeros(1, np.uint32)
-            for row in range(8):
-                if table >> row & 1:
-                    value = value | a[row >> 2] & b[row >> 1 & 1] & c[row & 1]
-            if combine and flag and other:
-                threads[flag] = LOGIC[combine](value != 0, threads[other])
-            threads[result] = value
-
-        return step
-
-    return bind
+    return step
 
 
 @family("shl", "shr")

@@ -12,10 +12,10 @@ import numpy as np
 
 from vyre_py.forks import cached_property
 from vyre_py.simulator.decoding.operands import Site
-from vyre_py.simulator.machine.state import LANE, LANE_BIT, WARP, Batch, Slot, Step, Threads, constant
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, RANK, WARP, Batch, Slot, Step, Threads
 from vyre_py.simulator.scalars import B32, WARP_SIZE, Array, junk
 
-ALL_LANES = 0xFFFFFFFF
+ALL_LANES = np.array([0xFFFFFFFF], np.uint32)
 
 
 class Teams:
@@ -41,7 +41,7 @@ class Teams:
     def present(self) -> Array:
         """For each thread, a bit for each lane of its team."""
         if self._whole_warps and len(self.mask) == 1:
-            return np.array([ALL_LANES], np.uint32)
+            return ALL_LANES
         return self.ballot(np.ones(1, bool))
 
     def ballot(self, vote: Array) -> Array:
@@ -113,37 +113,26 @@ class _Rendezvous:
 
 
 def collective(
-    site: Site,
-    exchange: Exchange,
-    mask_text: str | None,
-    sources: Sequence[Slot],
-    results: Sequence[Slot | None],
+    site: Site, exchange: Exchange, member_mask: str, sources: Sequence[Slot], results: Sequence[Slot | None]
 ) -> Step:
-    """The step of a warp instruction. With no member mask it is `.aligned`: whole warps, at this one place.
-
-    Lanes with a mask also meet those at another instruction that has the same `exchange`.
-    """
-    members = constant(ALL_LANES, B32.storage) if mask_text is None else site.source(mask_text, B32)
+    """The step of a warp instruction. Lanes also meet those at another one that has the same `exchange`."""
+    members = site.source(member_mask, B32)
     site.blocks = True
-    key = object() if mask_text is None else exchange
 
     def step(threads: Threads) -> Array | None:
         mask, values = threads[members], [threads[slot] for slot in sources]
-        if len(mask) > 1 or mask[0] != ALL_LANES:
-            left_out = mask & threads[LANE_BIT] == 0
-            if left_out.any():
-                message = "executes a warp instruction whose member mask leaves it out"
-                raise threads.fault(
-                    "member-mask", message, "set the bit of every lane that takes part", left_out
-                )
+        may_leave_out = len(mask) > 1 or mask[0] != ALL_LANES[0]
+        if may_leave_out and (left_out := mask & threads[LANE_BIT] == 0).any():
+            message = "executes a warp instruction whose member mask leaves it out"
+            raise threads.fault("member-mask", message, "set the bit of every lane that takes part", left_out)
         teams = Teams(threads, mask)
-        rendezvous = threads.batch.state(_rendezvous_table).get(key)
+        rendezvous = threads.batch.state(_rendezvous_table).get(exchange)
         if not (rendezvous and rendezvous.count) and not teams.missing().any():
             answers = zip(results, exchange(teams, *values), strict=True)
             threads.update((slot, value) for slot, value in answers if slot)
             return None
         if rendezvous is None:
-            rendezvous = threads.batch.state(_rendezvous_table)[key] = _Rendezvous(threads.batch)
+            rendezvous = threads.batch.state(_rendezvous_table)[exchange] = _Rendezvous(threads.batch)
         leaving = rendezvous.meet(threads, exchange, [mask, *values])
         for slot, column in zip(results, rendezvous.results, strict=False):
             if slot:
@@ -153,13 +142,16 @@ def collective(
     return step
 
 
-def aligned(site: Site, action: Step) -> Step:
-    """Runs `action`, which may block, on the warps whose live lanes are all here. The others wait."""
+def aligned(site: Site, action: Step, warps: int = 1) -> Step:
+    """The step of an `.aligned` instruction of so many `warps` together, none of which may lack a lane.
+
+    It runs `action`, which may block, on the warps whose lanes are all here. The others wait.
+    """
     site.blocks = True
-    everyone = np.array([ALL_LANES], np.uint32)
 
     def step(threads: Threads) -> Array | None:
-        waiting = Teams(threads, everyone).missing()
+        _require_all_lanes(threads, warps * WARP_SIZE)
+        waiting = Teams(threads, ALL_LANES).missing()
         if not waiting.any():
             return action(threads)
         if not waiting.all():
@@ -173,5 +165,18 @@ def aligned(site: Site, action: Step) -> Step:
     return step
 
 
-def _rendezvous_table(batch: Batch) -> dict[object, _Rendezvous]:
+def _require_all_lanes(threads: Threads, size: int) -> None:
+    batch = threads.batch
+    if batch.running < batch.size or batch.group_size % size:
+        short = np.bitwise_count(batch.live_lanes[threads[WARP]]) < WARP_SIZE
+        short |= threads[RANK] >= batch.group_size - batch.group_size % size
+        if short.any():
+            group = "warp" if size == WARP_SIZE else "warpgroup"
+            message = f"executes a {group} instruction, and its {group} lacks some of its {size} threads"
+            raise threads.fault(
+                "member-mask", message, f"launch whole {group}s; let no lane exit early", short
+            )
+
+
+def _rendezvous_table(batch: Batch) -> dict[Exchange, _Rendezvous]:
     return {}

@@ -54,8 +54,8 @@ def _then(compute: Compute, finish: Callable[[Array], Array]) -> Compute:
     return lambda *operands: finish(compute(*operands))
 
 
-def _takes_ftz(op: Opcode, format: Format) -> bool:
-    return format in (F16, F32) and op.flag("ftz")
+def _with_ftz(op: Opcode, format: Format, compute: Compute) -> Compute:
+    return flushing(format, compute) if format in (F16, F32) and op.flag("ftz") else compute
 
 
 def _lanewise(compute: Compute, type: Type, arity: int) -> Binder:
@@ -72,8 +72,7 @@ def _arithmetic(op: Opcode) -> Binder:
     compute: Compute = partial(_EXACT[op.name], format, mode)
     if mode == "rn" and not fuses and format in (F32, F64):
         compute = partial(_native, _NATIVE[op.name], np.dtype(f"f{format.storage.itemsize}"))
-    if _takes_ftz(op, format):
-        compute = flushing(format, compute)
+    compute = _with_ftz(op, format, compute)
     if type.name in ("f16", "f16x2", "f32") and op.flag("sat"):
         compute = _then(compute, partial(saturate, format))
     elif fuses and format in (F16, BF16) and op.flag("relu"):
@@ -93,7 +92,7 @@ def _divide(op: Opcode) -> Binder:
     compute: Compute = partial(rounding.divide, format, mode if mode in MODES else "rn")
     if mode == "approx":
         compute = _divide_by_reciprocal
-    return _lanewise(flushing(format, compute) if _takes_ftz(op, format) else compute, type, 2)
+    return _lanewise(_with_ftz(op, format, compute), type, 2)
 
 
 def _divide_by_reciprocal(a: Array, b: Array) -> Array:
@@ -139,7 +138,7 @@ def _sign(op: Opcode) -> Binder:
     type = op.type(*FLOATS)
     format = FORMATS[type.name]
     compute: Compute = (lambda a: a & format.sign - 1) if op.name == "abs" else (lambda a: a ^ format.sign)
-    return _lanewise(flushing(format, compute) if _takes_ftz(op, format) else compute, type, 1)
+    return _lanewise(_with_ftz(op, format, compute), type, 1)
 
 
 @family("copysign")
@@ -175,7 +174,7 @@ def _extreme(op: Opcode) -> Binder:
             return np.where(result == format.nan, result, result | sign)
         return result
 
-    compute = flushing(format, choose) if _takes_ftz(op, format) else choose
+    compute = _with_ftz(op, format, choose)
     of_two, of_three = _lanewise(compute, type, 2), _lanewise(compute, type, 3)
 
     def bind(site: Site) -> Step:

@@ -13,6 +13,14 @@ from vyre_py.simulator.scalars import B32, INTEGERS, S32, SIGNED, TYPES, U32, WO
 
 _CARRY = counter(np.bool_)
 _PAIRS = ("u16x2", "s16x2")
+_VIDEO: dict[str, Compute] = {
+    "vadd": np.add,
+    "vsub": np.subtract,
+    "vavrg": lambda a, b: (a + b + (a + b >= 0)) >> 1,
+    "vabsdiff": lambda a, b: np.abs(a - b),
+    "vmin": np.minimum,
+    "vmax": np.maximum,
+}
 
 
 def pairwise(compute: Compute) -> Compute:
@@ -172,18 +180,42 @@ def _extreme(op: Opcode) -> Binder:
     return pure(choose, type, type, type)
 
 
+def _field(word: Array, bits: int, k: int) -> Array:
+    """Field `k` of a word, extended as the word's type is."""
+    return word << (32 - bits * (k + 1)) >> (32 - bits)
+
+
 @family("dp4a", "dp2a")
 def _dot_product(op: Opcode) -> Binder:
     first_byte = 2 if op.name == "dp2a" and op.need("lo", "hi") == "hi" else 0
     a_type, b_type = op.type("u32", "s32"), op.type("u32", "s32")
     a_bits = 8 if op.name == "dp4a" else 16
 
-    def field(word: Array, bits: int, k: int) -> Array:
-        return word << (32 - bits * (k + 1)) >> (32 - bits)
-
     def dot(a: Array, b: Array, total: Array) -> Array:
         for k in range(32 // a_bits):
-            total = total + field(a, a_bits, k).view(np.uint32) * field(b, 8, first_byte + k).view(np.uint32)
+            x, y = _field(a, a_bits, k), _field(b, 8, first_byte + k)
+            total = total + x.view(np.uint32) * y.view(np.uint32)
         return total
 
     return pure(dot, U32, a_type, b_type, U32)
+
+
+@family(*(f"{name}{lanes}" for name in _VIDEO for lanes in (2, 4)))
+def _video(op: Opcode) -> Binder:
+    """The packed video instructions, in their plain form: without selectors or a write mask."""
+    operation, bits = _VIDEO[op.name[:-1]], 32 // int(op.name[-1])
+    result, a_type, b_type = (op.type("u32", "s32") for _ in range(3))
+    ending = op.take("sat", "add")
+    least = -(2 ** (bits - 1)) if result.signed else 0
+
+    def compute(a: Array, b: Array, c: Array) -> Array:
+        total = c if ending == "add" else np.zeros(1, np.uint32)
+        for k in range(32 // bits):
+            lane = operation(_field(a, bits, k).astype(np.int32), _field(b, bits, k).astype(np.int32))
+            if ending == "sat":
+                lane = np.clip(lane, least, least + 2**bits - 1)
+            word = lane.view(np.uint32)
+            total = total + (word if ending == "add" else (word & 2**bits - 1) << k * bits)
+        return total
+
+    return pure(compute, U32, a_type, b_type, U32)

@@ -10,102 +10,79 @@ import numpy as np
 
 from vyre_py.simulator.arithmetic.rounding import FORMATS
 from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Opcode, instruction
 from vyre_py.simulator.decoding.operands import Site
-from vyre_py.simulator.instructions.collectives import Teams, collective
+from vyre_py.simulator.instructions.collectives import aligned
 from vyre_py.simulator.machine import access
-from vyre_py.simulator.machine.state import LANE, WARP, Step, Threads
-from vyre_py.simulator.scalars import B32, F32, U64, WARP_SIZE, Array
+from vyre_py.simulator.machine.state import LANE, Slot, Step, Threads
+from vyre_py.simulator.scalars import B32, F32, WARP_SIZE, Array
 
 
-def _whole_warps(teams: Teams) -> Threads:
-    threads = teams.threads
-    if threads.count != WARP_SIZE * (int(teams.team[-1]) + 1):
-        short = np.bitwise_count(threads.batch.live_lanes[threads[WARP]]) < WARP_SIZE
-        message = "executes a matrix instruction in a warp that lacks some of its 32 lanes"
-        raise threads.fault("member-mask", message, "launch whole warps, and let no lane exit early", short)
-    return threads
-
-
-def _matrices(threads: Threads, register: Array) -> Array:
+def _matrices(threads: Threads, register: Slot) -> Array:
     """A register as [warp, row, column]."""
-    return np.ascontiguousarray(threads.each(register)).view(np.uint16).reshape(-1, 8, 8)
+    return np.ascontiguousarray(threads.each(threads[register])).view(np.uint16).reshape(-1, 8, 8)
 
 
 def _register(matrices: Array) -> Array:
     return np.ascontiguousarray(matrices).reshape(-1).view(np.uint32)
 
 
-@family("ldmatrix", "stmatrix")
-def _load_or_store(op: Opcode) -> Binder:
-    for modifier in ("sync", "aligned", "m8n8", "b16"):
-        op.need(modifier)
+@instruction("ldmatrix", "stmatrix")
+def _load_or_store(op: Opcode, site: Site) -> Step:
+    op.need_all("sync", "aligned", "m8n8", "b16")
     count, transposes = int(op.need("x1", "x2", "x4")[1]), op.flag("trans")
     space = "shared" if op.take("shared", "shared::cta") else "generic"
     loads = op.name == "ldmatrix"
+    fragment, place = site.operands(2)[:: 1 if loads else -1]
+    inner, address = operand = site.address(place, space)
+    registers = (site.destinations if loads else site.sources)(fragment, B32, count)
 
     def gives_a_row(threads: Threads) -> Array:
         """Lanes 8 k to 8 k + 7 give the addresses of the rows of matrix k."""
         return threads[LANE] < 8 * count
 
-    def row_owners(teams: Teams, address: Array) -> tuple[Threads, Array]:
-        threads = _whole_warps(teams)
+    def step(threads: Threads) -> None:
         positions = np.flatnonzero(gives_a_row(threads))
-        return threads.subset(positions), threads.each(address)[positions]
-
-    def bind(site: Site) -> Step:
-        fragment, place = site.operands(2)[:: 1 if loads else -1]
-        inner, value = operand = site.address(place, space)
-        site.touch("matrix load" if loads else "matrix store", operand, 16, gives_a_row)
-        address = site.computed(U64, value)
-
-        def load(teams: Teams, addresses: Array) -> list[Array]:
-            owners, rows = row_owners(teams, addresses)
+        owners, rows = threads.subset(positions), threads.each(address(threads))[positions]
+        if loads:
             words = np.stack(access.load(owners, inner, rows, B32.storage, 4), axis=1)
             matrices = words.view(np.uint16).reshape(-1, count, 8, 8)
-            return [_register(m.swapaxes(1, 2) if transposes else m) for m in matrices.swapaxes(0, 1)]
-
-        def store(teams: Teams, addresses: Array, *registers: Array) -> list[Array]:
-            owners, rows = row_owners(teams, addresses)
-            matrices = np.stack([_matrices(teams.threads, register) for register in registers], axis=1)
+            for register, matrix in zip(registers, matrices.swapaxes(0, 1), strict=True):
+                threads[register] = _register(matrix.swapaxes(1, 2) if transposes else matrix)
+        else:
+            matrices = np.stack([_matrices(threads, register) for register in registers], axis=1)
             words = _register(matrices.swapaxes(2, 3) if transposes else matrices).reshape(-1, 4)
             access.store(owners, inner, rows, list(words.T))
-            return []
 
-        if loads:
-            return collective(site, load, None, [address], site.destinations(fragment, B32, count))
-        return collective(site, store, None, [address, *site.sources(fragment, B32, count)], [])
-
-    return bind
+    site.touch("matrix load" if loads else "matrix store", operand, 16, gives_a_row)
+    return aligned(site, step)
 
 
-@family("movmatrix")
-def _transpose(op: Opcode) -> Binder:
-    for modifier in ("sync", "aligned", "m8n8", "trans", "b16"):
-        op.need(modifier)
+@instruction("movmatrix")
+def _transpose(op: Opcode, site: Site) -> Step:
+    op.need_all("sync", "aligned", "m8n8", "trans", "b16")
+    d, a = site.operands(2)
+    source, result = site.source(a, B32), site.destination(d, B32)
 
-    def transpose(teams: Teams, register: Array) -> list[Array]:
-        return [_register(_matrices(_whole_warps(teams), register).swapaxes(1, 2))]
+    def transpose(threads: Threads) -> None:
+        threads[result] = _register(_matrices(threads, source).swapaxes(1, 2))
 
-    def bind(site: Site) -> Step:
-        target, source = site.operands(2)
-        return collective(site, transpose, None, [site.source(source, B32)], [site.destination(target, B32)])
-
-    return bind
+    return aligned(site, transpose)
 
 
-@family("mma")
-def _multiply_accumulate(op: Opcode) -> Binder:
-    for modifier in ("sync", "aligned", "m16n8k16"):
-        op.need(modifier)
+@instruction("mma")
+def _multiply_accumulate(op: Opcode, site: Site) -> Step:
+    op.need_all("sync", "aligned", "m16n8k16")
     # The order of layouts and types says which operand each belongs to.
     if op.modifiers not in (["row", "col", "f32", name, name, "f32"] for name in ("f16", "bf16")):
         raise op.refuse()
     format = FORMATS[op.modifiers[3]]
     op.modifiers.clear()
+    d, a, b, c = site.operands(4)
+    registers = site.sources(a, B32, 4) + site.sources(b, B32, 2) + site.sources(c, F32, 4)
+    results = site.destinations(d, F32, 4)
 
-    def multiply(teams: Teams, *registers: Array) -> list[Array]:
-        threads = _whole_warps(teams)
+    def multiply(threads: Threads) -> None:
         blocks = [_matrices(threads, register).transpose(1, 2, 0) for register in registers[:6]]
         warps = threads.count // WARP_SIZE
         a, b = np.empty((16, 16, warps), np.uint16), np.empty((16, 8, warps), np.uint16)
@@ -115,13 +92,9 @@ def _multiply_accumulate(op: Opcode) -> Binder:
         places = [np.s_[row : row + 8, column::2] for row in (0, 8) for column in (0, 1)]
         c = np.empty((16, 8, warps), np.uint32)
         for place, register in zip(places, registers[6:], strict=True):
-            c[place] = threads.each(register).reshape(warps, 8, 4).transpose(1, 2, 0)
+            c[place] = threads.each(threads[register]).reshape(warps, 8, 4).transpose(1, 2, 0)
         d = multiply_accumulate(format, a, b, c)
-        return [d[place].transpose(2, 0, 1).ravel() for place in places]
+        for place, result in zip(places, results, strict=True):
+            threads[result] = d[place].transpose(2, 0, 1).ravel()
 
-    def bind(site: Site) -> Step:
-        d, a, b, c = site.operands(4)
-        sources = site.sources(a, B32, 4) + site.sources(b, B32, 2) + site.sources(c, F32, 4)
-        return collective(site, multiply, None, sources, site.destinations(d, F32, 4))
-
-    return bind
+    return aligned(site, multiply)

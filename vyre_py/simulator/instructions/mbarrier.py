@@ -11,7 +11,7 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Opcode, instruction
 from vyre_py.simulator.decoding.operands import Address, Site
 from vyre_py.simulator.instructions.movement import SHARED, take_space
 from vyre_py.simulator.machine import access
@@ -89,112 +89,92 @@ def _take_modifiers(op: Opcode, *orders: str) -> str:
     return take_space(op, SHARED)
 
 
-@family("mbarrier.init")
-def _initialise(op: Opcode) -> Binder:
+@instruction("mbarrier.init")
+def _initialise(op: Opcode, site: Site) -> Step:
     space = _take_modifiers(op)
+    place, text = site.operands(2)
+    address, expected = site.address(place, space), site.source(text, U32)
 
-    def bind(site: Site) -> Step:
-        place, text = site.operands(2)
-        address, expected = site.address(place, space), site.source(text, U32)
+    def step(threads: Threads) -> None:
+        barriers = [Barrier(count, count) for count in _counts(threads, threads[expected], 1)]
+        places = _places(threads, address).tolist()
+        threads.batch.state(_barriers).update(zip(places, barriers, strict=True))
 
-        def step(threads: Threads) -> None:
-            barriers = [Barrier(count, count) for count in _counts(threads, threads[expected], 1)]
-            places = _places(threads, address).tolist()
-            threads.batch.state(_barriers).update(zip(places, barriers, strict=True))
-
-        return step
-
-    return bind
+    return step
 
 
-@family("mbarrier.inval")
-def _invalidate(op: Opcode) -> Binder:
+@instruction("mbarrier.inval")
+def _invalidate(op: Opcode, site: Site) -> Step:
     space = _take_modifiers(op)
+    address = site.address(site.operands(1)[0], space)
 
-    def bind(site: Site) -> Step:
-        address = site.address(site.operands(1)[0], space)
+    def step(threads: Threads) -> None:
+        find_barriers(threads, address)
+        for place in set(_places(threads, address).tolist()):
+            del threads.batch.state(_barriers)[place]
 
-        def step(threads: Threads) -> None:
-            find_barriers(threads, address)
-            for place in set(_places(threads, address).tolist()):
-                del threads.batch.state(_barriers)[place]
-
-        return step
-
-    return bind
+    return step
 
 
-@family("mbarrier.arrive")
-def _arrive(op: Opcode) -> Binder:
+@instruction("mbarrier.arrive")
+def _arrive(op: Opcode, site: Site) -> Step:
     expects_bytes = op.flag("expect_tx")
     space = _take_modifiers(op, "release", "relaxed")
+    target, place, *amount = site.operands(2 + expects_bytes, 3)
+    address = site.address(place, space)
+    arrivals = site.source(amount[0] if amount and not expects_bytes else "1", U32)
+    new_bytes = site.source(amount[0] if expects_bytes else "0", U32)
+    state = site.destination(target, B64)
 
-    def bind(site: Site) -> Step:
-        target, place, *amount = site.operands(2 + expects_bytes, 3)
-        address = site.address(place, space)
-        arrivals = site.source(amount[0] if amount and not expects_bytes else "1", U32)
-        new_bytes = site.source(amount[0] if expects_bytes else "0", U32)
-        state = site.destination(target, B64)
+    def step(threads: Threads) -> None:
+        barriers, which = find_barriers(threads, address)
+        counts, sizes = _counts(threads, threads[arrivals], 1), _counts(threads, threads[new_bytes], 0)
+        phases = []
+        for position, choice in enumerate(which.tolist()):
+            barrier = barriers[choice]
+            if counts[position] > barrier.pending:
+                message = f"arrives at an mbarrier beyond the {barrier.expected} that its phase expects"
+                fix = "wait for a phase before arriving for the next, or raise the barrier's count"
+                raise threads.fault("barrier", message, fix, np.arange(threads.count) == position)
+            phases.append(barrier.phase)
+            barrier.count(counts[position], sizes[position])
+        threads[state] = np.array(phases, np.uint64)
 
-        def step(threads: Threads) -> None:
-            barriers, which = find_barriers(threads, address)
-            counts, sizes = _counts(threads, threads[arrivals], 1), _counts(threads, threads[new_bytes], 0)
-            phases = []
-            for position, choice in enumerate(which.tolist()):
-                barrier = barriers[choice]
-                if counts[position] > barrier.pending:
-                    message = f"arrives at an mbarrier beyond the {barrier.expected} that its phase expects"
-                    fix = "wait for a phase before arriving for the next, or raise the barrier's count"
-                    raise threads.fault("barrier", message, fix, np.arange(threads.count) == position)
-                phases.append(barrier.phase)
-                barrier.count(counts[position], sizes[position])
-            threads[state] = np.array(phases, np.uint64)
-
-        return step
-
-    return bind
+    return step
 
 
-@family("mbarrier.expect_tx", "mbarrier.complete_tx")
-def _count_bytes(op: Opcode) -> Binder:
+@instruction("mbarrier.expect_tx", "mbarrier.complete_tx")
+def _count_bytes(op: Opcode, site: Site) -> Step:
     space = _take_modifiers(op, "relaxed")
     sign = 1 if op.name == "mbarrier.expect_tx" else -1
+    place, text = site.operands(2)
+    address, amount = site.address(place, space), site.source(text, U32)
 
-    def bind(site: Site) -> Step:
-        place, text = site.operands(2)
-        address, amount = site.address(place, space), site.source(text, U32)
+    def step(threads: Threads) -> None:
+        barriers, which = find_barriers(threads, address)
+        for choice, size in zip(which.tolist(), _counts(threads, threads[amount], 0), strict=True):
+            barriers[choice].count(0, sign * size)
 
-        def step(threads: Threads) -> None:
-            barriers, which = find_barriers(threads, address)
-            for choice, size in zip(which.tolist(), _counts(threads, threads[amount], 0), strict=True):
-                barriers[choice].count(0, sign * size)
-
-        return step
-
-    return bind
+    return step
 
 
-@family("mbarrier.test_wait", "mbarrier.try_wait")
-def _test(op: Opcode) -> Binder:
+@instruction("mbarrier.test_wait", "mbarrier.try_wait")
+def _test(op: Opcode, site: Site) -> Step:
     phase_type = U32 if op.flag("parity") else B64
     space = _take_modifiers(op, "acquire", "relaxed")
+    target, place, text, *time_limit = site.operands(3, 4 if op.name == "mbarrier.try_wait" else None)
+    address, phase = site.address(place, space), site.source(text, phase_type)
+    for hint in time_limit:
+        site.source(hint, U32)
+    result = site.destination(target, PRED)
+    site.polls = site.tests_phase = True
 
-    def bind(site: Site) -> Step:
-        target, place, text, *time_limit = site.operands(3, 4 if op.name == "mbarrier.try_wait" else None)
-        address, phase = site.address(place, space), site.source(text, phase_type)
-        for hint in time_limit:
-            site.source(hint, U32)
-        result = site.destination(target, PRED)
-        site.polls = site.tests_phase = True
+    def step(threads: Threads) -> None:
+        barriers, which = find_barriers(threads, address)
+        questions = 2 * which + (threads[phase] & 1).astype(np.int64)
+        answers = np.zeros(2 * len(barriers), bool)
+        for question in np.flatnonzero(np.bincount(questions)).tolist():
+            answers[question] = barriers[question // 2].has_completed(question % 2)
+        threads[result] = answers[questions]
 
-        def step(threads: Threads) -> None:
-            barriers, which = find_barriers(threads, address)
-            questions = 2 * which + (threads[phase] & 1).astype(np.int64)
-            answers = np.zeros(2 * len(barriers), bool)
-            for question in np.flatnonzero(np.bincount(questions)).tolist():
-                answers[question] = barriers[question // 2].has_completed(question % 2)
-            threads[result] = answers[questions]
-
-        return step
-
-    return bind
+    return step

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vyre_py.simulator.decoding.errors import malformed
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, no_effect, nothing, pure
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, instruction, nothing, pure
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.machine import access
 from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS
@@ -35,7 +35,7 @@ def without_cache_policy(site: Site, count: int, hinted: bool) -> list[str]:
 @family("mov")
 def _move(op: Opcode) -> Binder:
     type = op.type("pred", *BITS, *INTEGERS, "f32", "f64")
-    lanes = int((op.take("v2", "v4") or "v1")[1])
+    lanes = op.vector("v2", "v4")
 
     def bind(site: Site) -> Step:
         target, source = site.operands(2)
@@ -86,7 +86,7 @@ def _unpack(site: Site, targets: list[str], sources: list[str], type: Type, part
 def _load_or_store(op: Opcode) -> Binder:
     stores = op.name == "st"
     space, type = take_space(op), op.type(*_MEMORY_TYPES)
-    count = int((op.take("v2", "v4", "v8") or "v1")[1])
+    count = op.vector("v2", "v4", "v8")
     order = op.take("weak", "volatile", "relaxed", "release" if stores else "acquire")
     if order in ("relaxed", "acquire", "release"):
         op.need(*SCOPES)
@@ -146,90 +146,60 @@ def _is_in_space(op: Opcode) -> Binder:
     return pure(inside, PRED, U64)
 
 
-@family("fence")
-def _fence(op: Opcode) -> Binder:
-    op.take("sc", "acq_rel", "acquire", "release")
-    op.need(*SCOPES)
-    return no_effect
+@instruction("fence", "fence.proxy.async", "fence.mbarrier_init", "membar")
+def _fence(op: Opcode, site: Site) -> Step:
+    if op.name == "fence":
+        op.take("sc", "acq_rel", "acquire", "release")
+        op.need(*SCOPES)
+    elif op.name == "fence.proxy.async":
+        op.take("global", *SHARED)
+    elif op.name == "fence.mbarrier_init":
+        op.need_all("release", "cluster")
+    else:
+        op.need("cta", "gl", "sys")
+    site.operands(0)
+    return nothing
 
 
-@family("fence.proxy.async")
-def _proxy_fence(op: Opcode) -> Binder:
-    op.take("global", *SHARED)
-    return no_effect
-
-
-@family("fence.mbarrier_init")
-def _initialisation_fence(op: Opcode) -> Binder:
-    op.need("release")
-    op.need("cluster")
-    return no_effect
-
-
-@family("membar")
-def _memory_barrier(op: Opcode) -> Binder:
-    op.need("cta", "gl", "sys")
-    return no_effect
-
-
-@family("prefetch", "prefetchu")
-def _prefetch(op: Opcode) -> Binder:
+@instruction("prefetch", "prefetchu")
+def _prefetch(op: Opcode, site: Site) -> Step:
     of_map = op.name == "prefetch" and op.flag("tensormap")
     space = take_space(op, ("const", "param") if of_map else ("global", "local"))
     if not of_map:
         op.need("L1", "L2", "L2::evict_last", "L2::evict_normal")
-
-    def bind(site: Site) -> Step:
-        site.address(site.operands(1)[0], space)
-        return nothing
-
-    return bind
+    site.address(site.operands(1)[0], space)
+    return nothing
 
 
-@family("createpolicy.fractional")
-def _create_policy(op: Opcode) -> Binder:
+@instruction("createpolicy.fractional")
+def _create_policy(op: Opcode, site: Site) -> Step:
     priorities = [f"L2::{policy}" for policy in _EVICTIONS[:4]]
     op.need(*priorities)
     op.take(*priorities)
     op.type("b64")
-
-    def bind(site: Site) -> Step:
-        policy = site.destination(site.operands(1, 2)[0], B64)
-        return lambda threads: threads.update({policy: np.zeros(1, np.uint64)})
-
-    return bind
+    policy = site.destination(site.operands(1, 2)[0], B64)
+    return lambda threads: threads.update({policy: np.zeros(1, np.uint64)})
 
 
-@family("nanosleep")
-def _sleep(op: Opcode) -> Binder:
+@instruction("nanosleep")
+def _sleep(op: Opcode, site: Site) -> Step:
     op.type("u32")
-
-    def bind(site: Site) -> Step:
-        site.source(site.operands(1)[0], U32)
-        site.polls = True
-        return nothing
-
-    return bind
+    site.source(site.operands(1)[0], U32)
+    site.polls = True
+    return nothing
 
 
-@family("pmevent")
-def _profiler_event(op: Opcode) -> Binder:
+@instruction("pmevent")
+def _profiler_event(op: Opcode, site: Site) -> Step:
     op.flag("mask")
-
-    def bind(site: Site) -> Step:
-        site.source(site.operands(1)[0], U32)
-        return nothing
-
-    return bind
+    site.source(site.operands(1)[0], U32)
+    return nothing
 
 
-@family("trap", "brkpt")
-def _trap(op: Opcode) -> Binder:
+@instruction("trap", "brkpt")
+def _trap(op: Opcode, site: Site) -> Step:
     def trap(threads: Threads) -> None:
         raise threads.fault("trap", f"executes `{op.name}`", "see what leads the kernel to this instruction")
 
-    def bind(site: Site) -> Step:
-        site.operands(0)
-        return trap
-
-    return bind
+    site.operands(0)
+    return trap

@@ -12,9 +12,9 @@ import attrs
 import numpy as np
 
 from vyre_py.simulator.decoding.errors import malformed, quoted
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, instruction
 from vyre_py.simulator.decoding.operands import Site, split
-from vyre_py.simulator.instructions.async_copy import groups_left_pending
+from vyre_py.simulator.instructions.async_copy import commit, groups_left_pending
 from vyre_py.simulator.instructions.mbarrier import find_barriers
 from vyre_py.simulator.instructions.movement import SHARED, without_cache_policy
 from vyre_py.simulator.machine import access
@@ -178,33 +178,26 @@ def _copy(op: Opcode) -> Binder:
     return bind_store if storing else bind_load
 
 
-@family("cp.async.bulk.commit_group")
-def _commit_group(op: Opcode) -> Binder:
-    def bind(site: Site) -> Step:
-        site.operands(0)
-        return lambda threads: threads.update({_COMMITS: threads[_COMMITS] + 1})
-
-    return bind
+@instruction("cp.async.bulk.commit_group")
+def _commit_group(op: Opcode, site: Site) -> Step:
+    site.operands(0)
+    return partial(commit, _COMMITS)
 
 
-@family("cp.async.bulk.wait_group")
-def _wait_group(op: Opcode) -> Binder:
+@instruction("cp.async.bulk.wait_group")
+def _wait_group(op: Opcode, site: Site) -> Step:
     only_reads = op.flag("read")
+    still_pending = groups_left_pending(site)
 
-    def bind(site: Site) -> Step:
-        still_pending = groups_left_pending(site)
+    def step(threads: Threads) -> None:
+        stores = threads.batch.state(_stores)
+        complete = threads.each(threads[_COMMITS] - still_pending)
+        for position in np.flatnonzero(np.isin(threads.index, list(stores))):
+            in_flight = stores[int(threads.index[position])]
+            due = [store for store in in_flight if store.group < complete[position]]
+            for store in due:
+                (store.read if only_reads else store.write)()
+            if not only_reads:
+                del in_flight[: len(due)]
 
-        def step(threads: Threads) -> None:
-            stores = threads.batch.state(_stores)
-            complete = threads.each(threads[_COMMITS] - still_pending)
-            for position in np.flatnonzero(np.isin(threads.index, list(stores))):
-                in_flight = stores[int(threads.index[position])]
-                due = [store for store in in_flight if store.group < complete[position]]
-                for store in due:
-                    (store.read if only_reads else store.write)()
-                if not only_reads:
-                    del in_flight[: len(due)]
-
-        return step
-
-    return bind
+    return step

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family
+from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, instruction
 from vyre_py.simulator.decoding.operands import Site
 from vyre_py.simulator.instructions.atomics import ASSOCIATIVE
 from vyre_py.simulator.instructions.collectives import ALL_LANES, Exchange, Teams, collective
-from vyre_py.simulator.machine.state import LANE, LANE_BIT, Step, Threads
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, Step
 from vyre_py.simulator.scalars import B32, PRED, U32, Array, Type
 
 
@@ -102,16 +102,7 @@ def _warp_barrier(op: Opcode) -> Binder:
     return lambda site: collective(site, meet, site.operands(1)[0], [], [])
 
 
-@family("activemask")
-def _active_mask(op: Opcode) -> Binder:
-    op.type("b32")
-
-    def bind(site: Site) -> Step:
-        result = site.destination(site.operands(1)[0], B32)
-
-        def step(threads: Threads) -> None:
-            threads[result] = Teams(threads, np.array([ALL_LANES], np.uint32)).present
-
-        return step
-
-    return bind
+@instruction("activemask")
+def _active_mask(op: Opcode, site: Site) -> Step:
+    result = site.destination(site.operands(1)[0], op.type("b32"))
+    return lambda threads: threads.update({result: Teams(threads, ALL_LANES).present})

@@ -8,7 +8,7 @@ for the assembler to remove, or given to the next product. Any other use of it s
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import attrs
@@ -18,9 +18,9 @@ from vyre_py.simulator.arithmetic.rounding import FORMATS, Format
 from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
 from vyre_py.simulator.decoding.errors import malformed, quoted
 from vyre_py.simulator.decoding.literals import integer
-from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, nothing
+from vyre_py.simulator.decoding.opcodes import Opcode, instruction, nothing
 from vyre_py.simulator.decoding.operands import Site
-from vyre_py.simulator.instructions.async_copy import groups_left_pending
+from vyre_py.simulator.instructions.async_copy import commit, groups_left_pending
 from vyre_py.simulator.instructions.collectives import aligned
 from vyre_py.simulator.machine import access
 from vyre_py.simulator.machine.state import GROUP, RANK, WARP, Batch, Slot, Step, Threads, counter
@@ -125,23 +125,6 @@ def _of_warps(threads: Threads, slot: Slot) -> Array:
     return threads.each(threads[slot])[::WARP_SIZE]
 
 
-def _check_warpgroups(threads: Threads) -> None:
-    batch = threads.batch
-    short = np.bitwise_count(batch.live_lanes[threads[WARP]]) < WARP_SIZE
-    short |= threads[RANK] >= batch.group_size - batch.group_size % (_WARPS * WARP_SIZE)
-    if short.any():
-        message = "executes a warpgroup instruction, and its warpgroup lacks some of its 128 threads"
-        raise threads.fault("member-mask", message, "launch whole warpgroups; let no lane exit early", short)
-
-
-def _warpgroup_step(site: Site, action: Step) -> Step:
-    def checked(threads: Threads) -> Array | None:
-        _check_warpgroups(threads)
-        return action(threads)
-
-    return aligned(site, checked)
-
-
 def _chunk_addresses(descriptors: Array, first_rows: Array, rows: int, transposed: bool) -> Array:
     """The ISA's canonical layouts, in the shape of `_Matrices.places`."""
     fields = descriptors.view(np.int64)[:, None, None]
@@ -192,87 +175,66 @@ def _choice(text: str, no: int, yes: int) -> bool:
     return integer(text) == yes
 
 
-def _take_sync_aligned(op: Opcode) -> None:
-    op.need("sync")
-    op.need("aligned")
-
-
-@family("wgmma.mma_async")
-def _multiply(op: Opcode) -> Binder:
-    _take_sync_aligned(op)
+@instruction("wgmma.mma_async")
+def _multiply(op: Opcode, site: Site) -> Step:
+    op.need_all("sync", "aligned")
     shape, *types = op.modifiers or [""]
     if shape not in _SHAPES or types not in (["f32", name, name] for name in ("f16", "bf16")):
         raise op.refuse()
     columns, format = _SHAPES[shape], FORMATS[types[1]]
     op.modifiers.clear()
+    a_is_shared = len(site.elements(site.operands(7, 8)[1])) == 1
+    d_text, a_text, b_text, keeps_text, *constants = site.operands(7 + a_is_shared)
+    a_negated, b_negated = (_choice(text, 1, -1) for text in constants[:2])
+    a_transposed, b_transposed = (_choice(text, 0, 1) for text in ["0", *constants[2:]][-2:])
+    a_slots = [site.source(a_text, B64)] if a_is_shared else site.sources(a_text, B32, 4)
+    b_slot, keeps = site.source(b_text, B64), site.source(keeps_text, PRED)
+    site.sources(d_text, F32, columns // 2)
+    accumulators = site.destinations(d_text, F32, columns // 2)
+    site.usage.accumulators.update(accumulators)
+    positions = np.arange(len(accumulators), dtype=np.uint32)[:, None]
 
-    def bind(site: Site) -> Step:
-        a_is_shared = len(site.elements(site.operands(7, 8)[1])) == 1
-        d_text, a_text, b_text, keeps_text, *constants = site.operands(7 + a_is_shared)
-        a_negated, b_negated = (_choice(text, 1, -1) for text in constants[:2])
-        a_transposed, b_transposed = (_choice(text, 0, 1) for text in ["0", *constants[2:]][-2:])
-        a_slots = [site.source(a_text, B64)] if a_is_shared else site.sources(a_text, B32, 4)
-        b_slot, keeps = site.source(b_text, B64), site.source(keeps_text, PRED)
-        site.sources(d_text, F32, columns // 2)
-        accumulators = site.destinations(d_text, F32, columns // 2)
-        site.usage.accumulators.update(accumulators)
-        positions = np.arange(len(accumulators), dtype=np.uint32)[:, None]
+    def issue(threads: Threads) -> None:
+        first_rows = _of_warps(threads, RANK) // WARP_SIZE % _WARPS * 16
+        if a_is_shared:
+            a = _in_shared(threads, a_slots[0], first_rows, 16, a_transposed, a_negated)
+        else:
+            a = _in_registers(threads, a_slots, a_negated)
+        b = _in_shared(threads, b_slot, np.zeros_like(first_rows), columns, b_transposed, b_negated)
+        sums = _by_warp(threads, accumulators)
+        sums *= threads.each(threads[keeps]).reshape(-1, WARP_SIZE)
+        in_flight = threads.batch.state(_InFlight)
+        ticket, pending = in_flight.new_ticket(), np.ones(len(first_rows), bool)
+        warps, groups = _of_warps(threads, WARP), _of_warps(threads, _COMMITS).copy()
+        in_flight.products.append(_Product(ticket, format, warps, groups, pending, a, b, sums))
+        threads.update(zip(accumulators, positions + (ticket << _REGISTER_BITS), strict=True))
 
-        def issue(threads: Threads) -> None:
-            first_rows = _of_warps(threads, RANK) // WARP_SIZE % _WARPS * 16
-            if a_is_shared:
-                a = _in_shared(threads, a_slots[0], first_rows, 16, a_transposed, a_negated)
-            else:
-                a = _in_registers(threads, a_slots, a_negated)
-            b = _in_shared(threads, b_slot, np.zeros_like(first_rows), columns, b_transposed, b_negated)
-            sums = _by_warp(threads, accumulators)
-            sums *= threads.each(threads[keeps]).reshape(-1, WARP_SIZE)
-            in_flight = threads.batch.state(_InFlight)
-            ticket, pending = in_flight.new_ticket(), np.ones(len(first_rows), bool)
-            warps, groups = _of_warps(threads, WARP), _of_warps(threads, _COMMITS).copy()
-            in_flight.products.append(_Product(ticket, format, warps, groups, pending, a, b, sums))
-            threads.update(zip(accumulators, positions + (ticket << _REGISTER_BITS), strict=True))
-
-        return _warpgroup_step(site, issue)
-
-    return bind
+    return aligned(site, issue, _WARPS)
 
 
-def _commit(threads: Threads) -> None:
-    threads[_COMMITS] = threads[_COMMITS] + 1
+@instruction("wgmma.fence", "wgmma.commit_group")
+def _fence_or_commit(op: Opcode, site: Site) -> Step:
+    op.need_all("sync", "aligned")
+    site.operands(0)
+    return aligned(site, nothing if op.name == "wgmma.fence" else partial(commit, _COMMITS), _WARPS)
 
 
-@family("wgmma.fence", "wgmma.commit_group")
-def _fence_or_commit(op: Opcode) -> Binder:
-    _take_sync_aligned(op)
+@instruction("wgmma.wait_group")
+def _wait_group(op: Opcode, site: Site) -> Step:
+    op.need_all("sync", "aligned")
+    still_pending = groups_left_pending(site)
+    # Asked for at the first wait, when the whole function has been read.
+    holders: Callable[[], list[Slot]] = cache(site.usage.accumulators_and_copies)
 
-    def bind(site: Site) -> Step:
-        site.operands(0)
-        return _warpgroup_step(site, nothing if op.name == "wgmma.fence" else _commit)
+    def wait(threads: Threads) -> None:
+        warps = _of_warps(threads, WARP)
+        landed = threads.batch.state(_InFlight).land(warps, _of_warps(threads, _COMMITS) - still_pending)
+        if landed and holders():
+            values = _by_warp(threads, holders())
+            _redeem(values, warps, landed)
+            threads.update(zip(holders(), values.reshape(len(values), -1), strict=True))
 
-    return bind
-
-
-@family("wgmma.wait_group")
-def _wait_group(op: Opcode) -> Binder:
-    _take_sync_aligned(op)
-
-    def bind(site: Site) -> Step:
-        still_pending = groups_left_pending(site)
-        # Asked for at the first wait, when the whole function has been read.
-        holders: Callable[[], list[Slot]] = cache(site.usage.accumulators_and_copies)
-
-        def wait(threads: Threads) -> None:
-            warps = _of_warps(threads, WARP)
-            landed = threads.batch.state(_InFlight).land(warps, _of_warps(threads, _COMMITS) - still_pending)
-            if landed and holders():
-                values = _by_warp(threads, holders())
-                _redeem(values, warps, landed)
-                threads.update(zip(holders(), values.reshape(len(values), -1), strict=True))
-
-        return _warpgroup_step(site, wait)
-
-    return bind
+    return aligned(site, wait, _WARPS)
 
 
 class _RegisterPools:
@@ -283,33 +245,29 @@ class _RegisterPools:
         self.free = [0] * batch.groups
 
 
-@family("setmaxnreg")
-def _set_registers(op: Opcode) -> Binder:
+@instruction("setmaxnreg")
+def _set_registers(op: Opcode, site: Site) -> Step:
     claims = op.need("inc", "dec") == "inc"
-    _take_sync_aligned(op)
+    op.need_all("sync", "aligned")
     op.type("u32")
+    wanted = integer(site.operands(1)[0])
+    if wanted not in range(24, 257, 8):
+        raise malformed(f"a thread cannot have {wanted} registers", "use a multiple of 8 from 24 to 256")
 
-    def bind(site: Site) -> Step:
-        wanted = integer(site.operands(1)[0])
-        if wanted not in range(24, 257, 8):
-            raise malformed(f"a thread cannot have {wanted} registers", "use a multiple of 8 from 24 to 256")
+    def change(threads: Threads) -> Array | None:
+        if threads.batch.grid.registers is None:
+            return None
+        pools, waiting = threads.batch.state(_RegisterPools), []
+        for warp, group in zip(_of_warps(threads, WARP), _of_warps(threads, GROUP), strict=True):
+            more = wanted - pools.held[warp]
+            if more < 0 if claims else more > 0:
+                message = f"goes from {pools.held[warp]} registers to {wanted} with {quoted(op.text)}"
+                fix = "use .inc to claim registers, and .dec to give them up"
+                raise threads.fault("registers", message, fix, threads[WARP] == warp)
+            waiting.append(more > pools.free[group])
+            if not waiting[-1]:
+                pools.held[warp] = wanted
+                pools.free[group] -= more
+        return np.repeat(waiting, WARP_SIZE)
 
-        def change(threads: Threads) -> Array | None:
-            if threads.batch.grid.registers is None:
-                return None
-            pools, waiting = threads.batch.state(_RegisterPools), []
-            for warp, group in zip(_of_warps(threads, WARP), _of_warps(threads, GROUP), strict=True):
-                more = wanted - pools.held[warp]
-                if more < 0 if claims else more > 0:
-                    message = f"goes from {pools.held[warp]} registers to {wanted} with {quoted(op.text)}"
-                    fix = "use .inc to claim registers, and .dec to give them up"
-                    raise threads.fault("registers", message, fix, threads[WARP] == warp)
-                waiting.append(more > pools.free[group])
-                if not waiting[-1]:
-                    pools.held[warp] = wanted
-                    pools.free[group] -= more
-            return np.repeat(waiting, WARP_SIZE)
-
-        return _warpgroup_step(site, change)
-
-    return bind
+    return aligned(site, change, _WARPS)

@@ -30,14 +30,6 @@ def _group_id(axis: int, batch: Batch) -> Array:
     return ids[:1] if (ids == ids[0]).all() else ids.repeat(batch.group_size)
 
 
-def _block_size(axis: int, batch: Batch) -> int:
-    return batch.grid.block[axis]
-
-
-def _grid_size(axis: int, batch: Batch) -> int:
-    return batch.grid.groups[axis]
-
-
 SPECIAL = {
     "%laneid": _special(lambda batch: batch.threads[LANE]),
     "%warpid": _special(lambda batch: batch.threads[RANK] // WARP_SIZE),
@@ -58,11 +50,11 @@ SPECIAL = {
 # Without a cluster launch, each workgroup is a cluster of one.
 _VECTORS: dict[str, Callable[[int, Batch], Any]] = {
     "tid": _thread_id,
-    "ntid": _block_size,
+    "ntid": lambda axis, batch: batch.grid.block[axis],
     "ctaid": _group_id,
-    "nctaid": _grid_size,
+    "nctaid": lambda axis, batch: batch.grid.groups[axis],
     "clusterid": _group_id,
-    "nclusterid": _grid_size,
+    "nclusterid": lambda axis, batch: batch.grid.groups[axis],
     "cluster_ctaid": lambda axis, batch: 0,
     "cluster_nctaid": lambda axis, batch: 1,
 }

@@ -134,6 +134,7 @@ class Threads(dict[Slot, Array]):
 
 # What an instruction does. One that can block returns a mask of the threads that must try again, or None.
 Step: TypeAlias = Callable[[Threads], Array | None]
+Reader: TypeAlias = Callable[[Threads], Array]
 
 
 @attrs.define(eq=False)
