@@ -10,9 +10,9 @@ import attrs
 import pytest
 
 import vyre_py as vy
-from vyre_py.gate.calls import BUILTINS
 from vyre_py.gate.findings import CODES
 from vyre_py.ir import limits
+from vyre_py.ir.builtins import BUILTINS
 from vyre_py.ir.nodes import KEYWORDS
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.signature import FORMAT_VERSION, Signature

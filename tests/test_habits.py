@@ -8,7 +8,7 @@ import pytest
 import vyre_py as vy
 from vyre_py.cli import main
 from vyre_py.ir import foreign_names
-from vyre_py.pyfront.words import NAMES
+from vyre_py.pyfront.builtins import NAMES
 from vyre_py.testing import assert_matches_reference
 
 KERNEL = "kernel k(n: u32, x: in f32[], y: out f32[]) workgroup(32) {{\n{}\n}}"

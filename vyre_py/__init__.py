@@ -83,7 +83,7 @@ __all__ = [
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *import_module(f"{__name__}.pyfront.words").NAMES])
+    return sorted([*__all__, *import_module(f"{__name__}.pyfront.builtins").NAMES])
 
 
 if not TYPE_CHECKING:

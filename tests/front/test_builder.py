@@ -12,8 +12,8 @@ from vyre_py import runtime
 from vyre_py.errors import KernelFault, ValidationError
 from vyre_py.front.builder import Builder
 from vyre_py.front.parser import parse
-from vyre_py.gate.calls import BUILTINS
 from vyre_py.ir import nodes as n
+from vyre_py.ir.builtins import BUILTINS
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import F32, U32
 

@@ -8,23 +8,23 @@ from pathlib import Path
 import pytest
 
 import vyre_py as vy
-from vyre_py.gate.calls import BUILTINS
+from vyre_py.ir.builtins import BUILTINS
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.ops import AXIS_BUILTINS, NAMED_OPS, PLAIN_BUILTINS
 from vyre_py.ir.types import VALUE_TYPES
-from vyre_py.pyfront import words
+from vyre_py.pyfront import builtins
 
 ROOT = Path(vy.__file__).parent.parent
-STUB = ast.parse(Path(words.__file__).with_name("names.pyi").read_text()).body
+STUB = ast.parse(Path(builtins.__file__).with_name("names.pyi").read_text()).body
 
 
 def test_every_builtin_has_a_name_and_a_stub():
     language = {*NAMED_OPS, *BUILTINS, *INTRINSICS, *AXIS_BUILTINS, *PLAIN_BUILTINS, *VALUE_TYPES}
-    assert language - set(words.NAMES) == {"len", "print", "assert", "load"}
+    assert language - set(builtins.NAMES) == {"len", "print", "assert", "load"}
     stubs = {node.name for node in STUB if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     stubs |= {node.target.id for node in STUB if isinstance(node, ast.AnnAssign)}
-    assert {name for name in stubs if name[0] != "_"} == set(words.NAMES)
-    assert all(getattr(vy, name) is value for name, value in words.NAMES.items())
+    assert {name for name in stubs if name[0] != "_"} == set(builtins.NAMES)
+    assert all(getattr(vy, name) is value for name, value in builtins.NAMES.items())
     assert not hasattr(vy, "fmaa")
 
 

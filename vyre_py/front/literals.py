@@ -1,17 +1,18 @@
-"""Reads the tokens for numbers and texts."""
+"""Makes literals of the tokens for numbers and texts, and of Python's numbers."""
 
 from __future__ import annotations
 
 import math
 import re
 from fractions import Fraction
+from typing import Any
 
 from vyre_py.errors import ParseError, Span
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.printer import ESCAPES
-from vyre_py.ir.types import FLOATS, INTEGERS, VALUE_TYPES
+from vyre_py.ir.types import FLOATS, INTEGERS, SCALARS, VALUE_TYPES
 
 _DIGITS = "[0-9][0-9_]*"
 _INTEGER = re.compile(
@@ -62,3 +63,25 @@ def text(token: str, span: Span) -> n.Text:
         raise ParseError("this is not an escape", r"use \\, \", \n, \r, \t or \u{e9}", here)
 
     return n.Text(_ESCAPE.sub(unescape, token[1:-1]), span)
+
+
+def from_python(value: Any, span: Span) -> n.Expr | None:
+    """A Python number is untyped, and a NumPy scalar keeps its type. None for anything else."""
+    suffix = None
+    if getattr(value, "shape", None) == () and hasattr(value, "dtype"):
+        suffix = next((scalar.name for scalar in SCALARS if scalar.dtype == value.dtype), None)
+        value = value.item() if suffix else value
+    if isinstance(value, bool):
+        return n.Literal(value, None, span)
+    if isinstance(value, int) and value.bit_length() <= MAX_CONSTANT_BITS:
+        return n.Literal(int.__int__(value), suffix, span)
+    if not isinstance(value, float):
+        return None
+    if math.isfinite(value):
+        return n.Literal(float.__float__(value), suffix, span)
+    if suffix:
+        member = n.Member(suffix, "NAN" if math.isnan(value) else "INF", span)
+        return n.Unary("-", member, span) if value < 0 else member
+    # These have no literal, but a quotient of literals is as untyped as one.
+    dividend = 0.0 if math.isnan(value) else math.copysign(1.0, value)
+    return n.Binary("/", n.Literal(dividend, None, span), n.Literal(0.0, None, span), span)

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from vyre_py.errors import printable
 from vyre_py.gate import fixes
-from vyre_py.gate.arguments import addressed, memory_argument, require_arguments, require_space
-from vyre_py.gate.expressions import Checked, Expressions, require_readable, require_type, require_writable
-from vyre_py.gate.findings import plural, refuse
+from vyre_py.gate.expressions import Checked, Expressions, require_type
+from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.intrinsics import check_intrinsic
+from vyre_py.gate.memory import memory_argument, require_access
 from vyre_py.gate.untyped import Untyped, Value
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
+from vyre_py.ir.builtins import BUILTINS, CALLABLES
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.ops import LIBRARY_OPS, NAMED_OPS, ORDERS, Op, allowed_orders
 from vyre_py.ir.types import BOOL, F64, LANE_COUNTS, U64, VALUE_TYPES, ValueType
@@ -28,20 +29,21 @@ def check_call(checker: Expressions, node: n.Call) -> Checked:
     if isinstance(symbol, ValueType):
         return _conversion(checker, node, symbol)
     if symbol is not None:
-        is_builtin = node.name in (*NAMED_OPS, *BUILTINS, *INTRINSICS)
+        is_builtin = node.name in CALLABLES
         fix = f"rename it: it hides the builtin `{node.name}`" if is_builtin else "index with [ ], not ( )"
         raise refuse("wrong-kind", f"`{node.name}` is not a function", fix, node.span)
-    if node.name in BUILTINS:
-        return BUILTINS[node.name](checker, node)
-    if node.name in INTRINSICS:
-        return check_intrinsic(checker, node)
+    if node.name in BUILTINS or node.name in INTRINSICS:
+        usage = CALLABLES[node.name].usage
+        if node.name != "print" or not node.args:
+            require_arguments(node, len(usage.split()), usage=usage)
+        return _RULES.get(node.name, check_intrinsic)(checker, node)
     if checker.environment.is_library and node.name in LIBRARY_OPS:
         return checker.operation(LIBRARY_OPS[node.name], checker.values(node.args), node.span)
     if node.name == "transposed":
         fix = "write it directly as an array of load_fragment_a, load_fragment_b or mma_async"
         raise refuse("wrong-kind", "`transposed` gives no value or array of its own", fix, node.span)
     if node.name not in NAMED_OPS:
-        raise checker.unknown(node.name, [*NAMED_OPS, *BUILTINS, *INTRINSICS, *VALUE_TYPES], node.span)
+        raise checker.unknown(node.name, list(CALLABLES), node.span)
     op = NAMED_OPS[node.name]
     if op.group == "atomic":
         return _atomic(checker, node, op)
@@ -70,10 +72,7 @@ def _by_reference(parameter: t.Storage, reference: t.Reference, what: str) -> t.
     if not fits:
         fix = "give the parameter and the argument the same type"
         raise refuse("type-mismatch", f"{what} must be {wanted}, but is {given}", fix, reference.span)
-    if wanted.access != "out":
-        require_readable(reference)
-    if wanted.access != "in":
-        require_writable(reference)
+    require_access(reference, wanted.access)
     return reference
 
 
@@ -101,7 +100,6 @@ def _conversion(checker: Expressions, node: n.Call, type: ValueType) -> Checked:
 
 
 def _bitcast(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 2, usage="type, value")
     type, given = checker.check_all(node.args)
     if not isinstance(type, ValueType):
         raise refuse("wrong-kind", "`bitcast` takes a type first", "write bitcast(u32, x)", node.span)
@@ -119,7 +117,6 @@ def _bitcast(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _len(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 1, usage="buffer")
     given = checker.check(node.args[0])
     if isinstance(given, t.Read) and given.type.lanes > 1:
         return t.Constant(node.span, U64, given.type.lanes)
@@ -132,8 +129,7 @@ def _like_element(checker: Expressions, reference: t.Reference, value: Value, wh
 
 
 def _load(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 3, usage="buffer, index, lanes")
-    reference, _ = addressed(checker, node, node.args[:2])
+    reference, _ = checker.address(node, node.args[:2])
     lanes = checker.constant_size(node.args[2], "the number of lanes")
     if lanes not in (1, *LANE_COUNTS):
         raise refuse("bad-type", f"a load cannot have {lanes} lanes", "load 1, 2, 4, 8 or 16", node.span)
@@ -141,16 +137,14 @@ def _load(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _load_or(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 3, usage="buffer, index, fill")
-    reference, (value,) = addressed(checker, node, node.args)
+    reference, (value,) = checker.address(node, node.args)
     fill = _like_element(checker, reference, value, "the fill")
     return t.Element(node.span, fill.type, reference, fill)
 
 
 def _store(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 3, usage="buffer, index, value")
-    reference, (value,) = addressed(checker, node, node.args)
-    require_writable(reference)
+    reference, (value,) = checker.address(node, node.args)
+    require_access(reference, "out")
     stored = _like_element(checker, reference, value, f"what is stored in `{reference.storage.name}`")
     return t.Assign(node.span, t.Element(node.span, stored.type, reference), stored)
 
@@ -158,8 +152,7 @@ def _store(checker: Expressions, node: n.Call) -> Checked:
 def _atomic(checker: Expressions, node: n.Call, op: Op) -> Checked:
     count = len(op.operands)
     require_arguments(node, 2 + count, 3 + count, usage=", ".join(["buffer", "index", *["value"] * count]))
-    reference, values = addressed(checker, node, node.args[: 2 + count])
-    require_space(reference, "atomic")
+    reference, values = checker.address(node, node.args[: 2 + count])
     type = reference.storage.type.element
     require_type(op, type, node.span)
     order = _order(node, node.args[-1], allowed_orders(op)) if len(node.args) > 2 + count else "relaxed"
@@ -175,12 +168,10 @@ def _order(call: n.Call, node: n.Expr, allowed: tuple[str, ...]) -> str:
 
 
 def _fence(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 1, usage="acq_rel")
     return t.Fence(node.span, _order(node, node.args[0], ORDERS))
 
 
 def _barrier(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 0)
     return t.Barrier(node.span, "workgroup" if node.name == "barrier" else "subgroup")
 
 
@@ -191,13 +182,11 @@ def _text(node: n.Expr) -> str:
 
 
 def _assert(checker: Expressions, node: n.Call) -> t.Assert:
-    require_arguments(node, 2, usage='condition, "text"')
     condition = checker.coerce(checker.value(node.args[0]), BOOL, "the condition")
     return t.Assert(node.span, condition, _text(node.args[1]))
 
 
 def _trap(checker: Expressions, node: n.Call) -> Checked:
-    require_arguments(node, 1, usage='"text"')
     return t.Assert(node.span, None, _text(node.args[0]))
 
 
@@ -211,8 +200,6 @@ def _static_assert(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _print(checker: Expressions, node: n.Call) -> Checked:
-    if not node.args:
-        require_arguments(node, 1, usage='"x = {}", x')
     pieces = [""]
     for part in _FORMAT_PART.split(_text(node.args[0])):
         if part in ("{", "}"):
@@ -229,7 +216,7 @@ def _print(checker: Expressions, node: n.Call) -> Checked:
     return t.Print(node.span, tuple(pieces), tuple(args))
 
 
-BUILTINS: dict[str, Callable[[Expressions, n.Call], Checked]] = {
+_RULES: dict[str, Callable[[Expressions, n.Call], Checked]] = {
     "bitcast": _bitcast,
     "len": _len,
     "load": _load,
@@ -243,4 +230,3 @@ BUILTINS: dict[str, Callable[[Expressions, n.Call], Checked]] = {
     "static_assert": _static_assert,
     "print": _print,
 }
-"""The builtins that take more than plain values, and so are not rows of the operation table."""

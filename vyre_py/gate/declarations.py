@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from vyre_py.gate.expressions import Expressions
-from vyre_py.gate.findings import plural, refuse
-from vyre_py.gate.hopper import HOPPER_TYPES, hopper_type
+from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.scope import Symbol
 from vyre_py.gate.untyped import Untyped
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
+from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, PANEL_BYTES
 from vyre_py.ir.limits import MAX_TABLE_BYTES
 from vyre_py.ir.numbers import Number
-from vyre_py.ir.types import ACCESSES, LANE_COUNTS, VALUE_TYPES, Access, MemoryType, ValueType
+from vyre_py.ir.types import ACCESSES, F32, LANE_COUNTS, U64, VALUE_TYPES, Access, MemoryType, ValueType
 
 _MAX_RANK = 8
+_HOPPER_TYPES = {"tile": "type, rows, cols", "phase_barrier": "arrivals", "accumulator": "64, cols"}
+_MAX_ARRIVALS = (1 << 20) - 1
 
 
 def is_memory(node: n.TypeName | None) -> bool:
@@ -22,7 +24,7 @@ def is_memory(node: n.TypeName | None) -> bool:
 
 def _is_hopper_type(node: n.TypeName) -> bool:
     # With arguments it can be nothing else, so a variable may be called `tile` too.
-    return node.name in HOPPER_TYPES and bool(node.args)
+    return node.name in _HOPPER_TYPES and bool(node.args)
 
 
 def value_type(checker: Expressions, node: n.TypeName) -> ValueType:
@@ -35,10 +37,8 @@ def value_type(checker: Expressions, node: n.TypeName) -> ValueType:
 def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
     symbol = checker.scope.find(node.name, node.span)
     if symbol is None and node.name == "vec" and len(node.args) == 2:
-        element, lanes = (
-            checker.check(node.args[0]),
-            checker.constant_size(node.args[1], "the number of lanes"),
-        )
+        element = checker.check(node.args[0])
+        lanes = checker.constant_size(node.args[1], "the number of lanes")
         if isinstance(element, ValueType) and element.lanes == 1 and lanes in (1, *LANE_COUNTS):
             return element.with_lanes(lanes)
         raise refuse("bad-type", "there is no such vector type", "write vec(T, 4): 1 to 16 lanes", node.span)
@@ -50,7 +50,7 @@ def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
 
 
 def memory_type(checker: Expressions, node: n.TypeName, access: Access, may_be_buffer: bool) -> MemoryType:
-    inner = hopper_type(checker, node) if _is_hopper_type(node) else None
+    inner = _hopper_type(checker, node) if _is_hopper_type(node) else None
     element = inner.element if inner else _base_type(checker, node)
     if element.lanes > 1:
         fix = f"make it of {element.element}, and move vectors with load(b, i, {element.lanes}) and store"
@@ -68,6 +68,32 @@ def memory_type(checker: Expressions, node: n.TypeName, access: Access, may_be_b
     if inner:
         return MemoryType(element, (*shape, *(inner.shape or ())), access, inner.layout, inner.arrivals)
     return MemoryType(element, tuple(shape), access)
+
+
+def _hopper_type(checker: Expressions, node: n.TypeName) -> MemoryType:
+    """The type without its extents."""
+    usage = _HOPPER_TYPES[node.name]
+    require_arguments(n.Call(node.name, node.args, node.span), len(usage.split()), usage=usage)
+    sizes = [checker.constant_size(arg, f"a size in `{node.name}`") for arg in node.args[-2:]]
+    if node.name == "phase_barrier":
+        if sizes[0] <= _MAX_ARRIVALS:
+            return MemoryType(U64, (1,), layout="phase_barrier", arrivals=sizes[0])
+        rule = f"count at most {_MAX_ARRIVALS} arrivals"
+    elif node.name == "accumulator":
+        if sizes[0] == 64 and sizes[1] in range(FRAGMENT, 257, FRAGMENT) and not node.extents:
+            return MemoryType(F32, (sizes[1] // FRAGMENT, FRAGMENT_LANES), layout="accumulator")
+        rule = "declare one accumulator(64, N) at a time, N a multiple of 16 up to 256"
+    else:
+        element = checker.check(node.args[0])
+        if isinstance(element, ValueType) and _is_tile(element, *sizes):
+            return MemoryType(element, tuple(sizes), layout="tile")
+        rule = "use a 16- or 32-bit type, and up to 256 rows, a multiple of 8, each a multiple of 128 bytes"
+    raise refuse("bad-type", f"there is no type `{node}`", rule, node.span)
+
+
+def _is_tile(element: ValueType, rows: int, cols: int) -> bool:
+    is_word = element.lanes == 1 and element.bits in (16, 32)
+    return is_word and rows in range(8, 257, 8) and cols * element.size % PANEL_BYTES == 0
 
 
 def constant(checker: Expressions, node: n.Const) -> Symbol:

@@ -12,6 +12,7 @@ import attrs
 from vyre_py.errors import Span, printable
 from vyre_py.gate import fixes, folding
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
+from vyre_py.gate.memory import memory_argument, require_access, require_elements
 from vyre_py.gate.scope import Scope, describe
 from vyre_py.gate.untyped import Flexible, Untyped, Value, common_default
 from vyre_py.ir import nodes as n
@@ -86,7 +87,7 @@ class Expressions:
         """Refuses all but one readable scalar or vector."""
         if isinstance(checked, t.Expr):
             if isinstance(checked, t.Element):
-                require_readable(checked.reference)
+                require_access(checked.reference, "in")
             elif (count := len(t.result_types(checked))) != 1:
                 unpacking = "a, b = f(x)" if fixes.is_python(node.span) else "let (a, b) = f(x);"
                 fix = f"take them apart: `{unpacking}`" if count else "call it as a statement"
@@ -119,9 +120,9 @@ class Expressions:
         if value.type is not type:
             if value.type.lanes in (1, type.lanes):
                 fix = fixes.for_destination(value.type, type, value.span)
-            elif type.lanes == 1 and what == "the assigned value":
+            elif type.lanes == 1:
                 store = fixes.call("store", "b, i, v", value.span)
-                fix = f"take one lane with v[k], or write them all with {store}"
+                fix = f"take one lane with v[k]; {store} writes them all to memory"
             else:
                 fix = "take one lane with v[k], or make a vector of the right length"
             raise refuse("type-mismatch", f"{what} must be {type}, but is {value.type}", fix, value.span)
@@ -135,6 +136,17 @@ class Expressions:
             return self.coerce(value, type, f"this operand of {owner}")
         except Refused as refused:
             raise _widening(value, type, peers, owner, span, refused) or refused from None
+
+    def address(self, node: n.Call, args: Sequence[n.Expr]) -> tuple[t.Reference, list[Value]]:
+        """The element that the first two of `args` name, and the values after them."""
+        first, *rest = self.check_all(args)
+        row = memory_argument(first, args[0])
+        require_elements(row)
+        if row.type.rank != 1:
+            fix = f"name one row, as in {row.storage.name}[r]"
+            raise refuse("wrong-kind", f"`{node.name}` works on one axis, not on {row.type}", fix, row.span)
+        index, *values = [self.as_value(given, arg) for given, arg in zip(rest, args[1:], strict=True)]
+        return t.Reference(node.span, row.storage, (*row.indices, self.integer(index, "an index"))), values
 
     def integer(self, value: Value, what: str, lanes: int = 1) -> t.Expr:
         """An index, count or lane number: any integer type."""
@@ -374,27 +386,3 @@ def require_type(op: Op, type: ValueType, span: Span | None) -> None:
             fix = f"make its memory of {wide}{fixes.loss([type], wide)}"
     allowed = _CLASS_NAMES.get(op.types) or ", ".join(map(str, op.types))
     raise refuse("type-mismatch", f"`{op.symbol or op.name}` takes {allowed}, not {type}", fix, span)
-
-
-def require_elements(reference: t.Reference) -> None:
-    if reference.storage.type.layout == "phase_barrier":
-        fix = "use it with arrive, wait and tile_load"
-        raise refuse("wrong-kind", "a phase barrier has no elements to read or write", fix, reference.span)
-
-
-def require_readable(reference: t.Reference) -> None:
-    if reference.storage.type.access == "out":
-        name = reference.storage.name
-        fix = "annotate it vy.InOut" if fixes.is_python(reference.span) else "declare it `inout`"
-        raise refuse("access", f"`{name}` is `out`, and cannot be read", fix, reference.span)
-
-
-def require_writable(reference: t.Reference) -> None:
-    storage = reference.storage
-    if storage.space == "table":
-        fix = f"copy it into a {'vy.private' if fixes.is_python(reference.span) else '`var`'} array"
-        raise refuse("access", f"the table `{storage.name}` cannot be written", fix, reference.span)
-    if storage.type.access == "in":
-        is_python = fixes.is_python(reference.span)
-        fix = "annotate it vy.Out or vy.InOut" if is_python else "declare it `out` or `inout`"
-        raise refuse("access", f"`{storage.name}` is `in`, and cannot be written", fix, reference.span)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from vyre_py.errors import Finding, Span, nearest
+from vyre_py.ir.nodes import Call
 
 CODES = {
     "unknown-target": "the sm is not in the target table",
@@ -38,6 +40,7 @@ CODES = {
     "too-large": "the program is past a limit on size, nesting, inlining or unrolling",
 }
 _SUGGESTION_BUDGET = 200_000
+_T = TypeVar("_T")
 
 
 class Refused(Exception):
@@ -74,6 +77,14 @@ class Findings:
         if finding:
             self._found[finding] = None
 
+    def attempt(self, check: Callable[[], _T]) -> _T | None:
+        """The result of `check`, or None once its refusal is recorded."""
+        try:
+            return check()
+        except Refused as refused:
+            self.record(refused.finding)
+            return None
+
     def suggest(self, name: str, known: Iterable[str], otherwise: str) -> str:
         """A fix that names the near miss. A huge program full of typos stops getting them, to stay quick."""
         if self._names_compared > _SUGGESTION_BUDGET:
@@ -89,3 +100,10 @@ class Findings:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" + "s" * (count != 1)
+
+
+def require_arguments(node: Call, *counts: int, usage: str = "") -> None:
+    if len(node.args) not in counts:
+        wanted = " or ".join([*map(str, counts[:-1]), plural(counts[-1], "argument")])
+        fix = f"write {node.name}({usage})" if usage else f"give it {wanted}"
+        raise refuse("argument-count", f"`{node.name}` takes {wanted}, not {len(node.args)}", fix, node.span)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 
-from vyre_py.gate import hopper, targets
-from vyre_py.gate.arguments import require_arguments
+from vyre_py.gate import targets
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.expressions import Expressions
-from vyre_py.gate.findings import Refused, refuse
+from vyre_py.gate.findings import Findings, refuse, require_arguments
 from vyre_py.gate.usage import GLOBAL_X, Usage
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
+from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT, WARP, WARPGROUP
 from vyre_py.ir.limits import MAX_EXPANDED_NODES
 from vyre_py.ir.numbers import round_up
-from vyre_py.ir.signature import Parameter, Signature, Site
+from vyre_py.ir.signature import Parameter, Signature, Site, TensorMap
 
 ARRAY_ALIGNMENT = 16
 TILE_ALIGNMENT = 1024
@@ -47,7 +48,7 @@ def check_kernel(
     shared, broadcast_offset, shared_bytes = _shared_layout(usage)
     reported, unchecked = _sites(usage, bounds)
     sites = reported | unchecked
-    maps = hopper.tensor_maps(function, usage)
+    maps = _tensor_maps(function, usage)
     distinct_maps = tuple(dict.fromkeys(maps.values()))
     has_tiles = any(array.type.layout == "tile" for array in shared)
     min_workgroups = attributes.get("min_workgroups", [None])[0]
@@ -83,11 +84,12 @@ def check_kernel(
         message = f"`{node.name}` has {x * y * z} threads, which do not fill subgroups of {subgroup_size}"
         fix = f"make the workgroup a multiple of {subgroup_size}, or compile for a narrower subgroup"
         findings.add("partial-subgroup", message, fix, usage.subgroup_use.span)
-    for refusal in (
-        *_passed_limits(kernel, usage, target, whole),
-        *hopper.unmet_needs(function, signature, usage, target),
-    ):
-        findings.record(refusal.finding)
+    _check_limits(kernel, usage, target, whole, findings)
+    _check_instructions(signature, usage, target, findings)
+    for special, tensor_map in maps.items():
+        if not (buffer := parameters[tensor_map.buffer]).tensor:
+            fix = f"state its shape: `{buffer.name}: {buffer.access} {buffer.type}[] tensor(rows, cols)`"
+            findings.add("bad-attribute", f"`{buffer.name}` is not a tensor", fix, special.span)
     return kernel
 
 
@@ -95,17 +97,18 @@ def _attributes(
     checker: Expressions, calls: tuple[n.Call, ...], known: Mapping[str, tuple[int, ...]]
 ) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
+
+    def read(call: n.Call) -> None:
+        if call.name not in known:
+            fix = checker.findings.suggest(call.name, known, "use " + " or ".join(known))
+            raise refuse("bad-attribute", f"`{call.name}` is not known here", fix, call.span)
+        if call.name in found:
+            raise refuse("bad-attribute", f"`{call.name}` is given twice", "remove one", call.span)
+        require_arguments(call, *known[call.name])
+        found[call.name] = [checker.constant_size(arg, f"a number in `{call.name}`") for arg in call.args]
+
     for call in calls:
-        try:
-            if call.name not in known:
-                fix = checker.findings.suggest(call.name, known, "use " + " or ".join(known))
-                raise refuse("bad-attribute", f"`{call.name}` is not known here", fix, call.span)
-            if call.name in found:
-                raise refuse("bad-attribute", f"`{call.name}` is given twice", "remove one", call.span)
-            require_arguments(call, *known[call.name])
-            found[call.name] = [checker.constant_size(arg, f"a number in `{call.name}`") for arg in call.args]
-        except Refused as refused:
-            checker.findings.record(refused.finding)
+        checker.findings.attempt(partial(read, call))
     return found
 
 
@@ -123,14 +126,33 @@ def _parameter(
     if align.bit_count() != 1 or align > _MAX_ALIGN:
         fix = f"give a power of two up to {_MAX_ALIGN}"
         checker.findings.add("bad-attribute", f"a buffer cannot be aligned to {align} bytes", fix, node.span)
-    shape: tuple[int | str, ...] = ()
-    try:
-        shape = hopper.tensor_shape(checker, tensor, kernel) if tensor else ()
-    except Refused as refused:
-        checker.findings.record(refused.finding)
-    return Parameter(
-        typed.name, typed.type.element, typed.type.access, max(align, 16 * bool(shape)), multiple, shape
+    shape = (tensor and checker.findings.attempt(partial(_tensor_shape, checker, tensor, kernel))) or ()
+    alignment = max(align, 16) if shape else align
+    return Parameter(typed.name, typed.type.element, typed.type.access, alignment, multiple, shape)
+
+
+def _tensor_shape(checker: Expressions, fact: n.Call, kernel: t.Function) -> tuple[int | str, ...]:
+    require_arguments(fact, 2, usage="rows, cols")
+    integers = [p.name for p in kernel.parameters if isinstance(p, t.Variable) and p.type.is_integer]
+    shape = tuple(
+        arg.name
+        if isinstance(arg, n.Name) and arg.name in integers
+        else checker.constant_size(arg, "a tensor's extent")
+        for arg in fact.args
     )
+    if any(isinstance(extent, int) and extent > MAX_TENSOR_EXTENT for extent in shape):
+        raise refuse("bad-attribute", "a tensor has at most 2^30 rows or columns", "reshape it", fact.span)
+    return shape
+
+
+def _tensor_maps(kernel: t.Function, usage: Usage) -> dict[t.Special, TensorMap]:
+    maps = {}
+    for node in usage.specials:
+        by_role = {operand.role: reference for operand, reference in node.references()}
+        if "tensor" in by_role:
+            rows = (by_role["tile"].type.shape or (0,))[0]
+            maps[node] = TensorMap(kernel.parameters.index(by_role["tensor"].storage), rows)
+    return maps
 
 
 def _aligned(size: int) -> int:
@@ -183,15 +205,15 @@ def parameter_bytes(signature: Signature) -> int:
     return round_up(end, 64) + 128 * len(signature.tensor_maps) if signature.tensor_maps else end
 
 
-def _passed_limits(
-    kernel: CheckedKernel, usage: Usage, target: targets.Target, whole: bool
-) -> Iterator[Refused]:
+def _check_limits(
+    kernel: CheckedKernel, usage: Usage, target: targets.Target, whole: bool, findings: Findings
+) -> None:
     name, span, workgroup = kernel.signature.name, kernel.function.span, kernel.signature.workgroup
     if _ASSEMBLER_NAMES.fullmatch(name):
-        yield refuse("bad-name", f"the assembler cannot take a kernel named `{name}`", "rename it", span)
+        findings.add("bad-name", f"the assembler cannot take a kernel named `{name}`", "rename it", span)
     if whole and usage.nodes > MAX_EXPANDED_NODES:
         message = f"`{name}` has more than {MAX_EXPANDED_NODES:,} nodes once it is inlined and unrolled"
-        yield refuse("too-large", message, "turn repeated calls or unrolled loops into plain loops", span)
+        findings.add("too-large", message, "turn repeated calls or unrolled loops into plain loops", span)
     private = sum(_aligned(array.type.size) for array in usage.arrays if array.space == "private")
     threads, depth = math.prod(workgroup), workgroup[2]
     parameters = parameter_bytes(kernel.signature) if whole else 0
@@ -204,4 +226,36 @@ def _passed_limits(
     ):
         if needed > limit:
             message = f"`{name}` needs {needed} {what}; {target.name} has {limit}"
-            yield refuse("target-limit", message, fix, span)
+            findings.add("target-limit", message, fix, span)
+
+
+def _check_instructions(
+    signature: Signature, usage: Usage, target: targets.Target, findings: Findings
+) -> None:
+    """Tensor cores, TMA and mbarriers need their target, and whole warps or warpgroups."""
+    uses = [
+        (array.span, str(array.type.layout), "sm_80" if array.type.layout == "tile" else "sm_90a")
+        for array in usage.arrays
+        if array.type.layout != "plain"
+    ]
+    uses += [(node.span, node.intrinsic.name, node.intrinsic.needs) for node in usage.specials]
+    # One finding for each builtin is enough.
+    for span, name, needs in {use[1]: use for use in uses[::-1]}.values():
+        if not (target.has_hopper_instructions if needs == "sm_90a" else target.has_tensor_cores):
+            fix = (
+                f'compile for {needs}{" or later" * (needs == "sm_80")}, or simulate on device="sim:{needs}"'
+            )
+            findings.add("target-limit", f"`{name}` needs {needs}, not {target.name}", fix, span)
+        elif signature.subgroup_size != WARP:
+            message = f"`{name}` needs subgroups of 32, not {signature.subgroup_size}"
+            findings.add("target-limit", message, "compile with a subgroup size of 32", span)
+    hopper = [span for span, _, needs in uses if needs == "sm_90a"]
+    if hopper and (threads := math.prod(signature.workgroup)) % WARPGROUP:
+        message = f"`{signature.name}` has {threads} threads, which do not fill warpgroups of {WARPGROUP}"
+        findings.add("partial-subgroup", message, f"make the workgroup a multiple of {WARPGROUP}", hopper[0])
+    if hopper and signature.can_trap:
+        message = (
+            "a kernel with tiles, phase barriers or warpgroups cannot trap: the other threads would hang"
+        )
+        fix = 'remove `assert` and `trap`, and for bounds="trap" use bounds="unchecked" on the reference'
+        findings.add("target-limit", message, fix, hopper[0])

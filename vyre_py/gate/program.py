@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 
 from vyre_py.errors import CompilerBug, ParseError, printable
 from vyre_py.gate import declarations, fixes
 from vyre_py.gate.calls import check_call
 from vyre_py.gate.expressions import Environment, Expressions
-from vyre_py.gate.findings import Findings, Refused, refuse
+from vyre_py.gate.findings import Findings, refuse
 from vyre_py.gate.scope import Symbol
 from vyre_py.gate.statements import Statements, can_end
 from vyre_py.ir import nodes as n
@@ -30,6 +30,7 @@ class ProgramChecker:
         self._findings = environment.findings
         self._scope = self.checker.scope
         self._overrides = overrides
+        self._kernel_names: set[str] = set()
         self._unchecked: list[tuple[n.Function | n.Kernel, t.Function | None]] = []
         for item in program.items:
             if isinstance(item, (n.Const, n.TypeAlias, n.Function)):
@@ -41,30 +42,18 @@ class ProgramChecker:
 
     def check_all(self) -> None:
         self._check_overrides()
-        kernel_names: set[str] = set()
         for item in self._program.items:
-            try:
-                if isinstance(item, n.Evaluate):
-                    self._static_assert(item)
-                elif isinstance(item, n.Kernel):
-                    self._kernel(item, kernel_names)
-                else:
-                    self._scope.find(item.name, item.span)
-            except Refused as refused:
-                self._findings.record(refused.finding)
-        if not kernel_names:
+            self._findings.attempt(partial(self._item, item))
+        if not self._kernel_names:
             fix = "add one: `kernel name(y: out f32[]) workgroup(256) { }`"
             self._findings.add("no-kernel", "the program has no kernel", fix, self._program.span)
-        self._check_symbols(kernel_names)
+        for kernel, _function in self.kernels:
+            # PTX calls the parameters of `k` `k_param_0` and so on, and a kernel of that name crashes ptxas.
+            owner, _, position = kernel.name.rpartition("_param_")
+            if owner in self._kernel_names and position.isdigit():
+                message = f"the assembler cannot take a kernel named `{kernel.name}` beside `{owner}`"
+                self._findings.add("bad-name", message, "rename one", kernel.span)
         self._check_bodies()
-
-    def _check_symbols(self, kernel_names: set[str]) -> None:
-        """PTX calls the parameters of `k` `k_param_0` and so on, and a kernel of that name crashes ptxas."""
-        for item, _function in self.kernels:
-            owner, _, position = item.name.rpartition("_param_")
-            if owner in kernel_names and position.isdigit():
-                message = f"the assembler cannot take a kernel named `{item.name}` beside `{owner}`"
-                self._findings.add("bad-name", message, "rename one", item.span)
 
     def check_function(self, name: str) -> Symbol | None:
         """Checks only the named function and what it uses."""
@@ -82,19 +71,23 @@ class ProgramChecker:
                 message = f"there is no top-level constant or type `{printable(name)}` to override"
                 self._findings.add("bad-option", message, self._findings.suggest(name, known, listed), None)
 
-    def _static_assert(self, item: n.Evaluate) -> None:
-        if not (isinstance(item.value, n.Call) and item.value.name == "static_assert"):
-            raise refuse("misplaced", "this statement is outside any kernel", "move it into one", item.span)
-        self.checker.check(item.value)
-
-    def _kernel(self, item: n.Kernel, names: set[str]) -> None:
-        # Nothing can refer to a kernel, so its name is free for the variables inside.
-        if self._scope.check_new(item.name, item.span) and item.name in names:
-            self._findings.add(
-                "duplicate-name", f"two kernels are named `{item.name}`", "rename one", item.span
-            )
-        names.add(item.name)
-        self.kernels.append((item, self._header(item)))
+    def _item(self, item: n.Item) -> None:
+        match item:
+            case n.Evaluate(n.Call("static_assert")):
+                self.checker.check(item.value)
+            case n.Evaluate():
+                raise refuse(
+                    "misplaced", "this statement is outside any kernel", "move it into one", item.span
+                )
+            case n.Kernel(name):
+                # Nothing can refer to a kernel, so its name is free for the variables inside.
+                if self._scope.check_new(name, item.span) and name in self._kernel_names:
+                    message = f"two kernels are named `{name}`"
+                    self._findings.add("duplicate-name", message, "rename one", item.span)
+                self._kernel_names.add(name)
+                self.kernels.append((item, self._header(item)))
+            case _:
+                self._scope.find(item.name, item.span)
 
     def _resolve(self, item: n.Const | n.TypeAlias | n.Function) -> Symbol:
         if isinstance(item, n.Function):
@@ -117,15 +110,18 @@ class ProgramChecker:
     def _check_bodies(self) -> None:
         while self._unchecked:
             item, function = self._unchecked.pop()
+            # The body under a refused header may have findings of its own.
+            salvage = partial(declarations.parameter, self.checker, of_kernel=isinstance(item, n.Kernel))
             parameters = (
-                function.parameters if function else [self._salvage(p, item) for p in item.parameters]
+                function.parameters
+                if function
+                else [self._findings.attempt(partial(salvage, each)) for each in item.parameters]
             )
             self._scope.open()
             for node, parameter in zip(item.parameters, parameters, strict=True):
                 self._scope.declare(node.name, parameter, node.span)
-            body = Statements(self.checker, item.name, function.results if function else None).block(
-                item.body
-            )
+            statements = Statements(self.checker, item.name, function.results if function else None)
+            body = statements.block(item.body)
             self._scope.close()
             if function:
                 function.body = body
@@ -133,14 +129,6 @@ class ProgramChecker:
                     message = f"`{item.name}` can reach its end without a result"
                     fix = f"end every path with `return x{'' if fixes.is_python(item.span) else ';'}`"
                     self._findings.add("missing-return", message, fix, item.span)
-
-    def _salvage(self, node: n.Parameter, item: n.Function | n.Kernel) -> Symbol | None:
-        """A parameter of a refused header, whose body may have findings of its own."""
-        try:
-            return declarations.parameter(self.checker, node, isinstance(item, n.Kernel))
-        except Refused as refused:
-            self._findings.record(refused.finding)
-            return None
 
 
 def _overridden(item: n.Const | n.TypeAlias, value: ConstantValue) -> n.Const | n.TypeAlias:

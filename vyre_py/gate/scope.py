@@ -94,14 +94,9 @@ class Scope:
         deferred.running = True
         self._resolving += 1
         local, self._local = self._local, {}
-        symbol = None
-        try:
-            symbol = deferred.resolve()
-        except Refused as refused:
-            self._findings.record(refused.finding)
-        finally:
-            self._local = local
-            self._resolving -= 1
+        symbol = self._findings.attempt(deferred.resolve)
+        self._local = local
+        self._resolving -= 1
         self._top[name] = symbol
         return symbol
 

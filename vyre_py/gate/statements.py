@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from vyre_py.gate import declarations
-from vyre_py.gate.expressions import Expressions, require_readable, require_writable
+from vyre_py.gate.expressions import Expressions
 from vyre_py.gate.findings import Halted, Refused, plural, refuse
 from vyre_py.gate.folding import evaluate
-from vyre_py.gate.scope import Symbol
+from vyre_py.gate.memory import require_access
 from vyre_py.gate.untyped import Untyped
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
@@ -125,7 +125,7 @@ class Statements:
         value = checker.as_value(given_value, node.value)
         if node.symbol:
             if isinstance(target, t.Element):
-                require_readable(target.reference)
+                require_access(target.reference, "in")
             previous = t.Previous(target.span, target.type)
             value = checker.operation(BINARY_OPS[node.symbol], [previous, value], node.span)
         return t.Assign(target.span, target, checker.coerce(value, target.type, "the assigned value"))
@@ -134,18 +134,17 @@ class Statements:
         value = self._checker.check(node.value)
         if isinstance(value, t.Stmt):
             return value
-        has_effect = isinstance(value, t.Operation) and value.op.effects.must_run
-        has_effect |= isinstance(value, t.Special) and value.intrinsic.effects.must_run
-        if isinstance(value, (t.Call, t.Atomic)) or (isinstance(value, t.Expr) and has_effect):
-            return t.Evaluate(node.span, value)
+        match value:
+            case t.Call():
+                return t.Evaluate(node.span, value)
+            case t.Operation(op=row) | t.Atomic(op=row) | t.Special(intrinsic=row) if row.effects.must_run:
+                return t.Evaluate(node.span, value)
         raise refuse("unused-value", "this value is not used", "assign it with `=`, or remove it", node.span)
 
     def _condition(self, node: n.Expr) -> t.Expr:
-        try:
-            return self._checker.coerce(self._checker.value(node), BOOL, "a condition")
-        except Refused as refused:
-            self._checker.findings.record(refused.finding)
-            return t.Constant(node.span, BOOL, True)
+        checker = self._checker
+        condition = checker.findings.attempt(lambda: checker.coerce(checker.value(node), BOOL, "a condition"))
+        return condition or t.Constant(node.span, BOOL, True)
 
     def _if(self, node: n.If) -> t.Stmt:
         arms = [t.Arm(arm.span, self._condition(arm.condition), self.block(arm.body)) for arm in node.arms]
@@ -161,14 +160,9 @@ class Statements:
         return checked
 
     def _for(self, node: n.For) -> t.Stmt | None:
-        loop = None
-        try:
-            loop = self._loop_header(node)
-        except Refused as refused:
-            self._checker.findings.record(refused.finding)
-        variable: Symbol | None = loop.variable if loop else None
+        loop = self._checker.findings.attempt(lambda: self._loop_header(node))
         self._scope.open()
-        self._scope.declare(node.name, variable, node.span)
+        self._scope.declare(node.name, loop.variable if loop else None, node.span)
         body = self._loop_body(node.body)
         self._scope.close()
         if loop:
@@ -204,7 +198,8 @@ class Statements:
     def _jump(self, node: n.Break | n.Continue) -> t.Stmt:
         if not self._loops:
             fix = "leave a function or kernel with `return;`"
-            raise refuse("misplaced", f"`{str(node)[:-1]}` is outside any loop", fix, node.span)
+            word = "break" if isinstance(node, n.Break) else "continue"
+            raise refuse("misplaced", f"`{word}` is outside any loop", fix, node.span)
         return t.Break(node.span) if isinstance(node, n.Break) else t.Continue(node.span)
 
     def _return(self, node: n.Return) -> t.Stmt:
@@ -254,7 +249,7 @@ def _check_negative_step(step: n.Expr, type: ValueType) -> None:
 
 def _assignable(target: object, node: n.Expr) -> t.Read | t.Lane | t.Element:
     if isinstance(target, t.Element) and isinstance(node, n.Index):
-        require_writable(target.reference)
+        require_access(target.reference, "out")
         return target
     whole = target.vector if isinstance(target, t.Lane) else target
     if not isinstance(whole, t.Read):

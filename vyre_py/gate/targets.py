@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Finding, ValidationError, shown
+from vyre_py.ir.intrinsics import WARP
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.registers import MOST_REGISTERS, registers_that_fit
 
@@ -19,7 +20,6 @@ MAX_PRIVATE_BYTES = 496 << 10
 """A thread has 512 KiB of local memory, and spilled registers need some of it."""
 MAX_PARAMETER_BYTES = 32764
 SUBGROUP_SIZES = (1, 2, 4, 8, 16, 32)
-_WARP = 32
 
 
 @attrs.frozen
@@ -48,7 +48,7 @@ class Target:
 
     def most_resident(self, threads: int, wanted: int) -> int:
         """`wanted` workgroups, or as many as the threads of one multiprocessor allow."""
-        return max(1, min(wanted, self.workgroups_per_sm, self.threads_per_sm // round_up(threads, _WARP)))
+        return max(1, min(wanted, self.workgroups_per_sm, self.threads_per_sm // round_up(threads, WARP)))
 
     def registers_for(self, threads: int, workgroups: int) -> int:
         """The most registers a thread with which so many workgroups are resident, in whole units."""

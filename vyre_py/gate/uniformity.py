@@ -1,4 +1,4 @@
-"""Finds barriers and subgroup operations that threads may disagree about reaching.
+"""Finds divergence at barriers and warp-level operations: threads that may disagree about reaching one.
 
 Each function is analysed once. Every value, and the control at every point, is a node in a graph of
 dependencies, with a mask of what can make it differ between threads: the subgroup, the lane, or one of the
@@ -100,6 +100,7 @@ class _Analysis:
         self._returns: list[_Flow] = []
         self._loop = _Loop({})
         self._needs: list[tuple[str, _Flow, t.Node, str]] = []
+        """Each collective's scope, what must be uniform there, its place and its name."""
         self._targets_by_block: dict[int, dict[t.Variable, None]] = {}
         for position, parameter in enumerate(function.parameters):
             self._values[parameter] = _Flow(
@@ -329,7 +330,7 @@ class _Analysis:
                 self._storage(arg.storage).depend_on(_Flow(_BY_LANE))
         for scope, (mask, what) in summary.needs.items():
             flow = _join([self._control, *given(mask)])
-            self._needs.append((scope, flow, node, f"{what.split(' in ')[0]} in `{node.function.name}`"))
+            self._needs.append((scope, flow, node, what))
         return [_join([_Flow(mask & _FORBIDDEN["workgroup"]), *given(mask)]) for mask in summary.results]
 
 
@@ -340,6 +341,8 @@ def _is_written(parameter: t.Variable | t.Storage) -> bool:
 def _report(findings: Findings, scope: str, node: t.Node, what: str, cause: t.Node | None) -> None:
     members = "lanes of a subgroup" if scope == "subgroup" else f"threads of a {scope}"
     message = f"the {members} may disagree about reaching {what}"
+    if isinstance(node, t.Call):
+        message += f" in `{node.function.name}`"
     if cause and cause.span:
         message += f", because of what is tested on line {cause.span.line}"
     votes = "warpgroup_id" if scope == "warpgroup" else f"{scope}_any or {scope}_all"

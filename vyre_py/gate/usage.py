@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from vyre_py.gate.arguments import require_space
-from vyre_py.gate.findings import Findings, Halted, Refused
+from vyre_py.gate.findings import Findings, Halted
+from vyre_py.gate.memory import require_space
 from vyre_py.ir import typed as t
 from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import Need
@@ -58,7 +58,7 @@ class Usages:
             return Usage()
         if function not in self.of and len(self._running) <= MAX_CALL_DEPTH:
             self._running.append(function)
-            self.of[function] = _Survey(self, function).usage
+            self.of[function] = _Collector(self, function).usage
             self._running.pop()
         if function not in self.of or self.of[function].call_depth > MAX_CALL_DEPTH:
             message = f"calls are nested more than {MAX_CALL_DEPTH} deep"
@@ -80,7 +80,7 @@ def _zeroing_stores(node: t.Node) -> int:
     return count if count <= MOST_ZEROED_ONE_BY_ONE else 1
 
 
-class _Survey:
+class _Collector:
     def __init__(self, usages: Usages, function: t.Function) -> None:
         self.usage = Usage()
         self._usages = usages
@@ -143,10 +143,7 @@ class _Survey:
 
     def _need(self, reference: t.Node, need: Need) -> None:
         assert isinstance(reference, t.Reference)
-        try:
-            require_space(reference, need)
-        except Refused as refused:
-            self._usages.findings.record(refused.finding)
+        self._usages.findings.attempt(lambda: require_space(reference, need))
         if reference.storage.space == "parameter":
             self.usage.needs[reference.storage, need] = None
 

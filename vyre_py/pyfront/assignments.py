@@ -11,6 +11,7 @@ import attrs
 from vyre_py.errors import Span
 from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
+from vyre_py.ir.effects import Effect
 from vyre_py.ir.types import I64, U64, ValueType
 from vyre_py.pyfront import hints, integers, operators
 from vyre_py.pyfront.context import Context, Variable, type_name
@@ -23,7 +24,7 @@ def assign(
     cx: Context, targets: list[ast.expr], source: ast.expr, later: set[str], type: n.TypeName | None = None
 ) -> None:
     """`later` holds the names that change further on in the block."""
-    if isinstance(source, ast.Call) and cx.word(source) in ("shared", "private"):
+    if isinstance(source, ast.Call) and cx.builtin(source) in ("shared", "private"):
         _array(cx, targets, source)
     elif len(targets) > 1:
         value = cx.pin(expression(cx, source), variables_too=True)
@@ -36,7 +37,7 @@ def assign(
 
 
 def _array(cx: Context, targets: list[ast.expr], call: ast.Call) -> None:
-    word, target = cx.word(call), targets[0]
+    word, target = cx.builtin(call), targets[0]
     fix = f"give it a name of its own, outside any `if` that it is used after: a = vy.{word}(vy.f32, (8, 8))"
     if len(targets) > 1 or not isinstance(target, ast.Name) or target.id in cx.variables:
         raise cx.refuse(target, "an array cannot be assigned here", fix)
@@ -60,7 +61,7 @@ def _unpack(cx: Context, targets: list[ast.expr], source: ast.expr, later: set[s
     names = [target.id for target in targets if isinstance(target, ast.Name)]
     are_new = len(set(names) - set(cx.variables)) == len(targets)
     later = later | {name for name in names if names.count(name) > 1}
-    if (outer := cx.outer(source)) and isinstance(outer.value, (tuple, list)):
+    if (outer := cx.captured(source)) and isinstance(outer.value, (tuple, list)):
         cx.unit.captures.watch(outer.value)
         source = hints.syntax_of(outer.value, source)
     if isinstance(source, (ast.Tuple, ast.List)):
@@ -92,7 +93,8 @@ def store(
         with cx.collecting() as needed:
             place = _element(cx, target)
         # Python evaluates the value before the indices, and vyre after them.
-        if needed or cx.has_effect(place) or (cx.has_effect(value) and not _has_pure_indices(cx, place)):
+        of_indices = _effects_of_indices(cx, place)
+        if needed or of_indices.must_run or (of_indices and cx.effects(value).must_run):
             value = cx.pin(value)
         if memory := cx.checker.memory(place.base):
             value = integers.stored(cx, value, memory.element)
@@ -205,8 +207,10 @@ def _element(cx: Context, target: ast.expr) -> n.Index:
     return place
 
 
-def _has_pure_indices(cx: Context, place: n.Expr) -> bool:
-    return not isinstance(place, n.Index) or (cx.is_pure(place.index) and _has_pure_indices(cx, place.base))
+def _effects_of_indices(cx: Context, place: n.Expr) -> Effect:
+    if isinstance(place, n.Index):
+        return _effects_of_indices(cx, place.base) | cx.effects(place.index)
+    return cx.effects(place)
 
 
 def _pinned_place(cx: Context, place: n.Expr) -> n.Expr:

@@ -10,17 +10,17 @@ from functools import partial
 from typing import Any
 
 from vyre_py.errors import Span
-from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
+from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F64
 from vyre_py.pyfront import indices, integers, operators
+from vyre_py.pyfront.builtins import NAMES, Builtin
 from vyre_py.pyfront.context import Context
-from vyre_py.pyfront.expressions import expression, operands, type_word
+from vyre_py.pyfront.expressions import expression, operands, type_named
 from vyre_py.pyfront.source import Definition, definition_of
 from vyre_py.pyfront.unit import number
-from vyre_py.pyfront.words import NAMES, Word
 
 _WHOLE: dict[Any, str] = {round: "round", math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
 _MATH: dict[Any, str] = {
@@ -38,13 +38,13 @@ _PLACES = {
 
 
 def call(cx: Context, node: ast.Call) -> n.Expr:
-    span, outer = cx.span(node), cx.outer(node.func)
+    span, outer = cx.span(node), cx.captured(node.func)
     callee: Any = outer.value if outer else None
     if definition := definition_of(callee):
         return _function(cx, node, definition)
-    if isinstance(callee, Word):
+    if isinstance(callee, Builtin):
         return _builtin(cx, node, callee.name)
-    type = type_word(cx, node.func)
+    type = type_named(cx, node.func)
     if type and not node.keywords:
         return _conversion(cx, node, callee, type)
     spelt = ast.unparse(node.func)
@@ -132,7 +132,7 @@ def _function(cx: Context, node: ast.Call, definition: Definition) -> n.Expr:
 
 
 def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
-    if name not in BUILTINS:
+    if name not in CALLABLES:
         fix = _PLACES.get(name, "use it without ( ), or in an annotation or a declaration")
         raise cx.refuse(node, f"`vy.{name}(...)` is not a value", fix)
     if any(keyword.arg != "order" for keyword in node.keywords):
@@ -173,7 +173,7 @@ def _argument(cx: Context, callee: str, node: ast.expr) -> n.Expr:
 
 
 def text_of(cx: Context, node: ast.expr) -> str | None:
-    outer = cx.outer(node)
+    outer = cx.captured(node)
     return outer.value if outer and isinstance(outer.value, str) else None
 
 

@@ -12,23 +12,18 @@ from typing import Any, NamedTuple
 import attrs
 
 from vyre_py.errors import Span, ValidationError, nearest
-from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.gate.declarations import value_type
 from vyre_py.ir import nodes as n
+from vyre_py.ir.builtins import CALLABLES
+from vyre_py.ir.effects import Effect
 from vyre_py.ir.foreign_names import vyre_name
-from vyre_py.ir.ops import NAMED_OPS
-from vyre_py.ir.types import VALUE_TYPES, ValueType
+from vyre_py.ir.types import ValueType
 from vyre_py.pyfront import flow
+from vyre_py.pyfront.builtins import NAMES, Builtin, Type
 from vyre_py.pyfront.checker import Checker
 from vyre_py.pyfront.origins import TYPED, Facts, Origin, Origins, plain_facts
 from vyre_py.pyfront.source import MISSING, Definition, refusal
 from vyre_py.pyfront.unit import Unit, free_name, number
-from vyre_py.pyfront.words import NAMES, Type, Word
-
-_PURE_GROUPS = ("number", "integer", "float", "math")
-_PURE = {"len", "bitcast", *VALUE_TYPES} | {
-    name for name, op in NAMED_OPS.items() if op.group in _PURE_GROUPS
-}
 
 
 @attrs.define
@@ -40,7 +35,7 @@ class Variable:
     type: n.TypeName | None = None
 
 
-class Outer(NamedTuple):
+class Capture(NamedTuple):
     """An object from outside the function, and the name that it is known by, if it has one."""
 
     value: Any
@@ -128,12 +123,12 @@ class Context:
             variable.untyped_values = None
             self.checker.define(n.Declare("var", (variable.name,), variable.type, None, variable.type.span))
 
-    def outer(self, node: ast.expr) -> Outer | None:
+    def captured(self, node: ast.expr) -> Capture | None:
         """What `node` names outside the function: a variable, an attribute of one, or a fixed item."""
         captures = self.unit.captures
         match node:
             case ast.Constant(value):
-                return Outer(value, None)
+                return Capture(value, None)
             case ast.Name(name) if name not in self.locals:
                 value = captures.read((self.definition, "name", name), self.definition.reader(name))
                 if value is MISSING:
@@ -143,8 +138,8 @@ class Context:
                     fix = f"did you mean `{near}`?" if near else "define it before the kernel is used"
                     raise self.refuse(node, f"`{name}` is not defined", fix)
                 return self._named(value, name)
-            case ast.Attribute(base, name) if owner := self.outer(base):
-                if isinstance(owner.value, (Word, Type)):
+            case ast.Attribute(base, name) if owner := self.captured(base):
+                if isinstance(owner.value, (Builtin, Type)):
                     return None
                 reader = partial(getattr, owner.value, name, MISSING)
                 is_fixed = getattr(owner.value, "__name__", None) in ("vyre_py", "math")
@@ -155,22 +150,22 @@ class Context:
                     fix = f"did you mean `{near}`?" if near else "name an attribute that it has"
                     raise self.refuse(node, f"`{ast.unparse(base)}` has no `{name}`", fix)
                 return self._named(value, name)
-            case ast.Subscript(base, ast.Constant(key)) if owner := self.outer(base):
+            case ast.Subscript(base, ast.Constant(key)) if owner := self.captured(base):
                 if isinstance(owner.value, (tuple, list, dict)):
                     value = captures.read((id(owner.value), "item", key), partial(_item, owner.value, key))
                     if value is MISSING:
                         raise self.refuse(node, f"`{ast.unparse(node)}` is not there", "name an item that is")
-                    return Outer(value, key if isinstance(key, str) and key.isidentifier() else None)
+                    return Capture(value, key if isinstance(key, str) and key.isidentifier() else None)
         return None
 
-    def _named(self, value: Any, name: str) -> Outer:
+    def _named(self, value: Any, name: str) -> Capture:
         # A tuple may be taken apart here, and never become a constant that could be overridden later.
-        return Outer(self.unit.overridden(name, value) if isinstance(value, (tuple, list)) else value, name)
+        return Capture(self.unit.overridden(name, value) if isinstance(value, (tuple, list)) else value, name)
 
-    def word(self, node: ast.expr) -> str | None:
+    def builtin(self, node: ast.expr) -> str | None:
         """The builtin that `node` calls."""
-        callee = self.outer(node.func) if isinstance(node, ast.Call) else None
-        return callee.value.name if callee and isinstance(callee.value, Word) else None
+        callee = self.captured(node.func) if isinstance(node, ast.Call) else None
+        return callee.value.name if callee and isinstance(callee.value, Builtin) else None
 
     def resolved(self, type: n.TypeName) -> ValueType:
         return value_type(self.checker, type)
@@ -199,28 +194,21 @@ class Context:
         self.declare(n.Declare(keyword, (name,), None, value, value.span), self.origins.of(value))
         return n.Name(name, value.span)
 
-    def is_pure(self, node: n.Expr) -> bool:
-        """Whether it gives the same at any point of a statement, and can neither fault nor have an effect."""
-        return not any(
-            isinstance(part, n.Index)
-            or (isinstance(part, n.Call) and part.name not in _PURE and self._is_foreign(part.name))
-            for part in n.walk(node)
-        )
-
-    def has_effect(self, node: n.Expr) -> bool:
-        return any(
-            BUILTINS[part.name].nature == "effect" if part.name in BUILTINS else self._is_foreign(part.name)
-            for part in n.walk(node)
-            if isinstance(part, n.Call)
-        )
-
-    def _is_foreign(self, name: str) -> bool:
-        is_type = any(isinstance(item, n.TypeAlias) and item.name == name for item in self.unit.items)
-        return not is_type and name not in self.unit.operators
+    def effects(self, node: n.Expr) -> Effect:
+        """With none, it gives the same at any point of a statement, and cannot fault."""
+        effects = Effect.NONE
+        for part in n.walk(node):
+            if isinstance(part, n.Index):
+                effects |= Effect.READS
+            elif isinstance(part, n.Call) and part.name in CALLABLES:
+                effects |= CALLABLES[part.name].effects
+            elif isinstance(part, n.Call) and part.name in self.unit.functions:
+                effects |= Effect.WRITES
+        return effects
 
     def pin(self, node: n.Expr, *, variables_too: bool = False) -> n.Expr:
         """Evaluates `node` now, for later use. What is untyped stays so."""
-        if not variables_too and self.is_pure(node):
+        if not variables_too and not self.effects(node):
             return node
         is_memory = (isinstance(node, n.Call) and node.name == "transposed") or self.checker.memory(node)
         if not is_memory:

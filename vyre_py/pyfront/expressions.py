@@ -11,9 +11,9 @@ from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL
 from vyre_py.pyfront import indices, integers, operators
-from vyre_py.pyfront.context import Context, Outer, type_name
+from vyre_py.pyfront.builtins import Builtin, type_named_by
+from vyre_py.pyfront.context import Capture, Context, type_name
 from vyre_py.pyfront.unit import number
-from vyre_py.pyfront.words import Word, type_named_by
 
 SYMBOLS: dict[type[ast.AST], str] = {
     **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%"},
@@ -37,7 +37,7 @@ _INSTEAD: dict[type[ast.AST], str] = {
 
 def expression(cx: Context, node: ast.expr) -> n.Expr:
     span = cx.span(node)
-    if outer := cx.outer(node):
+    if outer := cx.captured(node):
         return _captured(cx, node, outer)
     match node:
         case ast.Name():
@@ -89,15 +89,15 @@ def condition(cx: Context, node: ast.expr) -> n.Expr:
     return value
 
 
-def type_word(cx: Context, node: ast.expr) -> str | None:
+def type_named(cx: Context, node: ast.expr) -> str | None:
     """The program's name for the type that `node` names. A variable that holds a type becomes an alias."""
-    if isinstance(node, ast.Call) and cx.word(node) == "vec" and len(node.args) == 2:
-        element, lanes = type_word(cx, node.args[0]), expression(cx, node.args[1])
+    if isinstance(node, ast.Call) and cx.builtin(node) == "vec" and len(node.args) == 2:
+        element, lanes = type_named(cx, node.args[0]), expression(cx, node.args[1])
         if element:
             span = cx.span(node)
             vector = n.TypeName("vec", (n.Name(element, span), lanes), (), span)
             return cx.resolved(vector).name
-    outer = cx.outer(node)
+    outer = cx.captured(node)
     type = type_named_by(outer.value) if outer else None
     if outer is None or type is None:
         return None
@@ -107,19 +107,19 @@ def type_word(cx: Context, node: ast.expr) -> str | None:
 
 
 def _owner(cx: Context, node: ast.expr) -> str | None:
-    if isinstance(node, ast.Call) and cx.word(node) == "limits" and len(node.args) == 1:
-        return type_word(cx, node.args[0])
-    outer = cx.outer(node)
-    return outer.value.name if outer and isinstance(outer.value, Word) else type_word(cx, node)
+    if isinstance(node, ast.Call) and cx.builtin(node) == "limits" and len(node.args) == 1:
+        return type_named(cx, node.args[0])
+    outer = cx.captured(node)
+    return outer.value.name if outer and isinstance(outer.value, Builtin) else type_named(cx, node)
 
 
-def _captured(cx: Context, node: ast.expr, outer: Outer) -> n.Expr:
+def _captured(cx: Context, node: ast.expr, outer: Capture) -> n.Expr:
     span, value = cx.span(node), outer.value
-    if isinstance(value, Word):
+    if isinstance(value, Builtin):
         if value.name not in (*PLAIN_BUILTINS, *AXIS_BUILTINS):
             raise cx.refuse(node, f"`{value}` is a function", f"call it: {value}(...)")
         return n.Name(value.name, span)
-    if name := type_word(cx, node):
+    if name := type_named(cx, node):
         return n.Name(name, span)
     if outer.name is None and not isinstance(value, (tuple, list)) and not getattr(value, "ndim", 0):
         return cx.number(shown(value) if isinstance(node, ast.Constant) else ast.unparse(node), value, span)
@@ -164,7 +164,7 @@ def _conditional(cx: Context, node: ast.IfExp) -> n.Expr:
         other = expression(cx, node.orelse)
     chosen, other = integers.alike(cx, [chosen, other], may_wrap=True)
     both = n.Call("select", (test, chosen, other), span)
-    if not then and not otherwise and cx.is_pure(chosen) and cx.is_pure(other):
+    if not (then or otherwise or cx.effects(chosen) or cx.effects(other)):
         return both
     result = n.Name(cx.fresh("chosen"), span)
     type = type_name(cx.known(both).type, span)

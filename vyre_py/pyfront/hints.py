@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import attrs
 
 from vyre_py.ir import nodes as n
+from vyre_py.pyfront.builtins import FACTS, LAYOUTS, Applied, In, InOut, Out
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context
-from vyre_py.pyfront.expressions import expression, type_word
+from vyre_py.pyfront.expressions import expression, type_named
 from vyre_py.pyfront.source import unquoted
-from vyre_py.pyfront.words import FACTS, LAYOUTS, Applied, In, InOut, Out
 
 
 def syntax_of(value: Any, place: ast.AST) -> ast.expr:
@@ -23,7 +23,9 @@ def syntax_of(value: Any, place: ast.AST) -> ast.expr:
     if origin is not None:
         node = ast.Subscript(syntax_of(origin, place), syntax_of(typing.get_args(value), place))
     elif isinstance(value, Applied):
-        node = ast.Call(syntax_of(value.word, place), [syntax_of(arg, place) for arg in value.arguments], [])
+        node = ast.Call(
+            syntax_of(value.builtin, place), [syntax_of(arg, place) for arg in value.arguments], []
+        )
     elif isinstance(value, (tuple, list)):
         node = ast.Tuple([syntax_of(item, place) for item in value])
     else:
@@ -33,7 +35,7 @@ def syntax_of(value: Any, place: ast.AST) -> ast.expr:
 
 def _written_out(cx: Context, node: ast.expr) -> ast.expr:
     """`node` with quotes taken off, or with the alias that it names spelt out."""
-    outer = cx.outer(node)
+    outer = cx.captured(node)
     if outer is None:
         return node
     if quoted := unquoted(outer.value):
@@ -45,13 +47,13 @@ def _written_out(cx: Context, node: ast.expr) -> ast.expr:
 
 
 def _generic(cx: Context, node: ast.expr) -> tuple[Any, list[ast.expr]]:
-    if isinstance(node, ast.Subscript) and (outer := cx.outer(node.value)):
+    if isinstance(node, ast.Subscript) and (outer := cx.captured(node.value)):
         return outer.value, node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
     return None, []
 
 
 def value_type(cx: Context, node: ast.expr) -> n.TypeName:
-    name = type_word(cx, _written_out(cx, node))
+    name = type_named(cx, _written_out(cx, node))
     if name is None:
         fix = "write a type such as vy.f32, or for a buffer vy.In[vy.f32], vy.Out[...] or vy.InOut[...]"
         raise cx.refuse(node, f"`{ast.unparse(node):.80}` is not a type of values", fix)
@@ -60,14 +62,14 @@ def value_type(cx: Context, node: ast.expr) -> n.TypeName:
 
 def element_type(cx: Context, node: ast.expr) -> n.TypeName:
     node = _written_out(cx, node)
-    if isinstance(node, ast.Call) and (word := cx.word(node)) in LAYOUTS:
+    if isinstance(node, ast.Call) and (word := cx.builtin(node)) in LAYOUTS:
         return n.TypeName(str(word), tuple(expression(cx, arg) for arg in node.args), (), cx.span(node))
     return value_type(cx, node)
 
 
 def sizes(cx: Context, node: ast.expr) -> tuple[n.Expr, ...]:
     """One size, or a tuple of them."""
-    if (outer := cx.outer(node)) and isinstance(outer.value, (tuple, list)):
+    if (outer := cx.captured(node)) and isinstance(outer.value, (tuple, list)):
         cx.unit.captures.watch(outer.value)
         node = syntax_of(outer.value, node)
     items = node.elts if isinstance(node, (ast.Tuple, ast.List)) else [node]
@@ -89,7 +91,7 @@ def parameter(cx: Context, argument: ast.arg) -> n.Parameter:
     extents: tuple[n.Expr | None, ...] = (None,) if is_memory else ()
     facts = []
     for note in (_written_out(cx, note) for note in notes if text_of(cx, note) is None):
-        word = cx.word(note)
+        word = cx.builtin(note)
         if not isinstance(note, ast.Call) or word not in (*FACTS, *LAYOUTS, "shape"):
             fix = "use vy.align(n), vy.multiple_of(n), vy.tensor(rows, cols) or vy.shape(...)"
             raise cx.refuse(note, "this says nothing about a parameter", fix)

@@ -95,7 +95,7 @@ def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
             ends_by_zero = negative(stop) or (isinstance(stop, ast.Constant) and stop.value == 0)
             return negative(start) and (ends_by_zero or any(map(negative, step)))
     with suppress(ValidationError):  # It is reported where it is translated.
-        if outer := cx.outer(node):
+        if outer := cx.captured(node):
             value = cx.unit.overrides.get(outer.name or "", outer.value)
             return isinstance(value, int) and value < 0
     return False

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from vyre_py.ir import nodes as n
-from vyre_py.pyfront import assignments, flow, hints, integers, ranges
+from vyre_py.pyfront import assignments, flow, hints, integers, loops
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context, Variable, type_name
 from vyre_py.pyfront.expressions import condition, expression, operands
@@ -94,7 +94,7 @@ class Statements:
             case ast.Assign(targets, value):
                 assignments.assign(cx, targets, value, later)
             case ast.AnnAssign(target, annotation, ast.expr() as value):
-                is_array = cx.word(value) in ("shared", "private")
+                is_array = cx.builtin(value) in ("shared", "private")
                 written = None if is_array else hints.value_type(cx, annotation)
                 assignments.assign(cx, [target], value, later, written)
             case ast.AugAssign():
@@ -179,13 +179,13 @@ class Statements:
         cx, span, before = self._cx, self._cx.span(node), self._cx.assigned
         source, target = node.iter, node.target
         unroll: bool | n.Expr = False
-        if isinstance(source, ast.Call) and cx.word(source) == "unroll":
+        if isinstance(source, ast.Call) and cx.builtin(source) == "unroll":
             if len(source.args) not in (1, 2) or source.keywords:
                 fix = "write vy.unroll(range(8)), or vy.unroll(range(n), 4)"
                 raise cx.refuse(source, "`vy.unroll` takes a range, and perhaps a factor", fix)
             unroll = expression(cx, source.args[1]) if source.args[1:] else True
             source = source.args[0]
-        loop = ranges.loop_over(cx, source)
+        loop = loops.loop_over(cx, source)
         if not isinstance(target, ast.Name):
             raise cx.refuse(target, "a kernel's loop has one variable", "count with range, and index inside")
         first, end = cx.known(loop.start).constant, cx.known(loop.stop).constant

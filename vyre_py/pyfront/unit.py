@@ -10,25 +10,26 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from vyre_py.errors import Span, ValidationError, shown
+from vyre_py.errors import Span, shown
+from vyre_py.front import literals
 from vyre_py.front.builder import spelling
-from vyre_py.front.builder.calls import BUILTINS
 from vyre_py.gate.expressions import Environment
 from vyre_py.gate.findings import Findings
 from vyre_py.gate.program import library_function, typed_like
 from vyre_py.gate.scope import Scope
 from vyre_py.ir import nodes as n
+from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.limits import MAX_TABLE_BYTES
 from vyre_py.ir.ops import AXIS_BUILTINS, ORDERS, PLAIN_BUILTINS
 from vyre_py.ir.types import F32, I64, U64, VALUE_TYPES, ValueType
+from vyre_py.pyfront.builtins import LAYOUTS, type_named_by
 from vyre_py.pyfront.captures import Captures, fingerprint
 from vyre_py.pyfront.checker import Checker
 from vyre_py.pyfront.origins import Facts, Origin, plain_facts
 from vyre_py.pyfront.source import Definition, refusal
-from vyre_py.pyfront.words import LAYOUTS, type_named_by
 
 _OPERATORS_LOCALS = ("a", "b", "rest", "up", "near", "whole")
-_KNOWN_WORDS = n.RESERVED | {*BUILTINS, *AXIS_BUILTINS, *PLAIN_BUILTINS, *ORDERS}
+_KNOWN_WORDS = n.RESERVED | {*CALLABLES, *AXIS_BUILTINS, *PLAIN_BUILTINS, *ORDERS}
 _KNOWN_WORDS |= {f"{name}_" for name in _OPERATORS_LOCALS}
 _TABLES = (list, tuple, range, np.ndarray)
 
@@ -63,6 +64,8 @@ class Unit:
         self.items: list[n.Const | n.TypeAlias | n.Function] = []
         self.top_names: set[str] = set()
         self.local_names: set[str] = set()
+        self.functions: dict[str, n.Function] = {}
+        """Those under `@vy.function`."""
         self.operators: set[str] = set()
         """The names of the functions that stand for Python's operators, which have no effects."""
         self.facts: dict[str, Facts] = {}
@@ -83,11 +86,14 @@ class Unit:
         self._open.add(definition)
         for part in ("__code__", "__defaults__"):
             self.captures.read((definition, part), partial(getattr, definition.function, part))
-        name = self._item(
-            definition, definition.tree.name, lambda new: self._translate(self, definition, new)
-        )
+
+        def make(name: str) -> n.Function:
+            self.functions[name] = self._translate(self, definition, name)
+            return self.functions[name]
+
+        name = self._item(definition, definition.tree.name, make)
         self._open.remove(definition)
-        return next(item for item in self.items if isinstance(item, n.Function) and item.name == name)
+        return self.functions[name]
 
     def operator(self, wanted: str, text: str, span: Span | None) -> str:
         """The name of a function that is given as `.vyre` text from its parameters on."""
@@ -160,12 +166,10 @@ def free_name(wanted: str, *taken: set[str]) -> str:
 
 
 def number(name: str, value: Any, span: Span) -> n.Expr:
-    try:
-        return spelling.number(value, span)
-    except ValidationError:
-        message = f"a kernel cannot use the {type(value).__name__} `{name:.80}`"
-        fix = "capture numbers, types, and tuples, lists or NumPy arrays; pass other data as arguments"
-        raise refusal(message, fix, span) from None
+    if literal := literals.from_python(value, span):
+        return literal
+    fix = "capture numbers, types, and tuples, lists or NumPy arrays; pass other data as arguments"
+    raise refusal(f"a kernel cannot use the {type(value).__name__} `{name:.80}`", fix, span)
 
 
 def _is_plain(table: Any) -> bool:

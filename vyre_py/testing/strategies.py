@@ -11,7 +11,7 @@ from vyre_py.errors import VyreError
 from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.types import SCALARS, VALUE_TYPES, ValueType
-from vyre_py.pyfront.words import type_named_by
+from vyre_py.pyfront.builtins import type_named_by
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.module import Dimensions
 from vyre_py.runtime.python_kernel import PythonKernel

@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from vyre_py.front.builder.caller import misuse
-from vyre_py.front.builder.trace import Block, Branch, Loop, Statement, Step, Test, Trace
+from vyre_py.front.builder.trace import Block, Branch, Statement, Step, Test, Trace
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_EXPRESSION_DEPTH, MAX_NODES, deep_recursion
 
@@ -92,8 +92,8 @@ class _Assembler:
                 rest, arms = (*prelude, n.If(tuple(arms[::-1]), rest, arm.span)), []
         return rest
 
-    def _loop(self, loop: Loop) -> n.While:
-        prelude, arm = self._test(loop.test)
+    def _loop(self, test: Test) -> n.While:
+        prelude, arm = self._test(test)
         span = arm.span
         if not prelude:
             return n.While(arm.condition, arm.body, span)

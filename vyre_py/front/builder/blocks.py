@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from vyre_py.errors import Span
 from vyre_py.front.builder.caller import misuse
-from vyre_py.front.builder.trace import Block, Branch, Loop, Step, Test, Trace
+from vyre_py.front.builder.trace import Block, Branch, Step, Test, Trace
 from vyre_py.front.builder.values import Value, operand
 from vyre_py.ir.limits import MAX_BLOCK_DEPTH
 
@@ -138,7 +138,7 @@ def while_loop(
         trace.use((condition,))
         with opened(trace) as body:
             yield
-    trace.block.entries.append(Loop(Test(prelude, condition, body, span)))
+    trace.block.entries.append(Test(prelude, condition, body, span))
 
 
 @contextmanager

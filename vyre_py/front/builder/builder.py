@@ -13,7 +13,7 @@ from vyre_py.front.builder.assemble import assemble
 from vyre_py.front.builder.blocks import With
 from vyre_py.front.builder.caller import UnknownName, calling_frame, misuse
 from vyre_py.front.builder.trace import Make, Statement, Step, Trace
-from vyre_py.front.builder.values import Owner, Type, Value, assign, declared, operand
+from vyre_py.front.builder.values import Owner, Type, Value, assign, declared, operand, unpacked
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import VALUE_TYPES, ValueType
@@ -171,12 +171,11 @@ class Builder:
         if not isinstance(name, (list, tuple)):
             return self._declare("let", name, operand(self._trace, value), type, ())
         blocks.expect_body(self._trace, "b.let")
-        step, span = operand(self._trace, value, several=True), self._trace.here()
+        step = operand(self._trace, value, several=True)
         names = tuple(map(self._name, name))
         if len(names) != step.results or type is not None:
             raise misuse(f"this gives {step.results} values", "give one name for each, and no type")
-        self._trace.statement((step,), lambda parts, _: n.Declare("let", names, None, parts[0], span))
-        return tuple(declared(self._trace, each, span) for each in names)
+        return unpacked(self._trace, step, names)
 
     def var(
         self, name: str | None, value: object = None, type: TypeLike | None = None, shape: object = ()

@@ -10,7 +10,7 @@ from vyre_py.front.builder.caller import misuse
 from vyre_py.front.builder.trace import Nature, Step, Trace
 from vyre_py.front.builder.values import Type, Value, operand
 from vyre_py.ir import nodes as n
-from vyre_py.ir.intrinsics import INTRINSICS
+from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.ops import NAMED_OPS, ORDERS, Op
 from vyre_py.ir.types import VALUE_TYPES, ValueType
 
@@ -22,25 +22,15 @@ class Callee(NamedTuple):
     """Set for an operation that passes its context's type on to its operands."""
 
 
-def _operation(op: Op) -> Callee:
-    if op.effects.must_run:
-        return Callee("effect", len(op.results))
-    if op.effects:
-        return Callee("costly")
-    return Callee("plain" if op.group == "number" else "costly", len(op.results), op)
+def _builtin(name: str) -> Callee:
+    effects, results, _ = CALLABLES[name]
+    op = None if effects else NAMED_OPS.get(name)
+    is_cheap = not effects and (op is None or op.group == "number")
+    return Callee("effect" if effects.must_run else "plain" if is_cheap else "costly", results, op)
 
 
 _TAKE_TEXT = ("assert", "trap", "print", "static_assert")
-BUILTINS = {
-    **{name: _operation(op) for name, op in NAMED_OPS.items()},
-    **{
-        name: Callee("costly") if row.gives_value else Callee("effect", 0) for name, row in INTRINSICS.items()
-    },
-    **dict.fromkeys(("len", "bitcast", "transposed", *VALUE_TYPES), Callee("plain")),
-    **dict.fromkeys(("load", "load_or"), Callee("costly")),
-    **dict.fromkeys(("store", "barrier", "subgroup_barrier", "fence", *_TAKE_TEXT), Callee("effect", 0)),
-    "static_assert": Callee("plain", 0),
-}
+BUILTINS = {name: _builtin(name) for name in CALLABLES}
 UNKNOWN = Callee("effect")
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from vyre_py.errors import ParseError, Span
+from vyre_py.front import literals
 from vyre_py.front.builder.caller import misuse
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS, MAX_NAME_LENGTH
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
-from vyre_py.ir.types import SCALARS, VALUE_TYPES
+from vyre_py.ir.types import VALUE_TYPES
 
 _MAX_TYPE_NODES = 100
 _Node = TypeVar("_Node", bound=n.Node)
@@ -34,28 +34,12 @@ def new_name(given: object) -> str:
     return checked
 
 
-def number(value: Any, span: Span) -> n.Expr:
-    """A Python number takes its type from its context. A NumPy scalar keeps its own."""
-    suffix = None
-    if getattr(value, "shape", None) == () and hasattr(value, "dtype"):
-        suffix = next((scalar.name for scalar in SCALARS if scalar.dtype == value.dtype), None)
-        value = value.item() if suffix else value
-    if isinstance(value, bool):
-        return n.Literal(value, None, span)
+def number(value: object, span: Span) -> n.Expr:
+    if literal := literals.from_python(value, span):
+        return literal
     if isinstance(value, int):
-        if value.bit_length() > MAX_CONSTANT_BITS:
-            raise misuse(f"a number has at most {MAX_CONSTANT_BITS} bits", "use a smaller one")
-        return n.Literal(int.__int__(value), suffix, span)
-    if not isinstance(value, float):
-        raise misuse(f"a {type(value).__name__} is not a value in a program", _instead_of(value))
-    if math.isfinite(value):
-        return n.Literal(float.__float__(value), suffix, span)
-    if suffix:
-        member = n.Member(suffix, "NAN" if math.isnan(value) else "INF", span)
-        return n.Unary("-", member, span) if value < 0 else member
-    # These have no literal, but a quotient of literals is as untyped as one.
-    dividend = 0.0 if math.isnan(value) else math.copysign(1.0, value)
-    return n.Binary("/", n.Literal(dividend, None, span), n.Literal(0.0, None, span), span)
+        raise misuse(f"a number has at most {MAX_CONSTANT_BITS} bits", "use a smaller one")
+    raise misuse(f"a {type(value).__name__} is not a value in a program", _instead_of(value))
 
 
 def _instead_of(value: object) -> str:

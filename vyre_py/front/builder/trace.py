@@ -96,12 +96,8 @@ class Branch:
     otherwise: Block | None = None
 
 
-@attrs.define(eq=False, repr=False)
-class Loop:
-    test: Test
-
-
-Entry = Step | Statement | Branch | Loop
+Entry = Step | Statement | Branch | Test
+"""A `Test` on its own is a `while` loop."""
 
 
 class Trace:

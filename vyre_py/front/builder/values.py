@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 from vyre_py.errors import Span
 from vyre_py.front.builder import spelling
 from vyre_py.front.builder.caller import UnknownName, misuse
-from vyre_py.front.builder.trace import Step, Trace
+from vyre_py.front.builder.trace import Form, Step, Trace
 from vyre_py.ir import nodes as n
-from vyre_py.ir.ops import BINARY_OPS, OPS, UNARY_OPS
+from vyre_py.ir.ops import BINARY_OPS, OPS, Op
 
 
 def operand(trace: Trace, given: object, *, several: bool = False) -> Step:
@@ -39,6 +39,12 @@ def declared(trace: Trace, name: str, span: Span) -> Value:
     """The value of a name that the current block declares."""
     trace.names.add(name)
     return Value(trace, trace.leaf(n.Name(name, span), span, trace.block))
+
+
+def unpacked(trace: Trace, call: Step, names: tuple[str, ...]) -> tuple[Value, ...]:
+    span = trace.here()
+    trace.statement((call,), lambda parts, _: n.Declare("let", names, None, parts[0], span))
+    return tuple(declared(trace, name, span) for name in names)
 
 
 def assign(trace: Trace, target: tuple[Step, ...], symbol: str | None, value: Step) -> None:
@@ -109,9 +115,8 @@ class Value:
         operands = operand(trace, left), operand(trace, right)
         return Value(trace, trace.step("binary", symbol, operands, op=BINARY_OPS[symbol]))
 
-    def _prefix(self, symbol: str) -> Value:
-        trace = self._trace
-        return Value(trace, trace.step("unary", symbol, (operand(trace, self),), op=UNARY_OPS[symbol]))
+    def _apply(self, form: Form, word: str, op: Op) -> Value:
+        return Value(self._trace, self._trace.step(form, word, (operand(self._trace, self),), op=op))
 
     __add__, __radd__, __iadd__ = _operators("+")
     __sub__, __rsub__, __isub__ = _operators("-")
@@ -135,10 +140,10 @@ class Value:
         return id(self)
 
     def __neg__(self) -> Value:
-        return self._prefix("-")
+        return self._apply("unary", "-", OPS["neg"])
 
     def __invert__(self) -> Value:
-        return self._prefix("~")
+        return self._apply("unary", "~", OPS["invert"])
 
     def __pos__(self) -> Value:
         step = operand(self._trace, self)
@@ -150,8 +155,7 @@ class Value:
         return +self
 
     def __abs__(self) -> Value:
-        trace = self._trace
-        return Value(trace, trace.step("call", "abs", (operand(trace, self),), op=OPS["abs"]))
+        return self._apply("call", "abs", OPS["abs"])
 
     def __getitem__(self, key: object) -> Value:
         element = Value(self._trace, self._index(*self._last_axis(key)))
@@ -199,10 +203,8 @@ class Value:
         trace = self._trace
         if self._step.results == 1:
             raise misuse("Python cannot iterate over this value", "loop with b.for_, or index it")
-        step, span = operand(trace, self, several=True), trace.here()
-        names = tuple(trace.fresh_name() for _ in range(step.results))
-        trace.statement((step,), lambda parts, _: n.Declare("let", names, None, parts[0], span))
-        return iter([declared(trace, name, span) for name in names])
+        step = operand(trace, self, several=True)
+        return iter(unpacked(trace, step, tuple(trace.fresh_name() for _ in range(step.results))))
 
     def __repr__(self) -> str:
         return f"<value made at {self._step.span}>"

@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import attrs
 
 from vyre_py.errors import Finding, ValidationError
-from vyre_py.front.builder.calls import BUILTINS
+from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import LANE_COUNTS, VALUE_TYPES, ValueType
@@ -40,7 +40,7 @@ def _outside(name: str) -> ValidationError:
 
 
 @attrs.frozen(repr=False)
-class Word:
+class Builtin:
     """A builtin, which the translator knows by its name in the language."""
 
     name: str
@@ -62,7 +62,7 @@ class Word:
 class Applied:
     """A fact, shape or layout that Python evaluated, as in an alias of an annotation."""
 
-    word: Word
+    builtin: Builtin
     arguments: tuple[Any, ...]
 
 
@@ -107,8 +107,8 @@ def type_named_by(value: object) -> ValueType | None:
 
 NAMES: dict[str, object] = {
     **{
-        _RESPELT.get(name, name): Word(name)
-        for name in (*BUILTINS, *AXIS_BUILTINS, *PLAIN_BUILTINS, *FACTS, *LAYOUTS, *_FORMS)
+        _RESPELT.get(name, name): Builtin(name)
+        for name in (*CALLABLES, *AXIS_BUILTINS, *PLAIN_BUILTINS, *FACTS, *LAYOUTS, *_FORMS)
         if name not in _IN_PYTHON_ITSELF
     },
     **{name: Type(name) for name in VALUE_TYPES},

@@ -30,7 +30,7 @@ def loop_over(cx: Context, node: ast.expr) -> Loop:
         memory = cx.pin(expression(cx, node), variables_too=True)
         if cx.checker.memory(memory):
             return Loop(zero, n.Call("len", (memory,), span), None, lambda k: n.Index(memory, k, span))
-    callee = cx.outer(node.func) if isinstance(node, ast.Call) and not node.keywords else None
+    callee = cx.captured(node.func) if isinstance(node, ast.Call) and not node.keywords else None
     if not (isinstance(node, ast.Call) and callee and callee.value is range and 1 <= len(node.args) <= 3):
         fix = "loop over range(start, stop, step), whose step may be negative, or over a buffer or array"
         raise cx.refuse(node, f"a kernel cannot loop over `{ast.unparse(node):.80}`", fix)
