@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
-from vyre_py.gate.calls import BUILTINS
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
+from vyre_py.ir.builtins import BUILTINS
 from vyre_py.ir.numbers import Number
 from vyre_py.ir.ops import AXIS_BUILTINS, NAMED_OPS, OPS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL, ValueType
