@@ -20,7 +20,7 @@ from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.races.handoffs import Handoffs
 from vyre_py.races.release_graph import ReleaseGraph
 from vyre_py.races.shadow import SHADOW_BYTES
-from vyre_py.reference.checks.detector import RaceDetector, can_race
+from vyre_py.reference.checks.detector import RaceDetector, can_race, needs_detector
 from vyre_py.reference.kernel.code import AccessSite, Code, Region
 from vyre_py.reference.kernel.threads import Geometry, Threads, Triple
 from vyre_py.reference.scheduling.batch import Batch
@@ -195,7 +195,8 @@ class _Launch:
         batches: Iterable[Array] | None = None,
         straggler: Callable[[Batch], Straggler] | None = None,
     ) -> _Run:
-        detector = RaceDetector.if_needed(self.code, self.geometry, buffers) if self.checks else None
+        is_checked = self.checks and needs_detector(self.code, self.geometry)
+        detector = RaceDetector(self.code, self.geometry, buffers) if is_checked else None
         graph = detector.order.graph if detector and self.code.waits else None
         if detector:
             detector.order.handoffs = handoffs

@@ -86,8 +86,3 @@ def compare_exchange(memory: Array, elements: Array, expected: Array, desired: A
             values.append(replacement if found == wanted else found)
         after[redone] = np.array(values, after.dtype)
     return _commit(queues, memory, after)
-
-
-def load(memory: Array, elements: Array) -> Array:
-    values: Array = memory[elements]
-    return values

@@ -107,7 +107,7 @@ _INTEGER_ATOMICS = {
     "atomic_xor": _in_place(np.bitwise_xor),
     "atomic_exchange": Update(atomics.exchange, replaces=True),
     "atomic_cas": Update(atomics.compare_exchange, replaces=True, compares=True),
-    "atomic_load": Update(atomics.load),
+    "atomic_load": Update(np.take),
     "atomic_store": Update(atomics.exchange, replaces=True),
 }
 _FLOAT_ATOMICS = {

@@ -26,6 +26,10 @@ def can_race(region: Region, geometry: Geometry) -> bool:
     return space in ("global", "shared") and bool(racing_kinds(region.kinds))
 
 
+def needs_detector(code: Code, geometry: Geometry) -> bool:
+    return any(one.storage.space == "shared" or can_race(one, geometry) for one in code.regions.values())
+
+
 class _Shadow(Shadow[AccessSite]):
     """What is known of the elements of one region: of a shared array, in every workgroup of a batch."""
 
@@ -63,14 +67,6 @@ class RaceDetector:
         for region, bits in buffers.items():
             if can_race(region, geometry) or (self.order.graph and "atomic write" in region.kinds):
                 self._shadows[region] = _Shadow(region, len(bits), self)
-
-    @classmethod
-    def if_needed(
-        cls, code: Code, geometry: Geometry, buffers: Mapping[Region, Array]
-    ) -> RaceDetector | None:
-        regions = code.regions.values()
-        needed = any(region.storage.space == "shared" or can_race(region, geometry) for region in regions)
-        return cls(code, geometry, buffers) if needed else None
 
     def start_batch(self, threads: Threads) -> None:
         self._threads = threads

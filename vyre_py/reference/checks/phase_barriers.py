@@ -42,28 +42,17 @@ class Phase:
         return self.end.first_unaware(threads) if self.end else int(threads[0])
 
 
-class Meetings:
-    """The `mma_wait`s of each subgroup. They order no memory, but no lane passes one before all have come."""
-
-    def __init__(self) -> None:
-        self._stamps: defaultdict[int, list[int]] = defaultdict(list)
-
-    def add(self, thread: int, event: Event) -> None:
-        self._stamps[thread // WARP].append(event.stamp)
-
-    def next_after(self, subgroup: int, stamp: int) -> int | None:
-        stamps = self._stamps[subgroup]
-        position = bisect(stamps, stamp)
-        return stamps[position] if position < len(stamps) else None
+MmaWaits = defaultdict[int, list[int]]
+"""The stamps of each subgroup's `mma_wait`s. They order no memory, but every lane takes part."""
 
 
 class PhaseChecks:
     """For one barrier of one workgroup."""
 
-    def __init__(self, name: str, order: Order, meetings: Meetings) -> None:
+    def __init__(self, name: str, order: Order, mma_waits: MmaWaits) -> None:
         self._name = name
         self._order = order
-        self._meetings = meetings
+        self._mma_waits = mma_waits
         self._before = self._last = Phase(name, 0)
         self.open = Phase(name, 1)
 
@@ -121,8 +110,9 @@ class PhaseChecks:
         subgroups = threads // WARP
         for subgroup in np.unique(subgroups).tolist():
             waits = stamps[subgroups == subgroup]
-            meeting = self._meetings.next_after(subgroup, int(waits[0]))
-            if meeting and self._order.includes(self.open.node, np.array([meeting])).all():
+            mma_waits = self._mma_waits[subgroup]
+            k = bisect(mma_waits, waits[0])
+            if k < len(mma_waits) and self._order.includes(self.open.node, np.array([mma_waits[k]]))[0]:
                 continue
             if not (returned := self._order.includes(self.open.node, waits)).all():
                 wait = self._order.act(int(waits[returned.argmin()]))

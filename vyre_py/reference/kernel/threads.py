@@ -59,15 +59,11 @@ class Threads:
             return WARPGROUP
         return self.workgroup_size if scope == "workgroup" else self.geometry.subgroup_size
 
-    def leaders(self, scope: Scope, cohort: Array) -> Array:
-        """The first thread of each one's group."""
-        starts: Array = cohort // self.workgroup_size * self.workgroup_size
-        return starts if scope == "workgroup" else starts + ((cohort - starts) & -self.group_size(scope))
-
     def in_whole_groups(self, scope: Scope, cohort: Array) -> Array:
         """Marks the threads whose group is all in the cohort."""
-        leaders = self.leaders(scope, cohort)
-        sizes = np.minimum(self.group_size(scope), self.workgroup_size - leaders % self.workgroup_size)
+        size = self.group_size(scope)
+        leaders = cohort - cohort % self.workgroup_size % size
+        sizes = np.minimum(size, self.workgroup_size - leaders % self.workgroup_size)
         whole: Array = np.bincount(leaders)[leaders] == sizes
         return whole
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vyre_py.ir import typed as t
 from vyre_py.reference.kernel.code import AccessSite
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.steps.memory import scatter, stores
@@ -41,13 +42,13 @@ class Copies:
                 batch.detector.start_copy(site, threads, elements)
             self._pending.append(_Copy(site, threads, elements, bits, self._committed[threads]))
 
-    def commit(self) -> None:
+    def commit(self, node: t.Special) -> None:
         self._committed[self._batch.cohort] += 1
 
-    def wait(self, left: int) -> None:
+    def wait(self, node: t.Special) -> None:
         batch = self._batch
         due = np.zeros(batch.threads.count, np.int64)
-        due[batch.cohort] = self._committed[batch.cohort] - left
+        due[batch.cohort] = self._committed[batch.cohort] - node.count
         pending, self._pending = self._pending, []
         batch.charge(5 * len(pending))
         for copy in pending:

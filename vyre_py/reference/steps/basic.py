@@ -1,14 +1,19 @@
-"""The steps that need no memory but are no row of the operation table either."""
+"""The steps that need no memory, and more than an operation's arithmetic."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 from vyre_py.errors import Span
 from vyre_py.ir.signature import Site
 from vyre_py.ir.status import printed_line, site_fault
-from vyre_py.reference.kernel.code import Scope
+from vyre_py.reference.arithmetic.conversions import convert
+from vyre_py.reference.kernel.code import Code, Scope
+from vyre_py.reference.kernel.threads import Geometry, Threads
 from vyre_py.reference.scheduling.batch import Batch
+from vyre_py.reference.scheduling.scheduler import Scheduler
 from vyre_py.reference.values import Array, Function, bits_of, spread
 
 
@@ -43,6 +48,18 @@ def collective(function: Function, scope: Scope, batch: Batch, *operands: Array)
     count = len(batch.cohort)
     result: Array = function(batch.threads.group_size(scope), *[spread(value, count) for value in operands])
     return result
+
+
+def apply_library(code: Code, dtype: np.dtype[Any], caller: Batch, *operands: Array) -> Array:
+    """Runs a function of the math library, which takes and gives `dtype`, with a thread for each lane."""
+    width = max(operand.shape[-1] for operand in operands)
+    arguments = [convert(dtype, spread(operand, width)).ravel() for operand in operands]
+    count = len(arguments[0])
+    threads = Threads(Geometry((1, 1, 1), (count, 1, 1), 1), np.zeros(1, np.int64))
+    batch = Batch(code, threads, {})
+    (result,) = Scheduler(code, batch, arguments).run()
+    caller.work += batch.work
+    return convert(operands[0].dtype, spread(result, count)).reshape(*operands[0].shape[:-1], width)
 
 
 def barrier(scope: Scope, batch: Batch) -> None:

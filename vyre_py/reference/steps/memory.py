@@ -69,14 +69,21 @@ def _elements(region: Region, batch: Batch, offsets: Array) -> Array:
     return offsets
 
 
-def whole_parts(site: AccessSite, batch: Batch, offsets: Array) -> Array:
-    """Where each thread's tile or barrier starts in `batch.memory`. No bounds mode lets one be missing."""
+class Parts(NamedTuple):
+    """Where each thread's tile or barrier starts in `batch.memory`."""
+
+    site: AccessSite
+    starts: Array
+
+
+def whole_parts(site: AccessSite, batch: Batch, offsets: Array) -> Parts:
+    """No bounds mode lets one be missing."""
     if (inside := _inside(offsets)) is not None:
         thread, array = batch.threads.global_id(batch.cohort[inside.argmin()]), site.region.storage
         message = f"thread {thread} gives {site.builtin} a part of `{array.name}` that is out of range"
         fix = f'keep the indices within {array.type}; bounds="unchecked" on the reference shows their values'
         raise KernelFault(message, fix, site.span, kind="bounds", thread=thread)
-    return spread(_elements(site.region, batch, offsets), len(batch.cohort))
+    return Parts(site, spread(_elements(site.region, batch, offsets), len(batch.cohort)))
 
 
 def _by_thread(batch: Batch, inside: Array | None, *columns: Array) -> list[Array]:

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
+import attrs
 import numpy as np
 
-from vyre_py.errors import KernelFault
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import WARPGROUP
-from vyre_py.reference.checks.phase_barriers import Meetings, PhaseChecks
+from vyre_py.reference.checks.phase_barriers import MmaWaits, PhaseChecks
 from vyre_py.reference.kernel.code import AccessSite, Region
 from vyre_py.reference.kernel.faults import Act, Standstill, element_name, hazard
 from vyre_py.reference.scheduling.batch import Batch
-from vyre_py.reference.steps.memory import whole_parts
+from vyre_py.reference.steps.memory import Parts
 from vyre_py.reference.values import Array, spread
 
 _MOST_PHASES = 1 << 62
 
 
+@attrs.define(eq=False)
 class Barrier:
     """One phase barrier of one workgroup."""
 
-    def __init__(self, name: str, expected: int, checks: PhaseChecks | None) -> None:
-        self.name = name
-        self.expected = expected
-        self.checks = checks
-        self.completed = 0
-        self.arrived = 0
-        self.latest_arrival: tuple[AccessSite, int] | None = None
-        self._landings: deque[tuple[int, Callable[[], None]]] = deque()
+    name: str
+    expected: int
+    checks: PhaseChecks | None
+    completed: int = 0
+    arrived: int = 0
+    latest_arrival: tuple[AccessSite, int] | None = None
+    landings: deque[tuple[int, Callable[[], None]]] = attrs.Factory(deque)
+    """The tile loads in flight, each with its phase."""
 
     def arrive(self, site: AccessSite, threads: Array) -> None:
         self.latest_arrival = site, int(threads[-1])
@@ -45,19 +46,12 @@ class Barrier:
                 if self.checks:
                     self.checks.complete()
 
-    def land_with_open_phase(self, land: Callable[[], None]) -> None:
-        self._landings.append((self.completed + 1, land))
-
-    def land(self, phases: int) -> None:
-        while self._landings and self._landings[0][0] <= phases:
-            self._landings.popleft()[1]()
-
 
 class Barriers:
     """The phase barriers of a batch, and what each thread waits for."""
 
     def __init__(self, batch: Batch) -> None:
-        self.meetings = Meetings()
+        self.mma_waits: MmaWaits = defaultdict(list)
         self._batch = batch
         self._all: list[Barrier] = []
         self._numbers: dict[tuple[Region, int], int] = {}
@@ -71,35 +65,35 @@ class Barriers:
     def _number(self, region: Region, element: int) -> int:
         if (region, element) not in self._numbers:
             name, detector = element_name(region, element, 1), self._batch.detector
-            checks = PhaseChecks(name, detector.order, self.meetings) if detector else None
+            checks = PhaseChecks(name, detector.order, self.mma_waits) if detector else None
             self._numbers[region, element] = len(self._all)
             self._all.append(Barrier(name, region.storage.type.arrivals, checks))
         return self._numbers[region, element]
 
-    def _named(self, site: AccessSite, offsets: Array) -> Iterator[tuple[int, Array]]:
-        elements = whole_parts(site, self._batch, offsets)
-        for element in np.unique(elements).tolist():
+    def _named(self, barriers: Parts) -> Iterator[tuple[int, Array]]:
+        for element in np.unique(barriers.starts).tolist():
             self._batch.charge(100)
-            yield self._number(site.region, element), self._batch.cohort[elements == element]
+            yield self._number(barriers.site.region, element), self._batch.cohort[barriers.starts == element]
 
-    def arrive(self, site: AccessSite, offsets: Array) -> None:
-        for number, threads in self._named(site, offsets):
-            self._all[number].arrive(site, threads)
+    def arrive(self, node: t.Special, barriers: Parts) -> None:
+        for number, threads in self._named(barriers):
+            self._all[number].arrive(barriers.site, threads)
 
-    def begin_wait(self, site: AccessSite, offsets: Array, phases: Array) -> None:
+    def begin_wait(self, node: t.Special, barriers: Parts, phases: Array) -> None:
         wide = phases.astype(np.uint64 if phases.dtype.kind == "u" else np.int64)
         self._phases[self._batch.cohort] = spread(np.minimum(wide, _MOST_PHASES), len(self._batch.cohort))
-        for number, threads in self._named(site, offsets):
+        for number, threads in self._named(barriers):
             self._awaited[threads] = number
         for barrier, wanted, threads in self._waits(self._batch.cohort):
             if barrier.checks:
-                barrier.checks.begin_wait(site, threads, wanted)
+                barrier.checks.begin_wait(barriers.site, threads, wanted)
 
     def end_wait(self, site: AccessSite) -> None:
         for barrier, wanted, threads in self._waits(self._batch.cohort):
             if barrier.checks:
                 barrier.checks.end_wait(site, threads, wanted)
-            barrier.land(wanted)
+            while barrier.landings and barrier.landings[0][0] <= wanted:
+                barrier.landings.popleft()[1]()
 
     def _waits(self, cohort: Array) -> Iterator[tuple[Barrier, int, Array]]:
         awaited = self._awaited[cohort]
@@ -142,13 +136,15 @@ class Registers:
         """Those not yet granted, by the first thread of the warpgroup."""
         self._calls: dict[int, Act] = {}
 
-    def change(self, node: t.Special, more: int) -> None:
+    def change(self, node: t.Special, held: int) -> None:
         for first in self._batch.cohort[::WARPGROUP].tolist():
             call = Act(node.intrinsic.name, node.span, self._batch.threads.global_id(first))
             if earlier := self._calls.get(first):
-                raise _set_twice(call, earlier)
+                message = f"{call} comes after {earlier}, and there can be only one"
+                fix = "call set_registers once in each warpgroup, outside any loop"
+                raise hazard("registers", message, fix, call, earlier)
             self._calls[first] = call
-            self._claims[first] = more
+            self._claims[first] = node.count - held
         for first, claim in sorted(self._claims.items(), key=lambda item: item[1]):
             if claim <= self._free[workgroup := first // self._batch.threads.workgroup_size]:
                 self._free[workgroup] -= self._claims.pop(first)
@@ -165,8 +161,3 @@ class Registers:
         fix = "claim fewer, or give up more: the sum over the warpgroups cannot pass what they started with"
         others = [call for first, call in self._calls.items() if first // size == thread // size]
         return Standstill("set_registers", state, fix, tuple(others))
-
-
-def _set_twice(call: Act, earlier: Act) -> KernelFault:
-    fix = "call set_registers once in each warpgroup, outside any loop"
-    return hazard("registers", f"{call} comes after {earlier}, and there can be only one", fix, call, earlier)

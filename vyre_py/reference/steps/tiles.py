@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vyre_py.errors import KernelFault
+from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, WARP, WARPGROUP
 from vyre_py.reference.arithmetic import tensor_core
 from vyre_py.reference.checks.tiles import Reading
 from vyre_py.reference.kernel.code import AccessSite, Region
 from vyre_py.reference.kernel.faults import Act, element_name, hazard
 from vyre_py.reference.scheduling.batch import Batch
-from vyre_py.reference.steps.memory import whole_parts
+from vyre_py.reference.steps.memory import Parts
 from vyre_py.reference.steps.phase_barriers import Barriers
 from vyre_py.reference.values import Array, spread
 
@@ -45,6 +46,12 @@ class Tile(NamedTuple):
         return np.arange(self.start, self.start + rows * cols).reshape(rows, cols)
 
 
+class Tensor(NamedTuple):
+    site: AccessSite
+    rows: Array
+    cols: Array
+
+
 class _Transfer(NamedTuple):
     """A tile, and the block of a tensor that it stands for."""
 
@@ -52,26 +59,20 @@ class _Transfer(NamedTuple):
     tile: Tile
     inside: tuple[slice, slice]
     """The part of the tile that lies in the tensor."""
-    tensor_elements: Array
-
-
-class _Store(NamedTuple):
     tensor: Region
-    transfer: _Transfer
-    reading: Reading | None
+    tensor_elements: Array
 
 
 class TileCopies:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._stores: defaultdict[int, deque[_Store]] = defaultdict(deque)
+        self._stores: defaultdict[int, deque[tuple[_Transfer, Reading | None]]] = defaultdict(deque)
         self._loads: dict[Tile, Act] = {}
         """With checks, those that have not landed."""
 
-    def _transfers(self, site: AccessSite, offsets: Array, *block: Array) -> list[_Transfer]:
-        """`block` is the row and the column of the corner, and the tensor's rows and columns."""
-        batch, transfers = self._batch, []
-        columns = (batch.cohort, whole_parts(site, batch, offsets), *block)
+    def _transfers(self, tiles: Parts, tensor: Tensor, *corner: Array) -> list[_Transfer]:
+        batch, site, transfers = self._batch, tiles.site, []
+        columns = (batch.cohort, tiles.starts, *corner, tensor.rows, tensor.cols)
         by_thread = zip(*(spread(column, len(batch.cohort)).tolist() for column in columns), strict=True)
         for thread, start, row, col, rows, cols in by_thread:
             self._require_aligned(site, thread, col)
@@ -79,7 +80,9 @@ class TileCopies:
             row, col = min(row, rows), min(col, cols)
             height, width = min(tile.shape[0], rows - row), min(tile.shape[1], cols - col)
             elements = np.arange(row, row + height)[:, None] * cols + np.arange(col, col + width)
-            transfers.append(_Transfer(thread, tile, (slice(height), slice(width)), elements))
+            transfers.append(
+                _Transfer(thread, tile, (slice(height), slice(width)), tensor.site.region, elements)
+            )
             batch.work += 200
         return transfers
 
@@ -92,45 +95,45 @@ class TileCopies:
             raise KernelFault(message, fix, site.span, kind="misaligned", thread=global_id)
 
     def load(
-        self, site: AccessSite, tensor: Region, arrival: AccessSite, tile: Array, signal: Array, *block: Array
+        self, node: t.Special, tiles: Parts, tensor: Tensor, row: Array, col: Array, barriers: Parts
     ) -> None:
-        batch = self._batch
-        transfers = self._transfers(site, tile, *block)
-        for transfer, element in zip(transfers, whole_parts(arrival, batch, signal).tolist(), strict=True):
+        batch, site, arrival = self._batch, tiles.site, barriers.site
+        transfers = self._transfers(tiles, tensor, row, col)
+        for transfer, element in zip(transfers, barriers.starts.tolist(), strict=True):
             barrier = batch.unit(Barriers).at(arrival.region, element)
             if batch.detector and barrier.checks:
                 start, thread = transfer.tile.start, transfer.thread
                 batch.detector.tiles[site.region].start_load(site, start, thread, barrier.checks.open)
                 batch.detector.use_block(site, thread, transfer.tile.elements())
                 self._loads[transfer.tile] = batch.detector.order.act_now(site, thread)
-            barrier.land_with_open_phase(partial(self._land, tensor, transfer))
+            barrier.landings.append((barrier.completed + 1, partial(self._land, transfer)))
             barrier.arrive(arrival, np.array([transfer.thread]))
 
-    def _land(self, tensor: Region, transfer: _Transfer) -> None:
+    def _land(self, transfer: _Transfer) -> None:
         bits = transfer.tile.bits(self._batch)
         self._loads.pop(transfer.tile, None)
         bits[:] = 0
-        bits[transfer.inside] = self._batch.memory[tensor][transfer.tensor_elements]
+        bits[transfer.inside] = self._batch.memory[transfer.tensor][transfer.tensor_elements]
 
-    def store(self, site: AccessSite, write: AccessSite, tile: Array, *block: Array) -> None:
-        detector = self._batch.detector
-        for transfer in self._transfers(site, tile, *block):
+    def store(self, node: t.Special, tensor: Tensor, row: Array, col: Array, tiles: Parts) -> None:
+        detector, site = self._batch.detector, tiles.site
+        for transfer in self._transfers(tiles, tensor, row, col):
             thread, reading = transfer.thread, None
             if detector:
                 reading = Reading(detector.order.act_now(site, thread), np.array([thread]))
                 detector.tiles[site.region].start_reading(site, transfer.tile.start, reading)
                 detector.use_block(site, thread, transfer.tile.elements()[transfer.inside])
                 written = transfer.tensor_elements.ravel()
-                detector.start_write(write, np.full(len(written), thread), written)
-            self._stores[thread].append(_Store(write.region, transfer, reading))
+                detector.start_write(tensor.site, np.full(len(written), thread), written)
+            self._stores[thread].append((transfer, reading))
 
-    def wait_for_stores(self, left: int) -> None:
+    def wait_for_stores(self, node: t.Special) -> None:
         for thread in sorted(self._stores.keys() & self._batch.cohort.tolist()):
-            while len(self._stores[thread]) > left:
-                store = self._stores[thread].popleft()
-                self._write(store)
-                if store.reading and self._batch.detector:
-                    store.reading.ends = self._batch.detector.order.announce(store.reading.threads)
+            while len(self._stores[thread]) > node.count:
+                transfer, reading = self._stores[thread].popleft()
+                self._write(transfer)
+                if reading and self._batch.detector:
+                    reading.ends = self._batch.detector.order.announce(reading.threads)
 
     def finish(self) -> None:
         """The end of the kernel waits for every store, but for no load."""
@@ -141,17 +144,12 @@ class TileCopies:
             )
             raise hazard("not-waited", message, "wait for the load's phase, or do not start it", load)
         for stores in self._stores.values():
-            for store in stores:
-                self._write(store)
+            for transfer, _ in stores:
+                self._write(transfer)
 
-    def _write(self, store: _Store) -> None:
-        _, tile, inside, elements = store.transfer
-        self._batch.memory[store.tensor][elements] = tile.bits(self._batch)[inside]
-
-
-class Factor(NamedTuple):
-    site: AccessSite
-    is_transposed: bool
+    def _write(self, transfer: _Transfer) -> None:
+        _, tile, inside, tensor, elements = transfer
+        self._batch.memory[tensor][elements] = tile.bits(self._batch)[inside]
 
 
 class _Product(NamedTuple):
@@ -167,30 +165,29 @@ class Products:
         self._pending: defaultdict[int, deque[_Product]] = defaultdict(deque)
         """By the first thread of the warpgroup."""
 
-    def start(self, site: AccessSite, factors: tuple[Factor, ...], *offsets: Array) -> None:
-        batch, detector = self._batch, self._batch.detector
-        starts = [whole_parts(f.site, batch, where) for f, where in zip(factors, offsets, strict=True)]
+    def start(self, node: t.Special, accumulator: Parts, *factors: Parts) -> None:
+        batch, detector, site = self._batch, self._batch.detector, accumulator.site
         for position in range(0, len(batch.cohort), WARPGROUP):
             threads = batch.cohort[position : position + WARPGROUP]
             reading = Reading(detector.order.act_now(site, threads[0]), threads) if detector else None
             product = _Product(site, [], reading)
-            for factor, start in zip(factors, starts, strict=True):
-                tile = Tile(factor.site.region, int(start[position]))
-                product.factors.append((tile, factor.is_transposed))
+            for factor, is_transposed in zip(factors, node.transposed[1:], strict=True):
+                tile = Tile(factor.site.region, int(factor.starts[position]))
+                product.factors.append((tile, is_transposed))
                 if detector and reading:
                     detector.tiles[tile.region].start_reading(factor.site, tile.start, reading)
                     detector.use_block(factor.site, threads[0], tile.elements())
             self._pending[int(threads[0])].append(product)
             batch.work += 200
 
-    def wait(self, left: int) -> None:
+    def wait(self, node: t.Special) -> None:
         batch = self._batch
         for threads in batch.cohort.reshape(-1, WARPGROUP):
             first = int(threads[0])
             ends = batch.detector.order.announce(threads) if batch.detector else []
             for leader, end in zip(threads[::WARP].tolist(), ends, strict=False):
-                batch.unit(Barriers).meetings.add(leader, end)
-            while len(self._pending[first]) > left:
+                batch.unit(Barriers).mma_waits[leader // WARP].append(end.stamp)
+            while len(self._pending[first]) > node.count:
                 product = self._pending[first].popleft()
                 self._multiply(product, first)
                 if product.reading:

@@ -82,7 +82,7 @@ class Addressing(ABC):
         function = partial(memory.locate, memory.Axis(extent, stride, lanes, self.site(reference, number)))
         operands = (BATCH, index) if place.base is None else (BATCH, index, place.base)
         offsets = self.out.compute(OFFSET_BYTES * lanes, function, *operands, cost=4 * lanes)
-        self.out.note_offsets(offsets, place.region)
+        self.out.offsets.append((offsets, place.region))
         return offsets
 
     def address(self, reference: t.Reference, lanes: int) -> tuple[Region, Callable[[], int]]:
@@ -109,11 +109,11 @@ class Addressing(ABC):
         function = partial(memory.load, self.access(region, "read", node), node.type.dtype)
         operands = (BATCH, locate()) if fill is None else (BATCH, locate(), fill)
         slot = self.out.compute(node.type.size, function, *operands, cost=6 * node.type.lanes)
-        self.out.note_flow(region, slot)
+        self.out.flows[region].append(slot)
         return slot
 
     def store(self, node: t.Element, region: Region, offsets: int, value: int) -> None:
         function = partial(memory.store, self.access(region, "write", node))
         self.out.perform(function, offsets, value, cost=8 * node.type.lanes)
-        self.out.note_flow(value, region)
-        self.out.note_flow(offsets, region)
+        self.out.flows[value].append(region)
+        self.out.flows[offsets].append(region)

@@ -26,10 +26,12 @@ class Assembler:
         self.block = Block(None)
         self.code.blocks.append(self.block)
         self._constants: dict[tuple[ValueType, str], int] = {}
-        self._memory_flow: list[tuple[int | Region, int | Region]] = []
-        self._order_dependent: list[int | Region] = []
-        self._offsets: list[tuple[int, Region]] = []
-        self._asserted: list[int] = []
+        self.flows: defaultdict[int | Region, list[int | Region]] = defaultdict(list)
+        """Where values go through memory."""
+        self.order_dependent: list[int | Region] = []
+        """The results of atomics, and the regions in which the last atomic wins."""
+        self.offsets: list[tuple[int, Region]] = []
+        self.asserted: list[int] = []
 
     def slot(self, size: int) -> int:
         self.code.slots.append(None)
@@ -115,20 +117,8 @@ class Assembler:
         loop.end, self.loop = len(self.code.blocks) - 1, loop.outer
         return self.next_block(falls_through=False)
 
-    def note_flow(self, source: int | Region, destination: int | Region) -> None:
-        self._memory_flow.append((source, destination))
-
-    def note_assert(self, condition: int) -> None:
-        self._asserted.append(condition)
-
-    def note_offsets(self, slot: int, region: Region) -> None:
-        self._offsets.append((slot, region))
-
-    def note_last_one_wins(self, region: Region) -> None:
-        self._order_dependent.append(region)
-
     def note_atomic_result(self, slot: int) -> None:
-        self._order_dependent.append(slot)
+        self.order_dependent.append(slot)
         loop = self.loop
         while loop:
             loop.waits = self.code.waits = True
@@ -136,27 +126,24 @@ class Assembler:
 
     def finish(self) -> Code:
         plan_lifetimes(self.code)
-        if self._order_dependent:
+        if self.order_dependent:
             reached = self._reached_by_order()
-            decisions = [*self._asserted, *(block.condition for block in self.code.blocks)]
+            decisions = [*self.asserted, *(block.condition for block in self.code.blocks)]
             self.code.atomics_steer = not reached.isdisjoint(decisions)
-            for slot, region in self._offsets:
+            for slot, region in self.offsets:
                 region.atomics_index |= slot in reached
         return self.code
 
     def _reached_by_order(self) -> set[int | Region]:
         """The slots and regions whose values the order of atomics can change."""
-        flows: defaultdict[int | Region, list[int | Region]] = defaultdict(list)
-        for source, destination in self._memory_flow:
-            flows[source].append(destination)
         for block in self.code.blocks:
             for _, result, operands, _ in block.steps:
                 for operand in operands:
-                    flows[operand].append(result)
-        reached = set(self._order_dependent)
+                    self.flows[operand].append(result)
+        reached = set(self.order_dependent)
         pending = list(reached)
         while pending:
-            found = set(flows[pending.pop()]) - reached
+            found = set(self.flows[pending.pop()]) - reached
             reached |= found
             pending += found
         return reached

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +18,6 @@ from vyre_py.races.happens_before import Semantics
 from vyre_py.reference.arithmetic import conversions, meanings
 from vyre_py.reference.kernel.code import BATCH, AtomicSite, Block, Code
 from vyre_py.reference.steps import basic, memory
-from vyre_py.reference.steps.math_library import apply_library
 from vyre_py.reference.translation.addressing import OFFSET_BYTES, Addressing, Frame, Place
 from vyre_py.reference.translation.intrinsics import flatten_intrinsic
 
@@ -34,6 +31,8 @@ _flatten_library = lru_cache(maxsize=256)(flatten)
 
 
 class Flattener(Addressing):
+    """As with `ast.NodeVisitor`, each class of node has a method that is named after it."""
+
     def __init__(self, kernel: CheckedKernel | None) -> None:
         super().__init__(kernel)
         self.mutable: set[int] = set()
@@ -88,7 +87,8 @@ class Flattener(Addressing):
     # Expressions
 
     def value(self, node: t.Expr) -> int:
-        return _EXPRESSIONS[type(node)](self, node)
+        slot: int = getattr(self, f"visit_{type(node).__name__}")(node)
+        return slot
 
     def values(self, node: t.Expr) -> tuple[int, ...]:
         """For an expression that may give several values, or none."""
@@ -102,31 +102,33 @@ class Flattener(Addressing):
             return (slot,)
         return tuple([self.out.compute(type.size, itemgetter(k), slot) for k, type in enumerate(types)])
 
-    def call(self, node: t.Call) -> int:
+    def visit_Call(self, node: t.Call) -> int:
         return self.values(node)[0]
 
-    def constant(self, node: t.Constant) -> int:
+    def visit_Constant(self, node: t.Constant) -> int:
         return self.out.constant(node.type, node.value)
 
-    def read(self, node: t.Read) -> int:
+    def visit_Read(self, node: t.Read) -> int:
         return self.frame.variables[node.variable]
 
-    def previous(self, node: t.Previous) -> int:
+    def visit_Previous(self, node: t.Previous) -> int:
         assert self.frame.previous
         return self.frame.previous()
 
-    def builtin(self, node: t.Builtin) -> int:
+    def visit_Builtin(self, node: t.Builtin) -> int:
         slot = self.out.compute(U64.size, partial(basic.builtin, node.name, node.axis), BATCH)
         if (node.name, node.axis) == ("global_id", 0):
             self.own_ids.add(slot)
         return slot
 
-    def operation(self, node: t.Operation) -> int:
+    def visit_Operation(self, node: t.Operation) -> int:
         op, type, size = node.op, node.operand_type, node.type.size
         operands = [self.value(arg) for arg in node.args]
         if op.group == "math":
             assert node.library
-            function = partial(apply_library, _flatten_library(node.library), node.library.results[0].dtype)
+            function = partial(
+                basic.apply_library, _flatten_library(node.library), node.library.results[0].dtype
+            )
             return self.out.compute(size, function, BATCH, *operands, cost=30)
         if op.scope:
             self.out.meet(op.scope, node.span)
@@ -138,24 +140,27 @@ class Flattener(Addressing):
         cost = 1 if isinstance(meaning, np.ufunc) else 30 if op.name == "fma" else 8
         return self.out.compute(size, meaning, *operands, cost=cost * type.lanes)
 
-    def logical(self, node: t.Logical) -> int:
+    def visit_Logical(self, node: t.Logical) -> int:
         result = self.copy(BOOL, self.value(node.left))
         fork = self.out.branch(result if node.symbol == "&&" else self.out.compute(1, np.logical_not, result))
         self.out.assign(result, basic.same, self.value(node.right))
         fork.otherwise = self.out.next_block()
         return result
 
-    def convert(self, node: t.Convert | t.Bitcast) -> int:
+    def visit_Convert(self, node: t.Convert | t.Bitcast) -> int:
         function = conversions.convert if isinstance(node, t.Convert) else conversions.bitcast
         cost = 8 if node.type.is_float != node.value.type.is_float else 2
         operand = self.value(node.value)
         return self.out.compute(node.type.size, partial(function, node.type.dtype), operand, cost=cost)
 
-    def vector(self, node: t.Vector) -> int:
+    visit_Bitcast = visit_Convert
+    visit_Special = flatten_intrinsic
+
+    def visit_Vector(self, node: t.Vector) -> int:
         lanes = [self.value(lane) for lane in node.lanes]
         return self.out.compute(node.type.size, partial(basic.vector, node.type.lanes), *lanes, cost=5)
 
-    def lane(self, node: t.Lane) -> int:
+    def visit_Lane(self, node: t.Lane) -> int:
         vector = self.value(node.vector)
         return self.read_lane(node, vector, self.value(node.index))
 
@@ -169,17 +174,17 @@ class Flattener(Addressing):
 
     # Memory
 
-    def length(self, node: t.Length) -> int:
+    def visit_Length(self, node: t.Length) -> int:
         place = self.row(node.reference)
         if place.shape:
             return self.out.constant(U64, place.shape[0])
         return self.out.compute(0, partial(memory.length, place.region), BATCH)
 
-    def element(self, node: t.Element) -> int:
+    def visit_Element(self, node: t.Element) -> int:
         region, locate = self.address(node.reference, node.type.lanes)
         return self.load(node, region, locate, None if node.fill is None else self.value(node.fill))
 
-    def atomic(self, node: t.Atomic, is_used: bool = True) -> int:
+    def visit_Atomic(self, node: t.Atomic, is_used: bool = True) -> int:
         code, update = self.out.code, meanings.atomic(node.op.name, node.type)
         reads, writes = Effect.READS in node.op.effects, Effect.WRITES in node.op.effects
         region, locate = self.address(node.reference, 1)
@@ -197,9 +202,9 @@ class Flattener(Addressing):
         function = partial(memory.atomic, site, node.type.dtype)
         slot = self.out.compute(node.type.size, function, BATCH, offsets, *operands, cost=30)
         for operand in (offsets, *operands):
-            self.out.note_flow(operand, region)
+            self.out.flows[operand].append(region)
         if update.replaces:
-            self.out.note_last_one_wins(region)
+            self.out.order_dependent.append(region)
         if is_used:
             self.out.note_atomic_result(slot)
         return slot
@@ -208,23 +213,23 @@ class Flattener(Addressing):
 
     def statements(self, block: t.Block) -> None:
         for statement in block:
-            _STATEMENTS[type(statement)](self, statement)
+            getattr(self, f"visit_{type(statement).__name__}")(statement)
 
-    def declare(self, node: t.Declare) -> None:
+    def visit_Declare(self, node: t.Declare) -> None:
         for variable, slot in zip(node.variables, self.values(node.value), strict=True):
             self.bind(variable, slot)
 
-    def declare_array(self, node: t.DeclareArray) -> None:
+    def visit_DeclareArray(self, node: t.DeclareArray) -> None:
         if node.storage.space == "private":
             region = self.out.region(node.storage)
             self.guard_accumulator(self.access_site(region, "write", node))
             self.out.perform(partial(memory.clear, region))
 
-    def assign(self, node: t.Assign) -> None:
+    def visit_Assign(self, node: t.Assign) -> None:
         target = node.target
         if isinstance(target, t.Read):
-            self.frame.previous = partial(self.read, target)
-            self.out.assign(self.read(target), basic.same, self.value(node.value), cost=0)
+            self.frame.previous = partial(self.visit_Read, target)
+            self.out.assign(self.visit_Read(target), basic.same, self.value(node.value), cost=0)
         elif isinstance(target, t.Lane):
             vector, index = self.value(target.vector), self.value(target.index)
             self.frame.previous = partial(self.read_lane, target, vector, index)
@@ -237,13 +242,13 @@ class Flattener(Addressing):
             value = self.value(node.value)
             self.store(target, region, locate(), value)
 
-    def evaluate(self, node: t.Evaluate) -> None:
+    def visit_Evaluate(self, node: t.Evaluate) -> None:
         if isinstance(node.value, t.Atomic):
-            self.atomic(node.value, is_used=False)
+            self.visit_Atomic(node.value, is_used=False)
         else:
             self.values(node.value)
 
-    def if_(self, node: t.If) -> None:
+    def visit_If(self, node: t.If) -> None:
         exits = []
         for arm in node.arms:
             fork = self.out.branch(self.value(arm.condition))
@@ -266,7 +271,7 @@ class Flattener(Addressing):
         frame.breaks, frame.continues = outer
         return breaks
 
-    def for_(self, node: t.For) -> None:
+    def visit_For(self, node: t.For) -> None:
         out, type = self.out, node.variable.type
         start, stop, step = [self.frozen(type, self.value(e)) for e in (node.start, node.stop, node.step)]
         counter = self.frame.variables[node.variable] = self.copy(type, start)
@@ -280,17 +285,17 @@ class Flattener(Addressing):
         entry.otherwise = latch.otherwise = out.close_loop(loop)
         out.land(breaks)
 
-    def while_(self, node: t.While) -> None:
+    def visit_While(self, node: t.While) -> None:
         loop = self.out.open_loop(node.span)
         fork = self.out.branch(self.value(node.condition))
         breaks = self.loop_body(node.body)
         fork.otherwise = self.out.close_loop(loop)
         self.out.land(breaks)
 
-    def break_(self, node: t.Break) -> None:
+    def visit_Break(self, node: t.Break) -> None:
         self.frame.breaks.append(self.out.leave())
 
-    def continue_(self, node: t.Continue) -> None:
+    def visit_Continue(self, node: t.Continue) -> None:
         self.frame.continues.append(self.out.leave())
 
     def set_results(self, node: t.Return) -> None:
@@ -298,65 +303,30 @@ class Flattener(Addressing):
         for result, slot in zip(self.frame.results, slots, strict=True):
             self.out.assign(result, basic.same, slot, cost=0)
 
-    def return_(self, node: t.Return) -> None:
+    def visit_Return(self, node: t.Return) -> None:
         self.set_results(node)
         self.frame.returns.append(self.out.leave())
 
-    def barrier(self, node: t.Barrier) -> None:
+    def visit_Barrier(self, node: t.Barrier) -> None:
         self.out.meet(node.scope, node.span)
         self.out.perform(partial(basic.barrier, node.scope))
 
-    def fence(self, node: t.Fence) -> None:
+    def visit_Fence(self, node: t.Fence) -> None:
         code, acquires, releases = self.out.code, node.order in ACQUIRING, node.order in RELEASING
         code.acquires |= acquires
         code.has_acquire_fence |= acquires
         code.releases |= releases
         self.out.perform(partial(basic.fence, acquires, releases), cost=30)
 
-    def assert_(self, node: t.Assert) -> None:
+    def visit_Assert(self, node: t.Assert) -> None:
         holds = self.out.constant(BOOL, False) if node.condition is None else self.value(node.condition)
         if site := self.site(node):
             self.out.perform(partial(basic.require, *site), holds)
-            self.out.note_assert(holds)
+            self.out.asserted.append(holds)
         if node.condition is None:
             self.out.next_block()  # What follows may use a result that is never computed.
 
-    def print_(self, node: t.Print) -> None:
+    def visit_Print(self, node: t.Print) -> None:
         values = [self.value(arg) for arg in node.args]
         if site := self.site(node):
             self.out.perform(partial(basic.print_lines, site[0]), *values)
-
-
-_EXPRESSIONS: dict[type, Callable[[Flattener, Any], int]] = {
-    t.Constant: Flattener.constant,
-    t.Read: Flattener.read,
-    t.Previous: Flattener.previous,
-    t.Builtin: Flattener.builtin,
-    t.Length: Flattener.length,
-    t.Operation: Flattener.operation,
-    t.Logical: Flattener.logical,
-    t.Convert: Flattener.convert,
-    t.Bitcast: Flattener.convert,
-    t.Vector: Flattener.vector,
-    t.Lane: Flattener.lane,
-    t.Element: Flattener.element,
-    t.Atomic: Flattener.atomic,
-    t.Call: Flattener.call,
-    t.Special: flatten_intrinsic,
-}
-_STATEMENTS: dict[type, Callable[[Flattener, Any], None]] = {
-    t.Declare: Flattener.declare,
-    t.DeclareArray: Flattener.declare_array,
-    t.Assign: Flattener.assign,
-    t.Evaluate: Flattener.evaluate,
-    t.If: Flattener.if_,
-    t.For: Flattener.for_,
-    t.While: Flattener.while_,
-    t.Break: Flattener.break_,
-    t.Continue: Flattener.continue_,
-    t.Return: Flattener.return_,
-    t.Barrier: Flattener.barrier,
-    t.Fence: Flattener.fence,
-    t.Assert: Flattener.assert_,
-    t.Print: Flattener.print_,
-}

@@ -7,20 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, WARP, Operand
-from vyre_py.ir.types import U64
+from vyre_py.ir.types import I64, U64
 from vyre_py.reference.arithmetic.tensor_core import LAYOUT_A, LAYOUT_B, multiply_fragments
 from vyre_py.reference.kernel.code import BATCH, DISCARD, AccessSite, Region
 from vyre_py.reference.scheduling.batch import Batch
-from vyre_py.reference.steps import basic
+from vyre_py.reference.steps import basic, memory
 from vyre_py.reference.steps.async_copy import Copies
 from vyre_py.reference.steps.phase_barriers import Barriers, Registers
-from vyre_py.reference.steps.tiles import Factor, Products, TileCopies
+from vyre_py.reference.steps.tiles import Products, Tensor, TileCopies
 from vyre_py.reference.translation.addressing import OFFSET_BYTES, Addressing
 from vyre_py.reference.values import Array, Function, spread
 
@@ -34,16 +32,11 @@ class _Indexed(NamedTuple):
 
 
 class _Whole(NamedTuple):
-    """A tile, accumulator or barrier, and the slot of its offset."""
+    """A tile, accumulator, barrier or tensor. `find` is the step that makes it from the `slots`."""
 
     site: AccessSite
-    offset: int
-
-
-class _Tensor(NamedTuple):
-    buffer: Region
-    shape: list[int]
-    """The slots of its rows and columns."""
+    find: Function
+    slots: list[int]
 
 
 def flatten_intrinsic(f: Addressing, node: t.Special) -> int:
@@ -58,18 +51,22 @@ def flatten_intrinsic(f: Addressing, node: t.Special) -> int:
 
 def _operand(
     f: Addressing, node: t.Special, operand: Operand, arg: t.Expr | t.Reference
-) -> int | _Indexed | _Whole | _Tensor:
+) -> int | _Indexed | _Whole:
     if not isinstance(arg, t.Reference):
         return f.value(arg)
     if operand.role == "row":
         return _Indexed(arg, *f.address(arg, node.count))
     if operand.role == "block":
         return _block(f, arg)
-    if operand.role == "tensor":
-        return _tensor(f, arg)
     place = f.row(arg)
-    offset = f.out.compute(0, lambda: np.zeros(1, np.int64)) if place.base is None else place.base
-    return _Whole(f.access_site(place.region, "write" if operand.is_written else "read", node), offset)
+    site = f.access_site(place.region, "write" if operand.is_written else "read", node)
+    if operand.role != "tensor":
+        offset = f.out.constant(I64, 0) if place.base is None else place.base
+        return _Whole(site, partial(memory.whole_parts, site), [offset])
+    if operand.is_written:
+        place.region.kinds.add(site.kind)
+        place.region.only_own_element, place.region.has_tile_stores = False, True
+    return _Whole(site, lambda batch, *shape: Tensor(site, *shape), _shape(f, arg.storage))
 
 
 def _block(f: Addressing, block: t.Reference) -> _Indexed:
@@ -97,26 +94,31 @@ def _fragment_offsets(layout: tuple[Array, Array], batch: Batch, rows: Array, co
     return offsets
 
 
-def _tensor(f: Addressing, tensor: t.Reference) -> _Tensor:
+def _shape(f: Addressing, tensor: t.Storage) -> list[int]:
+    """The slots of its rows and columns."""
     assert f.kernel
     parameters = f.kernel.signature.parameters
     by_name = dict(zip([parameter.name for parameter in parameters], f.out.code.parameters, strict=True))
-    shape = parameters[f.kernel.function.parameters.index(tensor.storage)].tensor
+    shape = parameters[f.kernel.function.parameters.index(tensor)].tensor
     slots = [by_name[size] if isinstance(size, str) else f.out.constant(U64, size) for size in shape]
-    return _Tensor(f.out.region(tensor.storage), [slot for slot in slots if isinstance(slot, int)])
+    return [slot for slot in slots if isinstance(slot, int)]
 
 
-def _on(unit: type, method: Function, *fixed: Any) -> Function:
-    """The step that calls a method of the batch's own `unit`."""
-    return lambda batch, *operands: method(batch.unit(unit), *fixed, *operands)
+def _call(
+    unit: type, method: Function, f: Addressing, node: t.Special, *operands: int | _Whole, cost: int = 5
+) -> None:
+    """Adds the step that gives the node and its operands to a method of the batch's own `unit`."""
+    slots = [x if isinstance(x, int) else f.out.compute(0, x.find, BATCH, *x.slots, cost=0) for x in operands]
+    f.out.perform(lambda batch, *values: method(batch.unit(unit), node, *values), *slots, cost=cost)
 
 
 def _async_copy(f: Addressing, node: t.Special, target: _Indexed, source: _Indexed) -> None:
     type = target.region.storage.type.element.with_lanes(node.count)
     value = f.load(t.Element(node.span, type, source.reference), source.region, source.locate, None)
     site = f.access(target.region, "write", node)
-    f.out.perform(_on(Copies, Copies.start, site), target.locate(), value, cost=8 * node.count)
-    f.out.note_flow(value, target.region)
+    offsets, cost = target.locate(), 8 * node.count
+    f.out.perform(lambda batch, *args: batch.unit(Copies).start(site, *args), offsets, value, cost=cost)
+    f.out.flows[value].append(target.region)
 
 
 def _load_fragment(layout: tuple[Array, Array], f: Addressing, node: t.Special, block: _Indexed) -> int:
@@ -136,58 +138,40 @@ def _mma(f: Addressing, node: t.Special, *operands: int) -> int:
     return f.out.compute(node.type.size, multiply, BATCH, *operands, cost=400)
 
 
-def _tile_load(
-    f: Addressing, node: t.Special, tile: _Whole, tensor: _Tensor, row: int, col: int, barrier: _Whole
-) -> None:
-    step = _on(TileCopies, TileCopies.load, tile.site, tensor.buffer, barrier.site)
-    f.out.perform(step, tile.offset, barrier.offset, row, col, *tensor.shape)
-
-
-def _tile_store(f: Addressing, node: t.Special, tensor: _Tensor, row: int, col: int, tile: _Whole) -> None:
-    tensor.buffer.only_own_element, tensor.buffer.has_tile_stores = False, True
-    step = _on(TileCopies, TileCopies.store, tile.site, f.access(tensor.buffer, "write", node))
-    f.out.perform(step, tile.offset, row, col, *tensor.shape)
-
-
 def _arrive(f: Addressing, node: t.Special, barrier: _Whole) -> None:
     f.out.fresh_block().signals = True
-    f.out.perform(_on(Barriers, Barriers.arrive, barrier.site), barrier.offset)
+    _call(Barriers, Barriers.arrive, f, node, barrier)
 
 
 def _wait(f: Addressing, node: t.Special, barrier: _Whole, phases: int) -> None:
-    f.out.perform(_on(Barriers, Barriers.begin_wait, barrier.site), barrier.offset, phases)
+    _call(Barriers, Barriers.begin_wait, f, node, barrier, phases)
     f.out.hold(Barriers, node.span)
-    f.out.perform(_on(Barriers, Barriers.end_wait, barrier.site), cost=100)
-
-
-def _mma_async(f: Addressing, node: t.Special, accumulator: _Whole, a: _Whole, b: _Whole) -> None:
-    factors = tuple(map(Factor, (a.site, b.site), node.transposed[1:]))
-    f.out.perform(_on(Products, Products.start, accumulator.site, factors), a.offset, b.offset)
+    f.out.perform(lambda batch: batch.unit(Barriers).end_wait(barrier.site), cost=100)
 
 
 def _set_registers(f: Addressing, node: t.Special) -> None:
     assert f.kernel
-    f.out.perform(_on(Registers, Registers.change, node, node.count - f.kernel.registers))
+    _call(Registers, partial(Registers.change, held=f.kernel.registers), f, node)
     f.out.hold(Registers, node.span)
 
 
 MEANINGS: dict[str, Callable[..., int | None]] = {
     "async_copy": _async_copy,
     "prefetch": lambda f, node, element: None,
-    "async_commit": lambda f, node: f.out.perform(_on(Copies, Copies.commit)),
-    "async_wait": lambda f, node: f.out.perform(_on(Copies, Copies.wait, node.count)),
+    "async_commit": partial(_call, Copies, Copies.commit),
+    "async_wait": partial(_call, Copies, Copies.wait),
     "load_fragment_a": partial(_load_fragment, LAYOUT_A),
     "load_fragment_b": partial(_load_fragment, LAYOUT_B),
     "store_fragment": _store_fragment,
     "mma": _mma,
-    "tile_load": _tile_load,
-    "tile_store": _tile_store,
-    "tile_store_wait": lambda f, node: f.out.perform(_on(TileCopies, TileCopies.wait_for_stores, node.count)),
+    "tile_load": partial(_call, TileCopies, TileCopies.load),
+    "tile_store": partial(_call, TileCopies, TileCopies.store),
+    "tile_store_wait": partial(_call, TileCopies, TileCopies.wait_for_stores),
     "arrive": _arrive,
     "wait": _wait,
     "async_fence": lambda f, node: f.out.perform(basic.async_fence, cost=30),
-    "mma_async": _mma_async,
-    "mma_wait": lambda f, node: f.out.perform(_on(Products, Products.wait, node.count), cost=100),
-    "warpgroup_barrier": lambda f, node: f.out.perform(partial(basic.barrier, "warpgroup")),
+    "mma_async": partial(_call, Products, Products.start),
+    "mma_wait": partial(_call, Products, Products.wait, cost=100),
+    "warpgroup_barrier": lambda f, node: f.out.perform(partial(basic.barrier, node.intrinsic.scope)),
     "set_registers": _set_registers,
 }

@@ -166,13 +166,8 @@ def _assert_fail(threads: Threads) -> None:
     raise thread.fault("assert", message, "pass arguments for which the assertion holds", text=text)
 
 
-class SystemCall(NamedTuple):
-    result_sizes: tuple[int, ...]
-    parameter_sizes: tuple[int, ...]
-    step: Step
-
-
-SYSTEM_CALLS = {
-    "vprintf": SystemCall((4,), (8, 8), _vprintf),
-    "__assertfail": SystemCall((), (8, 8, 4, 8, 8), _assert_fail),
+# By name, and the sizes of the results and of the parameters.
+SYSTEM_CALLS: dict[tuple[str, tuple[int, ...], tuple[int, ...]], Step] = {
+    ("vprintf", (4,), (8, 8)): _vprintf,
+    ("__assertfail", (), (8, 8, 4, 8, 8)): _assert_fail,
 }

@@ -140,11 +140,10 @@ class _Loader:
         context = self._context
         functions = list(context.functions.values())
         for function in functions:
-            system = SYSTEM_CALLS.get(function.symbol.name)
-            sizes = function.result_sizes, function.parameter_sizes
-            if not function.defined and system and (system.result_sizes, system.parameter_sizes) == sizes:
+            step = SYSTEM_CALLS.get((function.symbol.name, function.result_sizes, function.parameter_sizes))
+            if step and not function.defined:
                 context.statement = function.start.statement
-                BodyBuilder(context, function).build_system_call(system.step)
+                BodyBuilder(context, function).build_system_call(step)
         for function in functions:
             context.statement = function.start.statement
             self._callees[function] = [callee for call in function.calls for callee in self._resolve(call)]
