@@ -122,7 +122,7 @@ def _prevent_fusion(_module: Linear, _inputs: object) -> None:
     """`TransformerEncoderLayer` passes its layers' weights to a fused kernel, unless one has a hook."""
 
 
-@torch.nn.modules.module.register_module_module_registration_hook
+@torch.nn.modules.module.register_module_module_registration_hook  # type: ignore[untyped-decorator]
 def _warn_if_never_called(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     if isinstance(child, Linear) and type(parent) is torch.nn.MultiheadAttention:
         logging.getLogger("vyre_py").warning(
