@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -315,3 +316,17 @@ def test_a_layer_that_was_pickled_without_its_hook_gets_one():
 def test_a_layer_that_attention_would_skip_is_reported(caplog):
     torch.nn.MultiheadAttention(4, 2).out_proj = Linear(4, 4)
     assert "never calls its out_proj" in caplog.text
+
+
+def test_a_single_row_may_be_overwritten(where):
+    x, w = leaves(where, torch.float32, (4,), (4, 4))
+    found, expected = (torch.autograd.grad(f(x, w).relu_().sum(), (x, w)) for f in (linear, F.linear))
+    assert_all_equal(found, expected)
+
+
+def test_what_no_gradient_needs_is_not_kept():
+    x, w = leaves("cpu", torch.float32, (2, 4), (4, 4))
+    hidden = x + 1
+    y, alive = linear(hidden, w.detach()), weakref.ref(hidden)
+    del hidden
+    assert y.requires_grad and alive() is None

@@ -245,3 +245,14 @@ X, W = np.zeros((2, 4), "f"), np.zeros((4, 6), "f")
 def test_refusals(call, words):
     with pytest.raises(vy.VyreError, match=words):
         call()
+
+
+def test_the_rows_may_have_several_axes():
+    x, w, dy = whole((2, 3, 8), "f"), whole((8, 4), "f", 1), whole((2, 3, 4), "f", 2)
+    assert_same_bits(gemm.forward(x, w, device="sim"), x @ w + 0)
+    assert_same_bits(gemm.backward_dx(dy, w, np.empty_like(x), device="sim"), dy @ w.T + 0)
+    dw = gemm.backward_dw(x, dy, np.zeros_like(w), device="sim")
+    assert_same_bits(dw, np.einsum("abk,abn->kn", x, dy) + 0)
+    for wrong in (lambda: gemm.forward(x, w[None]), lambda: gemm.backward_dw(x, dy.reshape(3, 2, 4), dw)):
+        with pytest.raises(vy.LaunchError, match="has the shape"):
+            wrong()

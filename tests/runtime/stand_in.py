@@ -22,7 +22,7 @@ from vyre_py import simulator
 from vyre_py.errors import KernelFault, LaunchError
 
 UNSAFE_IN_CAPTURE = {"cuMemAlloc", "cuMemFree", "cuModuleLoadData", "cuModuleUnload", "cuEventQuery"}
-NEED_NO_CONTEXT = re.compile(r"cu(Init|Device|Driver|GetError|Ctx(Push|GetCurrent)|Thread|Pointer)")
+NEED_NO_CONTEXT = re.compile(r"cu(Init|Device|Driver|Get|Ctx(Push|GetCurrent)|Thread|Pointer)")
 STATIC_SHARED = re.compile(r"^\s*\.shared .*\[(\d+)\]", re.MULTILINE)
 _accepted_by_bindings = set()
 
@@ -103,7 +103,7 @@ class StandIn:
     def __init__(self):
         self.sm, self.version, self.newest_ptx, self.count = 90, 13050, (9, 9), 2
         self.max_shared = 227 * 1024
-        self.calls, self.launches, self.ptx_of_cubin = [], [], {}
+        self.calls, self.launches, self.callbacks, self.ptx_of_cubin = [], [], [], {}
         self.allocations, self.modules, self.functions, self.events, self.links = {}, {}, {}, {}, {}
         self.streams = {0: Stream()}
         self.memory = simulator.Memory()
@@ -425,6 +425,16 @@ class StandIn:
         if value + function["SHARED_SIZE_BYTES"] > self.max_shared:
             raise Refusal("INVALID_VALUE")
         function[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
+
+    def _cuGetProcAddress(self, symbol, version, flags):
+        assert symbol == b"cuLaunchKernelEx"
+
+        def launch(config, function, pointers, extra):
+            arguments = real.CUlaunchConfig(_ptr=config), real.CUfunction(function), pointers, extra or 0
+            return int(self.cuLaunchKernelEx(*arguments)[0])
+
+        self.callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(launch))
+        return ctypes.cast(self.callbacks[-1], ctypes.c_void_p).value, real.CUdriverProcAddressQueryResult(0)
 
     def _cuLaunchKernelEx(self, config, function, pointers, extra):
         assert (config.numAttrs, extra) == (0, 0)

@@ -12,6 +12,7 @@ from runtime.programs import FILL_PTX, INCREMENT, POSITIVE, SAXPY, build, kernel
 from vyre_py import runtime
 from vyre_py.errors import KernelFault, LaunchError
 from vyre_py.runtime import DeviceArray
+from vyre_py.runtime.launch import fast_path
 
 
 def test_a_launch_is_asynchronous_and_copies_nothing(gpu, library):
@@ -221,3 +222,15 @@ def test_a_device_array_exports_the_interface(gpu):
     kernel(INCREMENT, "cuda")(SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__))
     assert x.numpy().tolist() == [2, 3]
     assert not hasattr(DeviceArray(floats(1), "sim"), "__cuda_array_interface__")
+
+
+def test_a_repeated_launch_is_not_mistaken_for_another(gpu, library, monkeypatch):
+    monkeypatch.setattr(fast_path, "_BLOCKS_KEPT", 4)
+    fill = kernel("kernel fill(a: f32, y: out f32[]) workgroup(1) { y[global_id.x] = a; }", "cuda")
+    y = library.make(gpu, floats(9, 9, 9))
+    values = [1.0, 1.0, 0.0, 0.0, -0.0, 0.0, np.float32(-0.0), *range(6), 5, 0, 4]
+    for value, part in [*((value, slice(3)) for value in values), (4, slice(2)), (4, slice(1, 3))]:
+        y.view[:] = expected = floats(9, 9, 9)
+        expected[part] = value
+        fill(value, y[part])
+        assert floats(*y.read()).tobytes() == expected.tobytes()

@@ -30,22 +30,15 @@ def is_traced() -> bool:
 
 def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Decorates a function that `torch.compile` must run as it is, between two graphs."""
+    disabled: Callable[_P, _R] | None = None
 
     @functools.wraps(function)
     def wrapper(*arguments: _P.args, **named: _P.kwargs) -> _R:
+        nonlocal disabled
         # Not `is_traced`: a frame that holds no tensor is run, while those that it calls are still traced.
         if "torch._dynamo" not in sys.modules:
             return function(*arguments, **named)
-        result: _R = (_call or _disabled_call())(function, arguments, named)
-        return result
+        disabled = disabled or sys.modules["torch"].compiler.disable(function)
+        return disabled(*arguments, **named)
 
     return wrapper
-
-
-_call: Any = None
-
-
-def _disabled_call() -> Any:
-    global _call
-    _call = sys.modules["torch"].compiler.disable(lambda function, args, named: function(*args, **named))
-    return _call

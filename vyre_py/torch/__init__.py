@@ -14,6 +14,7 @@ from vyre_py.torch.products import product
 __all__ = ["Linear", "linear"]
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_DENSE = torch.strided
 _OPTIONAL = Tensor, type(None)
 
 
@@ -27,7 +28,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, tensor_
         raise LaunchError(f"linear was given {kinds}", "pass tensors; the bias may be None")
     if input.is_nested:
         return _nested(input, weight, bias, tensor_cores)
-    input, weight, bias = _dense(input), _dense(weight), bias if bias is None else _dense(bias)
+    if input.layout != _DENSE or weight.layout != _DENSE:
+        input, weight = input.to_dense(), weight.to_dense()
     shape = weight.shape
     if not (0 < len(shape) < 3 and input.ndim and input.shape[-1] == shape[-1]):
         message = f"an input of shape {tuple(input.shape)} does not fit a weight of shape {tuple(shape)}"
@@ -38,16 +40,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, tensor_
     if weight.dtype != dtype or (bias is not None and bias.dtype != dtype and not _is_wide_bias(bias, dtype)):
         types = ", ".join(str(tensor.dtype) for tensor in (input, weight, bias) if tensor is not None)
         raise LaunchError(f"linear was given {types}", "convert them to one type, or use torch.autocast")
-    if dtype in _FLOATS and len(shape) == 2 and (bias is None or bias.shape == shape[:1]):
+    if dtype in _FLOATS and len(shape) == 2 and (bias is None or bias.shape == (shape[0],)):
         return product(input, weight, bias, True, bool(tensor_cores))
     return _unusual(input, weight, bias, tensor_cores)
 
 
 torch.fx.wrap("linear")
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import _C, Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
 
 from vyre_py import LaunchError
 from vyre_py.runtime import untraced
@@ -33,6 +34,7 @@ def define(name: str, compute: Compute, fake: Compute, derivatives: Any, batched
     schema = torch.library.infer_schema(compute, mutates_args=())
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.vyre, name).default
+    tensors = schema.partition(")")[0].count("Tensor")  # They come first.
 
     @untraced
     def differentiable(keys: Any, *arguments: Any) -> Any:
@@ -55,29 +57,30 @@ def define(name: str, compute: Compute, fake: Compute, derivatives: Any, batched
     torch.library.register_fake(operator, _on_one_device(fake), lib=_library)
     torch.library.register_vmap(operator, batched, lib=_library)
 
-    @untraced
-    def eagerly(*arguments: Any) -> Any:
+    def call(*arguments: Any) -> Any:
         """Without the dispatcher where it would add nothing, since it costs more than the launch."""
-        if not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing()):
-            needs_gradient = False
-            for argument in arguments:
-                if type(argument) in _PLAIN_TYPES and _C._has_storage(argument) and not argument.is_meta:
-                    needs_gradient = needs_gradient or argument.requires_grad
-                elif argument is not None and type(argument) is not bool:
-                    break
-            else:
-                try:
-                    if (needs_gradient and _C.is_grad_enabled()) or forward_ad._current_level >= 0:
-                        return derivatives.apply(compute, *arguments)
-                    return compute(*arguments)
-                except LaunchError:
-                    pass  # The dispatcher resolves a negated view, and tensors of zeros that have no memory.
+        if is_dynamo_compiling() or _is_watched():
+            return operator(*arguments)
+        needs_gradient = False
+        for argument in arguments[:tensors]:
+            if argument is not None:
+                if type(argument) not in _PLAIN_TYPES or argument.is_meta or not _C._has_storage(argument):
+                    return operator(*arguments)
+                needs_gradient = needs_gradient or argument.requires_grad
+        try:
+            if (needs_gradient and _C.is_grad_enabled()) or forward_ad._current_level >= 0:
+                return derivatives.apply(compute, *arguments)
+            return compute(*arguments)
+        except LaunchError:
+            pass  # The dispatcher resolves a negated view, and tensors of zeros that have no memory.
         return operator(*arguments)
 
-    def call(*arguments: Any) -> Any:
-        return operator(*arguments) if torch.compiler.is_dynamo_compiling() else eagerly(*arguments)
-
     return call
+
+
+def _is_watched() -> Any:
+    """Whether a transform, a mode or a tracer must see every operator."""
+    return _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing()
 
 
 def _on_one_device(function: Compute) -> Compute:

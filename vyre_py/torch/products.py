@@ -22,15 +22,11 @@ def _compute_product(
     x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, tensor_cores: bool
 ) -> Tensor:
     x, w, bias = x.contiguous(), w.contiguous(), bias if bias is None else bias.contiguous()
-    y = out = None
-    if x.ndim != 2:  # The result must be no view, or autograd would forbid writing to it.
-        y = _fake_product(x, w, bias, transposed, tensor_cores)
-        x, out = _rows(x), _rows(y)
+    if x.ndim == 1:
+        return _compute_product(x[None], w, bias, transposed, tensor_cores).squeeze_(0)
     if x.dtype is torch.float64:
-        out = _dgemm(x, w.T if transposed else w, bias, out)
-    else:
-        out = gemm.forward(x, w, bias, out, transposed=transposed, tensor_cores=tensor_cores, device=_home(x))
-    return out if y is None else y
+        return _dgemm(_rows(x), w.T if transposed else w, bias, x.shape[:-1])
+    return gemm.forward(x, w, bias, transposed=transposed, tensor_cores=tensor_cores, device=_home(x))
 
 
 def _fake_product(x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, tensor_cores: bool) -> Tensor:
@@ -40,8 +36,8 @@ def _fake_product(x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, t
 def _compute_batch_sum(x: Tensor, y: Tensor, tensor_cores: bool) -> Tensor:
     x, y = x.contiguous(), y.contiguous()
     if x.dtype is torch.float64:
-        return _dgemm(x.T, y, None, None)
-    total = x.new_zeros((x.shape[1], y.shape[1]), dtype=torch.float32)
+        return _dgemm(x.T, y, None, x.shape[1:])
+    total = x.new_zeros(x.shape[1], y.shape[1], dtype=torch.float32)
     return gemm.backward_dw(x, y, total, tensor_cores=tensor_cores, device=_home(x))
 
 
@@ -63,10 +59,10 @@ def _dgemm_kernel(device: str) -> vy.Kernel:
     return vy.compile(Path(__file__).with_name("dgemm.vyre"), device=device, step_limit=1 << 62)["dgemm"]
 
 
-def _dgemm(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None) -> Tensor:
-    """`a` and `b` are each contiguous, or the transpose of that."""
+def _dgemm(a: Tensor, b: Tensor, bias: Tensor | None, batch: tuple[int, ...]) -> Tensor:
+    """`a` and `b` are each contiguous, or the transpose of that. `batch` is the shape of the rows."""
     (m, k), n = a.shape, b.shape[1]
-    c = a.new_empty((m, n)) if c is None else c
+    c = a.new_empty((*batch, n))
     a_parts, b_parts = ((t if t.is_contiguous() else t.T, *t.stride()) for t in (a, b))
     grid = math.ceil(m / _DGEMM_TILE) * math.ceil(n / _DGEMM_TILE)
     _dgemm_kernel(_home(a))(m, k, n, *a_parts, *b_parts, a[:0] if bias is None else bias, c, grid=grid)

@@ -34,6 +34,7 @@ def forward(
     """`Y[M,N] = X[M,K] @ W[K,N] + bias`. Y has X's type; `bias` and `out` may also be f32.
 
     With `transposed`, `w` is stored as [N,K], as PyTorch stores a weight. The bits are the same.
+    Here and in the gradients, M may stand for several axes.
     """
     return multiply(_forward, (transposed, tensor_cores), x, w, bias, out, device, stream)
 
@@ -85,7 +86,7 @@ def _forward(
     x: Any, w: Any, bias: Any, out: Any, stream: object, transposed: bool, tensor_cores: bool
 ) -> Operands:
     a, b = _factors("x", x, "w", w, stream)
-    (_, length), width = a.shape, b.shape[0 if transposed else 1]
+    length, width = a.shape[-1], b.shape[0 if transposed else -1]
     _require_shape(b, (width, length) if transposed else (length, width), f"`x` has {length} columns")
     added = None if bias is None else arrays.inspect("bias", bias, stream)
     if added:
@@ -96,14 +97,14 @@ def _forward(
 
 def _backward_dx(dy: Any, w: Any, _bias: None, out: Any, stream: object, tensor_cores: bool) -> Operands:
     a, b = _factors("dy", dy, "w", w, stream)
-    _require_shape(b, (b.shape[0], a.shape[1]), f"`dy` has {a.shape[1]} columns")
+    _require_shape(b, (b.shape[0], a.shape[-1]), f"`dy` has {a.shape[-1]} columns")
     return _by_rows(a, b, True, None, out, tensor_cores, stream)
 
 
 def _backward_dw(x: Any, dy: Any, _bias: None, dw: Any, stream: object, tensor_cores: bool) -> Operands:
     a, b = _factors("x", x, "dy", dy, stream)
-    (batch, rows), cols = a.shape, b.shape[1]
-    _require_shape(b, (batch, cols), f"`x` has {batch} rows")
+    batch, rows, cols = math.prod(a.shape[:-1]), a.shape[-1], b.shape[-1]
+    _require_shape(b, (*a.shape[:-1], cols), f"`x` has {batch} rows")
     c = arrays.inspect("dw", dw, stream)
     _require_shape(c, (rows, cols), "it is x's columns by dy's")
     _require_type(c, "f32")
@@ -115,8 +116,8 @@ def _backward_dw(x: Any, dy: Any, _bias: None, dw: Any, stream: object, tensor_c
 def _by_rows(
     a: Array, b: Array, b_along_k: bool, bias: Array | None, out: Any, tensor_cores: bool, stream: object
 ) -> Operands:
-    (rows, length), width = a.shape, b.shape[not b_along_k]
-    c = None if out is None else _result(out, (rows, width), stream)
+    rows, length, width = math.prod(a.shape[:-1]), a.shape[-1], b.shape[not b_along_k]
+    c = None if out is None else _result(out, (*a.shape[:-1], width), stream)
     _require_type(c or a, a.type, "f32")
     tensor_cores = tensor_cores and a.type != "f32"
     segment = order.row_segment(length, width, tensor_cores)
@@ -134,7 +135,7 @@ def _result(out: Any, shape: tuple[int, ...], stream: object) -> Array:
 def _factors(a_name: str, a_value: Any, b_name: str, b_value: Any, stream: object) -> tuple[Array, Array]:
     a, b = arrays.inspect(a_name, a_value, stream), arrays.inspect(b_name, b_value, stream)
     for matrix in (a, b):
-        if len(matrix.shape) != 2:
+        if len(matrix.shape) < 2:
             raise LaunchError(f"`{matrix.name}` has the shape {matrix.shape}", "reshape it to two axes")
     _require_type(b, a.type)
     return a, b

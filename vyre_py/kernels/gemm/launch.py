@@ -117,7 +117,7 @@ def forget_plans() -> None:
 def _plan(operands: Operands, device: str) -> Plan:
     """It holds none of the arrays."""
     product, a, b, bias, c = operands
-    shape, dtype = (product.m, product.n), DTYPES[a.type]
+    shape, dtype = c.shape if c else (*a.shape[:-1], product.n), DTYPES[a.type]
     if 0 in shape:
         return lambda a, b, bias, c, stream: empty_like(a, shape, dtype, device) if c is None else c
     is_split, out_type = product.segments > 1, (c or a).type
@@ -198,7 +198,7 @@ def _families(product: Product, variant: Variant, target: Target) -> list[str]:
 
 
 def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machine) -> Launcher:
-    sizes = (product.m, product.k, product.n, product.segment_length)
+    m, k, n, segment_length = product.m, product.k, product.n, product.segment_length
     tiles = ceil_div(product.m, tiling.rows) * ceil_div(product.n, tiling.cols)
     grid: int | tuple[int, int] = (tiles, product.segments) if product.segments > 1 else tiles
     extents: tuple[int, ...] = ()
@@ -210,6 +210,6 @@ def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machi
         extents = (*product.a_shape, *product.b_shape)
 
     def launch(has_bias: bool, a: Any, b: Any, bias: Any, c: Any, stream: object) -> None:
-        kernel(*sizes, has_bias, a, b, bias, c, *extents, grid=grid, stream=stream)
+        kernel(m, k, n, segment_length, has_bias, a, b, bias, c, *extents, grid=grid, stream=stream)
 
     return launch

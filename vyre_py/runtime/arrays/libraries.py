@@ -185,7 +185,8 @@ class _Torch(Library):
         return self._stream if tensor.is_cuda else None
 
     def new_empty(self, like: Any, shape: tuple[int, ...], dtype: str, device: str) -> Any:
-        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+        # PyTorch reads separate extents sooner than a tuple.
+        return like.new_empty(*shape or [()], dtype=getattr(self._torch, dtype))
 
     def pinned(self, array: ArrayInfo) -> ArrayInfo:
         # The detached tensor holds this storage even if the caller's is given another.

@@ -14,7 +14,7 @@ from vyre_py.errors import KernelFault, LaunchError, VyreError
 from vyre_py.ptx.entries import Entry
 from vyre_py.runtime.backends.gpu_records import Records
 from vyre_py.runtime.cuda import driver, memory, streams
-from vyre_py.runtime.cuda.launch_block import LaunchBlock
+from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock
 from vyre_py.runtime.cuda.tensor_maps import driver_map
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch import fast_path, status_record
@@ -108,8 +108,8 @@ class GpuBackend(Backend):
 
     def _enqueue(self, launch: Launch, function: Any, stream: int, status: int) -> None:
         values = launch.pack(status, partial(driver_map, self._gpu))
-        block = LaunchBlock(values, launch.grid, launch.block, launch.shared, stream)
-        driver.call("cuLaunchKernelEx", block.config, function, block.pointers, 0)
+        config = CONFIG.pack(*launch.grid, *launch.block, launch.shared, stream)
+        LaunchBlock(self._gpu, function, config, values).launch()
 
     def _launch_and_wait(self, launch: Launch, function: Any, stream: int) -> KernelFault | None:
         signature, record = launch.entry.signature, None

@@ -6,41 +6,37 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from vyre_py.ptx.entries import Extent
 from vyre_py.runtime.cuda import driver
 
 CONFIG = struct.Struct("<7I4xQ16x")
 """A CUlaunchConfig: grid, block, dynamic shared bytes, stream, and no attributes."""
-_UNSET = 0, 0, 0
 
 
 class LaunchBlock:
-    """`data` holds `config` and then the parameters end to end, to which the array at `pointers` points.
+    """`data` holds the configuration, and then the parameters end to end.
 
     The driver copies them during the launch call, but without the GIL: a block serves one call at a time.
     """
 
-    __slots__ = ("_array", "config", "data", "pointers")
+    __slots__ = ("_function", "_gpu", "_pointers", "data", "try_launch")
 
-    def __init__(
-        self,
-        values: Sequence[bytes],
-        grid: Extent = _UNSET,
-        block: Extent = _UNSET,
-        shared: int = 0,
-        stream: int = 0,
-    ) -> None:
-        self.data = ctypes.create_string_buffer(
-            b"".join([CONFIG.pack(*grid, *block, shared, stream), *values])
+    def __init__(self, gpu: driver.Gpu, function: Any, config: bytes, values: Sequence[bytes]) -> None:
+        self._gpu, self._function = gpu, function
+        self.data = ctypes.create_string_buffer(b"".join([config, *values]))
+        starts = itertools.accumulate(map(len, values), initial=ctypes.addressof(self.data) + CONFIG.size)
+        self._pointers = (ctypes.c_void_p * (len(values) + 1))(*starts)
+        converted = (
+            ctypes.byref(self.data),
+            ctypes.c_void_p.from_param(int(function)),
+            ctypes.byref(self._pointers),
         )
-        start = ctypes.addressof(self.data)
-        self.config = driver.api().CUlaunchConfig(_ptr=start)
-        starts = itertools.accumulate(map(len, values), initial=start + CONFIG.size)
-        self._array = (ctypes.c_void_p * (len(values) + 1))(*starts)
-        self.pointers = ctypes.addressof(self._array)
+        self.try_launch = partial(gpu.launch_kernel, *converted, None)
+        """Launches in whatever context is current, and returns the driver's result."""
 
-    def launch(self, gpu: driver.Gpu, function: Any) -> None:
-        with gpu.current():
-            driver.call("cuLaunchKernelEx", self.config, function, self.pointers, 0)
+    def launch(self) -> None:
+        config = driver.api().CUlaunchConfig(_ptr=ctypes.addressof(self.data))
+        with self._gpu.current():
+            driver.call("cuLaunchKernelEx", config, self._function, ctypes.addressof(self._pointers), 0)

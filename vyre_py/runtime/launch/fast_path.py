@@ -26,7 +26,7 @@ from vyre_py.runtime.launch.backend import FastPath
 from vyre_py.runtime.launch.checks import Launch
 from vyre_py.runtime.torch_compile import is_traced
 
-_STREAMS_REMEMBERED = 64
+_BLOCKS_KEPT = 256
 _STRUCT_CODES = {"bool": "?", "f16": "e", "f32": "f", "f64": "d"} | {
     f"{sign}{bits}": code.upper() if sign == "u" else code
     for sign in "ius"
@@ -37,31 +37,34 @@ _TEMPLATE = """
 def fast_path(arguments, grid, block, shared, stream):
     try:
         {names}, = arguments
-        if not ({matches}):
+        if not (alive and {matches}):
             return False
         {reads}
-        y = z = 1
         if grid is None:
-            x = {covering}
+            x, y, z = {covering}, 1, 1
         elif type(grid) is int:
-            x = grid
+            x, y, z = grid, 1, 1
         elif type(grid) is tuple:
             x, y, z = grid + (1,) * (3 - len(grid))
             if not (grid and type(x) is type(y) is type(z) is int and y > 0 < z):
                 return False
         else:
             return False
-        if not (alive and x > 0 and {rules}):
-            return False
         {choose_stream}
-        memory = idle.pop() if idle else new_block()
-        pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {fields})
+        # A loop meets the same numbers again. Taking a block out keeps other threads from it.
+        numbers = {numbers}, x, y, z, handle
+        memory = checked.pop(numbers, None)
+        if memory is None:
+            if not (x > 0 and {rules}):
+                return False
+            memory = checked.pop(next(iter(checked))) if len(checked) >= {kept} else new_block()
+            pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {fields})
     except Exception:
         return False
     {mark_written}
-    if {lacks_context} launch_kernel(memory.config, function, memory.pointers, 0)[0]:
-        memory.launch(gpu, function)
-    idle.append(memory)
+    if {lacks_context} memory.try_launch():
+        memory.launch()
+    checked[numbers] = memory
     return True
 """
 _OWN_STREAM = "handle = 0 if stream is None else stream_handle(stream)"
@@ -89,8 +92,7 @@ def bound(
     source = launch.stream
     if not _is_plain(launch) or any(array.stream not in (None, source) for array in launch.buffers):
         return general
-    api = driver.api()
-    launch_kernel, current_context, context = api.cuLaunchKernelEx, api.cuCtxGetCurrent, int(gpu.context)
+    current_context, context = driver.api().cuCtxGetCurrent, int(gpu.context)
     has_context = any(array.stream for array in launch.buffers)
     current_stream = (lambda _ordinal: source) if isinstance(source, int) else source
     values, ordinal, marks = launch.pack(0, partial(driver_map, gpu)), gpu.ordinal, launch.write_marks()
@@ -104,14 +106,15 @@ def bound(
         try:
             block = blocks[stream]
         except KeyError:
-            if len(blocks) >= _STREAMS_REMEMBERED:
+            if len(blocks) >= _BLOCKS_KEPT:
                 blocks.clear()
-            block = blocks[stream] = LaunchBlock(values, launch.grid, launch.block, launch.shared, stream)
+            config = CONFIG.pack(*launch.grid, *launch.block, launch.shared, stream)
+            block = blocks[stream] = LaunchBlock(gpu, function, config, values)
         for mark, arrays in marks:
             mark(arrays)
         lacks_context = not has_context and int(current_context()[1] or 0) != context
-        if lacks_context or launch_kernel(block.config, function, block.pointers, 0)[0]:
-            block.launch(gpu, function)
+        if lacks_context or block.try_launch():
+            block.launch()
 
     return run
 
@@ -168,10 +171,10 @@ def generate(
     launch: Launch, arguments: Sequence[Any], gpu: driver.Gpu, function: Any, alive: list[bool]
 ) -> FastPath:
     """Straight-line code that checks and launches the calls of this one's pattern."""
-    spec, api = launch.spec, driver.api()
+    spec = launch.spec
     rules = [f"({rule.test})" for rule in spec.rules]
     used = set(re.findall(r"\w+", " ".join([*rules, *(field.source for field in spec.fields)])))
-    matches, reads, packed_as = [_shape_matches(launch)], [], {}
+    matches, reads, numbers, packed_as = [_shape_matches(launch)], [], [], {}
     names: dict[str, Any] = {}
     for k, (parameter, value, given) in enumerate(
         zip(spec.parameters, launch.values, arguments, strict=True)
@@ -181,16 +184,20 @@ def generate(
             names |= {f"a{k}_{name}": constant for name, constant in inline.constants.items()}
             names[f"on_host{k}"] = False
             matches.append(inline.matches.format(a=f"a{k}"))
-            reads.append(f"address{k} = " + inline.address.format(a=f"a{k}"))
-            reads += [f"size{k} = " + inline.size.format(a=f"a{k}")] * (f"size{k}" in used)
+            for name, read in {f"address{k}": inline.address, f"size{k}": inline.size}.items():
+                if name in used or read is inline.address:
+                    reads.append(f"{name} = {read.format(a=f'a{k}')}")
+                    numbers.append(name)
             rules.append(f"address{k}")
             packed_as[f"bits{k}"] = f"address{k}", "Q"
         else:
             types = _scalar_types(parameter, type(given))
             names |= {f"a{k}_type{i}": kind for i, kind in enumerate(types)}
             matches.append(_scalar_matches(k, types))
-            # A product of NumPy scalars would wrap.
-            reads += [f"number{k} = a{k} if type(a{k}) is int else int(a{k})"] * (f"number{k}" in used)
+            if f"number{k}" in used:  # A product of NumPy scalars would wrap.
+                rules.insert(0, f"(number{k} := int(a{k})) is not None")
+            is_real = any(issubclass(kind, (float, np.floating)) for kind in types)
+            numbers.append(f"a{k} or str(a{k})" if is_real else f"a{k}")  # 0.0 and -0.0 are equal.
             packed_as[f"bits{k}"] = f"a{k}", str(_struct_code(parameter, type(given)))
     marks = []
     for i, (mark, positions) in enumerate(launch.counted_writes().items()):
@@ -202,6 +209,8 @@ def generate(
         names=", ".join(f"a{k}" for k in range(len(arguments))),
         matches=" and ".join(matches),
         reads="; ".join(reads),
+        numbers=", ".join(numbers),
+        kept=_BLOCKS_KEPT,
         covering=spec.covering_grid or 0,
         rules=" and ".join(rules),
         choose_stream=_LIBRARY_STREAM if current_stream else _OWN_STREAM,
@@ -211,16 +220,15 @@ def generate(
         mark_written="; ".join(marks),
         lacks_context="" if current_stream else _LACKS_CONTEXT,
     )
+    blank = [bytes(parameter.size) for parameter in launch.entry.parameters]
     names |= {
         "alive": alive,
         "context": int(gpu.context),
-        "current_context": api.cuCtxGetCurrent,
+        "current_context": driver.api().cuCtxGetCurrent,
         "current_stream": current_stream,
-        "function": function,
         "gpu": gpu,
-        "idle": [],
-        "launch_kernel": api.cuLaunchKernelEx,
-        "new_block": partial(LaunchBlock, [bytes(parameter.size) for parameter in launch.entry.parameters]),
+        "checked": {},
+        "new_block": partial(LaunchBlock, gpu, function, bytes(CONFIG.size), blank),
         "ordinal": gpu.ordinal,
         "pack": struct.Struct(CONFIG.format + "".join(codes)).pack_into,
         "stream_handle": streams.stream_handle,
