@@ -1,6 +1,7 @@
 """Kernels on real PyTorch tensors: autograd, `torch.compile`, streams and DLPack."""
 
 import gc
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -158,11 +159,11 @@ def test_a_kernel_is_the_forward_and_backward_of_a_compiled_function(where, devi
 
 
 def test_the_rest_runs_between_graphs(where, device, compiled, capsys):
-    show = build(SHOW, device)
+    show, increment = build(SHOW, device), kernel(INCREMENT, device)
 
     def step(x):
         y = gemm.forward(x + 1, x + 2, device=device)
-        kernel(INCREMENT, device).bind(y)()
+        increment.bind(y)()
         with vy.DeviceArray(np.ones(16, np.float32), device) as ones:
             saxpy(2.0, ones, y, device=device)
         show["show"](y, grid=1)
@@ -171,6 +172,39 @@ def test_the_rest_runs_between_graphs(where, device, compiled, capsys):
 
     assert compiled(step)(torch.zeros(4, 4, device=where)).tolist() == [[22] * 4] * 4
     assert capsys.readouterr().out == "x = 11.0, of 16\n"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_other_tracers_record_a_kernel_or_refuse_it(where, device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    class Step(torch.nn.Module):
+        def forward(self, x, stream=None):
+            y = x + 1
+            saxpy(2.0, x, y, grid=(x.shape[0] + 31) // 32, device=device, stream=stream)
+            return y
+
+    step, example, x = Step(), torch.zeros(4, device=where), torch.ones(4, device=where)
+    for _ in range(3):
+        step(example)
+    exported = torch.export.export(step, (example,)).module()
+    for traced in (
+        exported,
+        *(make_fx(lambda x: step(x), tracing_mode=m)(example) for m in ("real", "symbolic")),
+    ):
+        assert traced(x).tolist() == [4] * 4
+    with FlopCounterMode(display=False):
+        assert step(x).tolist() == step(x, 0).tolist() == [4] * 4
+    with pytest.raises(vy.LaunchError, match="cannot be recorded"):
+        make_fx(lambda x: step(x, 0))(example)
+    with pytest.raises(vy.LaunchError, match=r"torch\.jit"):
+        torch.jit.trace(lambda x: kernel(INCREMENT, device)(x), example)
+    with (
+        mock.patch("vyre_py.runtime.torch_operator._THIS_PROCESS", "another"),
+        pytest.raises(vy.LaunchError, match="is gone"),
+    ):
+        exported(x)
 
 
 def test_a_compiled_launch_is_checked(where, device, compiled):

@@ -80,7 +80,9 @@ def torch_module():
             tensor._version += 1
 
     torch._C = SimpleNamespace(
-        _cuda_getCurrentRawStream=lambda ordinal: torch.current, _increment_version=increment_version
+        _cuda_getCurrentRawStream=lambda ordinal: torch.current,
+        _increment_version=increment_version,
+        _len_torch_dispatch_stack=lambda: 0,
     )
     torch.compiler = SimpleNamespace(is_dynamo_compiling=lambda: False, disable=lambda function: function)
     return torch

@@ -24,8 +24,11 @@ def register(kernel: object, name: str) -> str:
 
 
 def is_traced() -> bool:
-    """Whether the caller is being traced, rather than run."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    """Whether `torch.compile` is tracing the caller, or a mode such as `make_fx`'s must see each operator."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    torch = sys.modules["torch"]
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0  # type: ignore[no-any-return]
 
 
 def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -1,31 +1,34 @@
-"""A launch as a PyTorch operator, for compiled graphs. Imported when one is first traced."""
+"""A launch as a PyTorch operator, for traced graphs. Imported when one is first traced."""
 
 from __future__ import annotations
 
 import ast
+import functools
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from vyre_py.errors import LaunchError, VyreError
-from vyre_py.runtime.torch_compile import KERNELS, untraced
+from vyre_py.runtime.torch_compile import KERNELS, is_traced, untraced
 
 _READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _TUPLE, _CONSTANT = range(6)
+_THIS_PROCESS = uuid.uuid4().hex
+_parsed = functools.cache(ast.literal_eval)
 
 
-def _launch(
-    key: str, layout: str, read: Sequence[Any], written: Sequence[Any], numbers: Sequence[Any]
-) -> None:
-    if (kernel := KERNELS.get(key)) is None:
-        message = f"the kernel {key.rpartition(' ')[0]} of this graph is gone"
-        raise LaunchError(
-            message, "keep a kernel alive, in the process that traced it, while its graph is used"
-        )
+def _launch(key: str, text: str, read: Sequence[Any], written: Sequence[Any], numbers: Sequence[Any]) -> None:
+    process, layout = _parsed(text)
+    if (kernel := KERNELS.get(key)) is None or process not in (None, _THIS_PROCESS):
+        fix = "keep a kernel alive, in the process that traced it, while its graph is used"
+        raise LaunchError(f"the kernel {key.rpartition(' ')[0]} of this graph is gone", fix)
     reads, writes, scalars = iter(read), iter(written), iter(numbers)
     arguments: dict[Any, Any] = {}
-    for name, kind, detail in _LAYOUTS.get(layout) or _LAYOUTS.setdefault(layout, ast.literal_eval(layout)):
+    for name, kind, detail in layout:
         if kind == _TUPLE:
             arguments[name] = tuple([next(scalars) for _ in range(detail)])
         elif kind == _NUMPY_SCALAR:
@@ -35,14 +38,16 @@ def _launch(
         else:
             arguments[name] = next(scalars if kind == _NUMBER else writes if kind == _WRITTEN else reads)
     positional = [arguments.pop(name) for name in list(arguments) if isinstance(name, int)]
+    if is_traced():  # A mode that is switched off is still on the stack.
+        return _launch_eagerly(kernel, positional, arguments, False)
     kernel(*positional, **arguments)
 
 
-_LAYOUTS: dict[str, list[tuple[int | str, int, Any]]] = {}
 _SCHEMA = "(str key, str layout, Tensor[] read, Tensor(a!)[] written, Scalar[] numbers) -> ()"
 torch.library.custom_op("vyre::launch", _launch, mutates_args=["written"], schema=_SCHEMA)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _written_parameters(key: str) -> tuple[int | str, ...]:
     try:
         return tuple(KERNELS[key]._written_parameters())
@@ -50,22 +55,27 @@ def _written_parameters(key: str) -> tuple[int | str, ...]:
         return ()
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _text(*layout: object) -> str:
-    return repr(layout)
-
-
-torch.compiler.assume_constant_result(_written_parameters)
-torch.compiler.assume_constant_result(_text)
+    # Another process has other kernels under these keys. Only torch.compile traces anew in each.
+    may_be_saved = get_proxy_mode() or getattr(torch.compiler, "_is_exporting_flag", False)
+    return repr((_THIS_PROCESS if may_be_saved else None, layout))
 
 
 @untraced
-def _launch_eagerly(kernel: Any, arguments: Sequence[Any], named: dict[str, Any]) -> None:
-    kernel(*arguments, **named)
+def _launch_eagerly(
+    kernel: Any, arguments: Sequence[Any], named: dict[str, Any], writes_tensor: bool
+) -> None:
+    if writes_tensor and get_proxy_mode():
+        fix = "pass only tensors and numbers, and no stream; or use torch.compile, which can break its graph"
+        raise LaunchError("this launch cannot be recorded in a graph", fix)
+    with _disable_current_modes():
+        kernel(*arguments, **named)
 
 
 def trace_launch(kernel: Any, arguments: Sequence[Any], named: dict[str, Any]) -> None:
     """Runs under the tracer. What no graph can hold, such as a stream or a NumPy array, breaks the graph."""
-    may_write = _written_parameters(kernel._key)
+    may_write, fits = _written_parameters(kernel._key), True
     lists: list[list[Any]] = [[], [], [], []]
     layout, read, written, numbers = lists
     for name, value in [*enumerate(arguments), *named.items()]:
@@ -80,14 +90,14 @@ def trace_launch(kernel: Any, arguments: Sequence[Any], named: dict[str, Any]) -
             layout.append((name, _CONSTANT, str(value) if isinstance(value, torch.device) else value))
         elif isinstance(value, int) and value >= 2**63:
             layout.append((name, _CONSTANT, int(value)))
-        elif isinstance(value, (int, float)) and name != "stream":
+        elif isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and name != "stream":
             numbers.append(value)
             layout.append((name, _NUMBER, None))
-        elif isinstance(value, (tuple, list)) and all(isinstance(item, int) for item in value):
+        elif isinstance(value, (tuple, list)) and all(isinstance(n, (int, torch.SymInt)) for n in value):
             numbers += value
             layout.append((name, _TUPLE, len(value)))
         else:
-            return _launch_eagerly(kernel, arguments, named)
-    if not written:  # The graph would drop it, with its prints and faults.
-        return _launch_eagerly(kernel, arguments, named)
+            fits = False
+    if not (fits and written):  # A graph would drop one that writes nothing, with its prints and faults.
+        return _launch_eagerly(kernel, arguments, named, bool(written))
     torch.ops.vyre.launch(kernel._key, _text(*layout), read, written, numbers)

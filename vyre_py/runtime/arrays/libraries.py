@@ -156,6 +156,8 @@ class _Torch(Library):
 
     def describe(self, tensor: Any, stream: int) -> ArrayInfo:
         itemsize, size, device = tensor.element_size(), tensor.numel(), _name(tensor.device)
+        if isinstance(size, self._torch.Tensor):
+            raise _Unusable("traced by torch.jit, which would leave the kernel out", "use torch.compile")
         is_plain = type(tensor) in self._plain_types
         try:
             address = tensor.data_ptr() if is_plain or not self._is_wrapper(tensor) else 0
