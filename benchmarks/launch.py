@@ -6,6 +6,7 @@ Run `python benchmarks/launch.py`. It needs a GPU, PyTorch and Triton, and inclu
 import argparse
 import ctypes
 import importlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -19,6 +20,8 @@ from timing import headline, host_times
 
 ELEMENTS, THREADS = 1024, 256
 LAUNCHES, ROUNDS = 500, 41
+OTHER_ARRAYS = 1000
+"""More than a kernel remembers having checked."""
 
 VYRE = """
 kernel saxpy(a: f32, x: in f32[], y: inout f32[]) workgroup(256) {
@@ -87,8 +90,10 @@ def cupy_launches(folder, x, y):
     raw, saxpy = cupy.RawKernel(CUDA, "saxpy"), vyre_saxpy(folder)["saxpy"]
     x, y, a, n = cupy.from_dlpack(x), cupy.from_dlpack(y), cupy.float32(2), cupy.int32(ELEMENTS)
     grid, block = (ELEMENTS // THREADS,), (THREADS,)
+    others = itertools.cycle([x.copy() for _ in range(OTHER_ARRAYS)])
     return {
         "CuPy RawKernel": lambda: raw(grid, block, (a, x, y, n)),
+        "CuPy, new arrays": lambda: raw(grid, block, (a, next(others), y, n)),
         "vyre checked, CuPy": lambda: saxpy(2.0, x, y),
     }
 
@@ -101,10 +106,12 @@ def tensors():
 
 def host_microseconds(folder):
     x, y = tensors()
+    saxpy, others = vyre_saxpy(folder)["saxpy"], itertools.cycle([x.clone() for _ in range(OTHER_ARRAYS)])
     launches = {
         "bare cuLaunchKernel": bare_launch(folder, x, y),
         "vyre bound, torch": vyre_saxpy(folder)["saxpy"].bind(2.0, x, y),
         "vyre checked, torch": vyre_launch(folder, x, y),
+        "vyre, new arrays": lambda: saxpy(2.0, next(others), y),
         "Triton": triton_launch(folder, x, y),
         **cupy_launches(folder, x, y),
     }
