@@ -121,6 +121,29 @@ def test_nvjitlink_12_4_is_given_only_what_it_knows(monkeypatch):
         runtime.assemble(FILL_PTX, 120)
 
 
+@pytest.mark.parametrize(
+    ("sm", "wheel"), [(120, '"nvidia-nvjitlink-cu12>=12.4,<13"'), (107, '"nvidia-nvjitlink>=13.0,<14"')]
+)
+def test_the_upgrade_offered_is_one_that_knows_the_target(monkeypatch, sm, wheel):
+    monkeypatch.setattr(assembler, "assembler_version", lambda: (12, 4))
+    with pytest.raises(DeviceError, match=wheel):
+        runtime.assemble(FILL_PTX, sm)
+
+
+@pytest.mark.parametrize(
+    ("version", "sm", "words"),
+    [
+        ((12, 4), 120, "older than sm_120.*--upgrade .nvidia-cuda-nvrtc-cu12"),
+        ((12, 9), 107, "older than sm_107.*cuda-bindings>=13.*nvidia-cuda-nvrtc>=13.*nvidia-cuda-crt"),
+        ((13, 0), 70, "no PTX for sm_70.*cuda-bindings>=12.8,<13.*nvidia-cuda-nvrtc-cu12"),
+    ],
+)
+def test_a_target_that_nvrtc_does_not_know(monkeypatch, version, sm, words):
+    monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: version)
+    with pytest.raises(DeviceError, match=f"(?s){words}"):
+        runtime.cuda_to_ptx("__global__ void k() {}", sm)
+
+
 def test_a_kernels_stack_includes_its_callees_and_nothing_is_printed(capfd):
     assert runtime.assemble(CALLS, 80).kernels["k"].stack_bytes == 160
     assert capfd.readouterr() == ("", "")
@@ -142,7 +165,7 @@ def test_hints_ask_for_what_the_project_requires():
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
     required = {requirement.partition(";")[0] for group in groups for requirement in group}
     commands = [toolkit.install_command("nvJitLink", "nvrtc", "headers", major=major) for major in (12, 13)]
-    commands.append(f"pip install {driver.BINDINGS}")
+    commands.append(f"pip install {driver.BINDINGS} {driver.BINDINGS_12}")
     for path in (ROOT / "vyre_py").rglob("*.py"):
         assert "vyre-py[" not in path.read_text(), "no index has this package"
         commands += re.findall(r'pip install (?:--\S+ )*"[\w-]+[<>=][^"]+"', path.read_text())

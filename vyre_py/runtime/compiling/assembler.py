@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -59,7 +58,7 @@ def _nvjitlink() -> tuple[Any, tuple[int, int]]:
         major, minor = nvjitlink.version()
     except Exception as error:  # The bindings have several errors, of no common kind.
         # Those of 12.8 need a driver even to assemble, and nvJitLink tells its version from 12.3 on.
-        fix = toolkit.install_command("nvJitLink", options='"cuda-bindings>=12.9,<14"')
+        fix = toolkit.install_command("nvJitLink", options='"cuda-bindings>=12.9,<13"')
         raise DeviceError(f"the assembler, nvJitLink, does not start: {error}", fix) from error
     return nvjitlink, (major, minor)
 
@@ -74,17 +73,12 @@ def identify_assembler(target: Target) -> object:
     if target.dropped_by_cuda_13 and version >= (13, 0):
         message = f"CUDA 13's assembler makes no machine code for {target.name}"
         raise DeviceError(message, "give the PTX to that card's driver, or choose another target")
-    if target.ptx_version > newest_ptx(version):
-        message = f"nvJitLink {version[0]}.{version[1]} is older than {target.name}"
-        raise DeviceError(message, f"choose another target, or {_how_to_upgrade()}")
+    toolkit.check_new_enough("nvJitLink", version, target)
     return version, toolkit.library_fingerprint("nvJitLink")
 
 
-def _how_to_upgrade() -> str:
-    command = toolkit.install_command("nvJitLink", major=assembler_version()[0], options="--upgrade")
-    if "torch" in sys.modules:
-        return f"upgrade PyTorch if it brought {toolkit.load_library('nvJitLink')}, and otherwise {command}"
-    return command
+def _how_to_upgrade(ptx_version: tuple[int, int] = (0, 0)) -> str:
+    return toolkit.how_to_upgrade("nvJitLink", assembler_version()[0], ptx_version)
 
 
 @delaying_forks()
@@ -159,8 +153,8 @@ def _text(log: bytes) -> str:
 
 def _refusal(ptx: str, log: str, version: tuple[int, int]) -> DeviceError:
     fix = "correct the PTX as the log says; if vyre made it, please report that with the saved file"
-    if (ptx_version(ptx) or (0, 0)) > newest_ptx(version):
-        fix = f"this PTX is newer than the assembler, so {_how_to_upgrade()}"
+    if (needed := ptx_version(ptx) or (0, 0)) > newest_ptx(version):
+        fix = f"this PTX is newer than the assembler, so {_how_to_upgrade(needed)}"
     elif "specified by .target" in log:
         fix = f"assemble it for {ptx_target(ptx)}, or make the PTX for this target"
     elif version < (12, 9) and "ptxas" not in log:

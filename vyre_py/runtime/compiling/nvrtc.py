@@ -13,6 +13,7 @@ from vyre_py.gate.targets import find_target
 from vyre_py.ir.config import bad_option
 from vyre_py.runtime.compiling import cache, toolkit
 from vyre_py.runtime.compiling.includes import included_files
+from vyre_py.runtime.cuda import driver
 from vyre_py.stages import stage
 
 
@@ -58,7 +59,13 @@ def cuda_to_ptx(
         raise bad_option("options must be a list of strings", 'write options=["-DN=4", "--fmad=false"]')
     source, name = source.removeprefix("\ufeff"), str(name)
     if not any(flag.startswith(("-arch", "--gpu-architecture")) for flag in flags):
-        flags.append("--gpu-architecture=" + find_target(sm).name.replace("sm_", "compute_"))
+        target = find_target(sm)
+        toolkit.check_new_enough("nvrtc", nvrtc_version(), target)
+        if target.dropped_by_cuda_13 and nvrtc_version() >= (13, 0):
+            command = toolkit.install_command("nvrtc", "headers", major=12, options=driver.BINDINGS_12)
+            fix = f"choose another target, or {command}"
+            raise DeviceError(f"CUDA 13's NVRTC makes no PTX for {target.name}", fix)
+        flags.append("--gpu-architecture=" + target.name.replace("sm_", "compute_"))
     system = toolkit.header_folders(nvrtc_version()[0])
     flags += [f"--include-path={folder}" for folder in system]
     tool = nvrtc_version(), toolkit.library_fingerprint("nvrtc")

@@ -5,15 +5,20 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from vyre_py.errors import DeviceError
+from vyre_py.gate.targets import Target
+from vyre_py.runtime.compiling.jit import newest_ptx
 from vyre_py.runtime.cuda import driver
 
 _USUAL_TOOLKITS = ("/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr")
+_LAST_CUDA_12 = (12, 9)
 _CUDA_12_FOLDERS = {"nvJitLink": "nvjitlink", "nvrtc": "cuda_nvrtc"}
 _WHEELS = {
     ("nvJitLink", 12): ("nvidia-nvjitlink-cu12",),
@@ -31,6 +36,27 @@ def install_command(*parts: str, major: int | None = None, options: str = "") ->
     versions = ">=12.4,<13" if major == 12 else ">=13.0,<14"
     requirements = [f'"{name}{versions}"' for part in parts for name in _WHEELS[part, major]]
     return " ".join(["pip install", *options.split(), *requirements])
+
+
+def how_to_upgrade(part: str, major: int, ptx_version: tuple[int, int] = (0, 0)) -> str:
+    """How to replace the "nvJitLink" or "nvrtc" of CUDA `major` with one that knows that PTX."""
+    if major == 12 and ptx_version > newest_ptx(_LAST_CUDA_12):
+        parts = (part, "headers") if part == "nvrtc" else (part,)
+        command = install_command(*parts, major=13, options='--upgrade "cuda-bindings>=13.0,<14"')
+        command += ", which needs a driver of release 580 or newer"
+    else:
+        command = install_command(part, major=major, options="--upgrade")
+    if "torch" in sys.modules:
+        return f"upgrade PyTorch if it brought {load_library(part)}, and otherwise {command}"
+    return command
+
+
+def check_new_enough(part: str, version: tuple[int, int], target: Target) -> None:
+    """Raises DeviceError if this version of "nvJitLink" or "nvrtc" came before the target."""
+    name = "NVRTC" if part == "nvrtc" else part
+    if target.ptx_version > newest_ptx(version):
+        fix = f"choose another target, or {how_to_upgrade(part, version[0], target.ptx_version)}"
+        raise DeviceError(f"{name} {version[0]}.{version[1]} is older than {target.name}", fix)
 
 
 def reinstall_command(part: str, major: int) -> str:

@@ -45,7 +45,8 @@ _FIXES = {
     "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": "launch on the stream that is being captured, with stream=",
 }
 BINDINGS = '"cuda-bindings>=12.8,<14"'
-FOR_CUDA_12 = 'update the NVIDIA driver to release 580 or newer, or pip install "cuda-bindings>=12.8,<13"'
+BINDINGS_12 = '"cuda-bindings>=12.8,<13"'
+FOR_CUDA_12 = f"update the NVIDIA driver to release 580 or newer, or pip install {BINDINGS_12}"
 NO_BINDINGS = "the cuda-bindings package is not installed"
 OLD_DRIVER = "the NVIDIA driver is older than release 525 (CUDA 12.0), the first that vyre runs on"
 _KEPT_SCRATCH_BYTES = 1 << 30
