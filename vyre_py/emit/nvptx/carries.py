@@ -91,6 +91,7 @@ def join_steps(function: Function) -> Function:
 
     What lies between the steps of a run goes before it, or else after it. Works in place.
     """
+    _drop_assumptions(function)
     uses = Counter([*function.results, *(arg for instruction in function.body for arg in instruction.args)])
     joined: list[Instruction] = []
     run: list[Instruction] = []
@@ -112,6 +113,17 @@ def join_steps(function: Function) -> Function:
     function.body = [*joined, *_statement(run, uses), *later]
     function.ops.add("target_effect")
     return function
+
+
+def _drop_assumptions(function: Function) -> None:
+    """No later pass needs them, and each would end a run."""
+    same: dict[Value, Value] = {}
+    for instruction in function.body:
+        instruction.args = [same.get(arg, arg) for arg in instruction.args]
+        if instruction.op == "assume":
+            same[instruction.result] = instruction.args[0]
+    function.body = [instruction for instruction in function.body if instruction.op != "assume"]
+    function.results = [same.get(value, value) for value in function.results]
 
 
 def _statement(steps: list[Instruction], uses: Counter[Value]) -> list[Instruction]:
