@@ -94,7 +94,7 @@ class ProgramChecker:
             self.functions.append(self._header(item))
             return self.functions[-1]
         if item.name in self._overrides:
-            item = _overridden(item, self._overrides[item.name])
+            item = overridden(item, self._overrides[item.name])
         if isinstance(item, n.Const):
             return declarations.constant(self.checker, item)
         return declarations.value_type(self.checker, item.type)
@@ -131,7 +131,7 @@ class ProgramChecker:
                     self._findings.add("missing-return", message, fix, item.span)
 
 
-def _overridden(item: n.Const | n.TypeAlias, value: ConstantValue) -> n.Const | n.TypeAlias:
+def overridden(item: n.Const | n.TypeAlias, value: ConstantValue) -> n.Const | n.TypeAlias:
     from vyre_py.front.parser import parse
 
     is_const = isinstance(item, n.Const)

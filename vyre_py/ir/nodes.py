@@ -77,6 +77,11 @@ def walk(root: Node) -> Iterator[Node]:
     return (item for item in _preorder(root) if isinstance(item, Node))
 
 
+def names(root: Node) -> set[str]:
+    """Every name that `root` declares or uses, among its other strings."""
+    return {item for item in _preorder(root) if isinstance(item, str)}
+
+
 def _shape(root: Node) -> Iterator[object]:
     for item in _preorder(root):
         if isinstance(item, Node):

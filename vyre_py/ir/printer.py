@@ -17,15 +17,15 @@ _PREFIX = max(PRECEDENCE.values()) + 1
 _ATOM = _PREFIX + 1
 
 _Piece = str | n.Node
+Line = tuple[str, n.Node | None]
+"""With the statement that starts on it; for an arm of an `if`, the condition."""
 
 
 def print_node(root: n.Node) -> str:
     if isinstance(root, n.Program):
         return _program(root)
     if isinstance(root, (n.Stmt, n.Function, n.Kernel)):
-        lines: list[str] = []
-        _statement(root, "", lines)
-        return "\n".join(lines)
+        return "\n".join(text for text, _ in print_lines(root))
     text: list[str] = []
     pending: list[_Piece] = [root]
     while pending:
@@ -44,39 +44,42 @@ def _program(program: n.Program) -> str:
         is_definition = isinstance(item, (n.Function, n.Kernel))
         if lines and (is_definition or after_definition):
             lines.append("")
-        _statement(item, "", lines)
+        lines.append(print_node(item))
         after_definition = is_definition
     return "".join(line + "\n" for line in lines)
 
 
-def _statement(node: n.Node, indent: str, lines: list[str]) -> None:
+def print_lines(node: n.Node, indent: str = "") -> list[Line]:
     blocks = _blocks(node)
     if not blocks:
-        lines.append(f"{indent}{_simple_statement(node)};")
-        return
-    for position, (head, body) in enumerate(blocks):
-        lines.append(f"{indent}{'} ' if position else ''}{head} {{")
+        return [(f"{indent}{_simple_statement(node)};", node)]
+    lines: list[Line] = []
+    for position, (head, start, body) in enumerate(blocks):
+        lines.append((f"{indent}{'} ' if position else ''}{head} {{", start))
         for statement in body:
-            _statement(statement, indent + INDENT, lines)
-    lines.append(indent + "}")
+            lines += print_lines(statement, indent + INDENT)
+    return [*lines, (indent + "}", None)]
 
 
-def _blocks(node: n.Node) -> list[tuple[str, n.Block]]:
-    """The heading and body of each block of a compound statement."""
+def _blocks(node: n.Node) -> list[tuple[str, n.Node | None, n.Block]]:
+    """For each block of a compound statement: its heading, the node of that line, and its body."""
     match node:
         case n.If(arms, otherwise):
-            blocks = [(f"{'else ' if k else ''}if {arm.condition}", arm.body) for k, arm in enumerate(arms)]
-            return [*blocks, ("else", otherwise)] if otherwise else blocks
+            blocks = [
+                (f"{'else ' if k else ''}if {arm.condition}", arm.condition, arm.body)
+                for k, arm in enumerate(arms)
+            ]
+            return [*blocks, ("else", None, otherwise)] if otherwise else [*blocks]
         case n.For(name, start, stop, step, unroll, body):
             prefix = f"unroll({unroll}) " if isinstance(unroll, n.Expr) else "unroll " * unroll
-            return [(f"{prefix}for {name} in {start}..{stop}{_after(' step ', step)}", body)]
+            return [(f"{prefix}for {name} in {start}..{stop}{_after(' step ', step)}", node, body)]
         case n.While(condition, body):
-            return [(f"while {condition}", body)]
+            return [(f"while {condition}", node, body)]
         case n.Function(name, parameters, results, body):
             arrow = f" -> {_group(results)}" if results else ""
-            return [(f"fn {name}({_list(parameters)}){arrow}", body)]
+            return [(f"fn {name}({_list(parameters)}){arrow}", None, body)]
         case n.Kernel(name, parameters, attributes, body):
-            return [(" ".join([f"kernel {name}({_list(parameters)})", *map(str, attributes)]), body)]
+            return [(" ".join([f"kernel {name}({_list(parameters)})", *map(str, attributes)]), None, body)]
     return []
 
 

@@ -13,7 +13,7 @@ from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.ops import LIBRARY_OPS, OPS
 from vyre_py.ir.types import ValueType
-from vyre_py.mir.nodes import Function, Instruction, Value, walk
+from vyre_py.mir.nodes import Function, Value
 
 
 class Place(NamedTuple):
@@ -71,7 +71,7 @@ OPCODES = {
     **{op.name: Opcode(op.effects, op.summary) for op in (OPS | LIBRARY_OPS).values()},
     **{row.name: Opcode(row.effects, row.usage) for row in INTRINSICS.values()},
     **CONTROL,
-    "call": Opcode(Effect.ORDERS, "(arguments): a `Call`. `effects_of` gives its effects"),
+    "call": Opcode(Effect.ORDERS, "(arguments): a `Call`, which may have any effects"),
     "builtin": Opcode(_PURE, "an id or a size of the language: its name and axis"),
     "id": Opcode(
         _PURE, "a `u32`: `thread_index`, or an axis of `local_id`, `workgroup_id`, `num_workgroups`"
@@ -106,16 +106,3 @@ OPCODES = {
 }
 PURE = frozenset(name for name, opcode in OPCODES.items() if not opcode.effects)
 REMOVABLE = frozenset(name for name, opcode in OPCODES.items() if not opcode.effects.must_run)
-
-
-def effects_of(body: Sequence[Instruction]) -> Effect:
-    """Of some instructions, and of all that they call. Control flow itself has none."""
-    effects, pending, seen = Effect.NONE, [body], set()
-    while pending:
-        for instruction in walk(pending.pop()):
-            if instruction.op != "call":
-                effects |= Effect.NONE if instruction.op in CONTROL else OPCODES[instruction.op].effects
-            elif instruction.data.function not in seen:
-                seen.add(instruction.data.function)
-                pending.append(instruction.data.function.body)
-    return effects

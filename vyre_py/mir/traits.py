@@ -48,7 +48,7 @@ def writable_buffers(instruction: Instruction) -> list[t.Storage]:
     return [storage for storage in storages if storage.space == "global" and storage.type.access != "in"]
 
 
-class Survey:
+class TraitAnalysis:
     """Finds traits, and refuses whatever makes threads work together."""
 
     def __init__(self, bounds: str) -> None:
@@ -75,7 +75,7 @@ class Survey:
             return Traits(cost=_COSTLY, loops=op == "loop" or data.unrolled is None)
         if op in CONTROL:
             return Traits()
-        _refuse_joint_work(instruction)
+        _refuse_cooperation(instruction)
         if op in ("lane", "with_lane"):
             lanes, index = instruction.args[0].type.lanes, instruction.args[1].known
             is_fixed = index is not None and 0 <= index < lanes
@@ -93,12 +93,14 @@ class Survey:
         return bool(reports or traits.may_fault or traits.loops or writable_buffers(instruction))
 
 
-_JOINT = frozenset(op for op, row in OPCODES.items() if row.effects & (Effect.COLLECTIVE | Effect.ORDERS))
+_COOPERATIVE = frozenset(
+    op for op, row in OPCODES.items() if row.effects & (Effect.COLLECTIVE | Effect.ORDERS)
+)
 
 
-def _refuse_joint_work(instruction: Instruction) -> None:
+def _refuse_cooperation(instruction: Instruction) -> None:
     op = instruction.op
-    if op in _JOINT:
+    if op in _COOPERATIVE:
         what = f"a {op}" if op in ("barrier", "fence") else f"`{op}`"
     elif op == "zero" and instruction.data.space == "shared":
         what = f"the shared array `{instruction.data.name}`"

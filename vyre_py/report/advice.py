@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.targets import Target
-from vyre_py.ir.registers import registers_that_fit
-from vyre_py.report.costs import BANK_BYTES, SECTOR_BYTES
+from vyre_py.ir.intrinsics import WARP
+from vyre_py.ir.registers import MOST_REGISTERS, registers_that_fit
 from vyre_py.report.counters import BranchCount, GlobalCount, SharedCount
-from vyre_py.report.occupancy import WARP_SIZE, Occupancy, shared_bytes_that_fit
+from vyre_py.report.occupancy import Occupancy, shared_bytes_that_fit
+from vyre_py.report.transactions import BANK_BYTES, SECTOR_BYTES
 from vyre_py.runtime.compiling.assembler import Resources
 
 _TOLERATED_WASTE = 1.2
 _TOLERATED_DIVERGENCE = 0.1
 _ENOUGH_OCCUPANCY = 0.5
-_MOST_REGISTERS = 255
 _WIDEST_BYTES = 16
 
 
@@ -70,7 +69,7 @@ def on_resources(kernel: CheckedKernel, used: Resources, local_lines: Sequence[i
         )
     elif used.spill_store_bytes:
         fix = "hold fewer values at once, by unrolling less or with smaller `var` arrays"
-        if kernel.registers < _MOST_REGISTERS // 8 * 8:
+        if kernel.registers < MOST_REGISTERS // 8 * 8:
             limit = "workgroup or min_workgroups" if kernel.min_workgroups else "workgroup"
             fix += f", or allow more registers with a smaller {limit}"
         yield f"Registers spill to slow local memory: {fix}."
@@ -83,9 +82,9 @@ def on_resources(kernel: CheckedKernel, used: Resources, local_lines: Sequence[i
 
 
 def on_occupancy(target: Target, kernel: CheckedKernel, found: Occupancy) -> Iterator[str]:
-    threads = math.prod(kernel.signature.workgroup)
-    if threads % WARP_SIZE:
-        yield f"{-threads % WARP_SIZE} lanes of the last warp are idle: make the workgroup a multiple of 32."
+    threads = kernel.signature.threads
+    if threads % WARP:
+        yield f"{-threads % WARP} lanes of the last warp are idle: make the workgroup a multiple of 32."
     # A kernel that hands registers between its warpgroups is built to have a multiprocessor to itself.
     if found.fraction > _ENOUGH_OCCUPANCY or "set_registers" in kernel.intrinsics:
         return

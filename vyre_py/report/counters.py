@@ -9,7 +9,7 @@ import numpy as np
 
 from vyre_py.ir.numbers import ceil_div
 from vyre_py.ptx.lines import Place
-from vyre_py.report import costs
+from vyre_py.report import transactions
 from vyre_py.report.listing import Listing
 from vyre_py.simulator.observing import Access, Lanes
 from vyre_py.simulator.scalars import Array
@@ -81,10 +81,10 @@ class Counters:
         if access.space != "param":
             self._spend(addresses)
         if access.space == "global":
-            _count_global(self._at(line).globals[access.kind], costs.by_warp(addresses), access.size)
+            _count_global(self._at(line).globals[access.kind], transactions.by_warp(addresses), access.size)
         elif access.space == "shared":
             if size := self._merged_size(line, addresses.value, access.size):
-                table = costs.by_warp(addresses)
+                table = transactions.by_warp(addresses)
                 _count_shared(self._at(line).shared[access.kind], table, access, size)
             else:
                 self.merged.add(self.listing.places[line])
@@ -93,7 +93,7 @@ class Counters:
 
     def branch(self, line: int, conditions: Lanes) -> None:
         self._spend(conditions)
-        count, table = self._at(line).branches, costs.by_warp(conditions)
+        count, table = self._at(line).branches, transactions.by_warp(conditions)
         fewer = np.minimum((table == 0).sum(axis=1), (table == 1).sum(axis=1))
         count.executed += len(table)
         count.divergent += int(np.count_nonzero(fewer))
@@ -114,7 +114,7 @@ class Counters:
         """
         if line in self.listing.repeats:
             return 0
-        if size < costs.BANK_BYTES or line not in self.listing.neighbours:
+        if size < transactions.BANK_BYTES or line not in self.listing.neighbours:
             return size
         offset, offsets = self.listing.neighbours[line]
         for wide in _MERGED_SIZES:
@@ -126,23 +126,27 @@ class Counters:
 
 
 def _count_global(count: GlobalCount, addresses: Array, size: int) -> None:
-    sectors, least = costs.sectors(addresses), costs.least_sectors(addresses, size)
+    sectors, least = transactions.sectors(addresses), transactions.least_sectors(addresses, size)
     count.requests += len(addresses)
     count.sectors += int(sectors.sum())
     count.least_sectors += int(least.sum())
     worst = int((sectors - least).argmax())
     if (waste := int(sectors[worst] - least[worst])) > count.most_waste:
-        count.most_waste, count.size, count.stride = waste, size, costs.stride(addresses[worst])
+        count.most_waste, count.size, count.stride = waste, size, transactions.stride(addresses[worst])
 
 
 def _count_shared(count: SharedCount, addresses: Array, access: Access, merged_size: int) -> None:
-    ways = costs.ways(addresses, merged_size)
+    ways = transactions.ways(addresses, merged_size)
     count.requests += len(addresses)
-    wavefronts = costs.load_wavefronts(addresses, merged_size) if access.kind == "load" else ways
+    wavefronts = transactions.load_wavefronts(addresses, merged_size) if access.kind == "load" else ways
     count.wavefronts += int(wavefronts.sum())
     if merged_size != access.size and ways.max() > 1:
         # A conflict that merging does not cure is told as the source has it.
-        ways = costs.ways(addresses, access.size)
+        ways = transactions.ways(addresses, access.size)
     if ways.max() > count.ways:
         worst = int(ways.max(axis=1).argmax())
-        count.ways, count.size, count.stride = int(ways.max()), access.size, costs.stride(addresses[worst])
+        count.ways, count.size, count.stride = (
+            int(ways.max()),
+            access.size,
+            transactions.stride(addresses[worst]),
+        )

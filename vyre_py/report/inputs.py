@@ -9,6 +9,7 @@ import numpy as np
 
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir import typed as t
+from vyre_py.ir.numbers import round_up
 from vyre_py.ir.signature import Parameter
 from vyre_py.runtime.module import Dimensions
 from vyre_py.testing.flow import Flow
@@ -30,7 +31,7 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
     if grid is None:
         axes = Flow(checked.function).grid_axes
         grid = tuple(_WORKGROUPS[len(axes)] if axis in axes else 1 for axis in range(3))
-    threads = math.prod(signature.workgroup) * math.prod(np.ravel(grid).tolist())
+    threads = signature.threads * math.prod(np.ravel(grid).tolist())
     integers = [p for p in signature.parameters if p.access is None and p.type.is_integer]
     has_tensor = any(parameter.tensor for parameter in signature.parameters)
     is_lone = len(integers) == 1 and signature.workgroup[1:] == (1, 1) and not has_tensor
@@ -53,10 +54,10 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
             continue
         extents = [sizes[extent] if isinstance(extent, str) else extent for extent in parameter.tensor]
         count = math.prod(extents) if extents else min(length, _LONGEST)
-        arguments.append(np.resize(small, count + -count % parameter.multiple_of))
+        arguments.append(np.resize(small, round_up(count, parameter.multiple_of)))
     return Inputs(tuple(arguments), grid)
 
 
 def _size(parameter: Parameter, side: int) -> int:
     step, size = parameter.multiple_of, min(side, (parameter.type.max + 1) // 2)
-    return min(size + -size % step, parameter.type.max // step * step)
+    return min(round_up(size, step), parameter.type.max // step * step)

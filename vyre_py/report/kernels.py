@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any, NamedTuple
@@ -94,9 +93,7 @@ class Reporter:
         registers, shared_bytes = None, kernel.shared_bytes
         if isinstance(resources, Resources):
             registers, shared_bytes = resources.registers, resources.shared_bytes
-        found = occupancy(
-            self.descriptor.target, math.prod(kernel.signature.workgroup), registers, shared_bytes
-        )
+        found = occupancy(self.descriptor.target, kernel.signature.threads, registers, shared_bytes)
         if arguments is not None:
             run = self._run(name, Inputs(tuple(arguments), grid), None)
             return KernelReport(kernel, resources, shared_bytes, found, run, None)

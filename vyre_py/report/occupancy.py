@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vyre_py.gate.targets import Target
+from vyre_py.ir.intrinsics import WARP
 from vyre_py.ir.numbers import ceil_div, round_up
 from vyre_py.ir.registers import warps_that_fit
-
-WARP_SIZE = 32
 
 
 class Occupancy(NamedTuple):
@@ -28,7 +27,7 @@ class Occupancy(NamedTuple):
 
 
 def occupancy(target: Target, threads: int, registers: int | None, shared_bytes: int) -> Occupancy:
-    warps, most_warps = ceil_div(threads, WARP_SIZE), target.threads_per_sm // WARP_SIZE
+    warps, most_warps = ceil_div(threads, WARP), target.threads_per_sm // WARP
     limits = {"threads": most_warps // warps, "workgroups": target.workgroups_per_sm}
     if registers:
         limits["registers"] = warps_that_fit(registers) // warps

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from vyre_py.errors import Span
 from vyre_py.gate.descriptor import KernelDescriptor
+from vyre_py.gate.program import overridden
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
+from vyre_py.ir.printer import print_lines
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import ValueType
 from vyre_py.mir.nodes import Value
 from vyre_py.mir.traits import cannot_cut
 from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, scratch_argument
+from vyre_py.tune.dependences import Step, flatten
+from vyre_py.tune.printer import StepPrinter, literal
 from vyre_py.tune.reloads import Reloads
 from vyre_py.tune.schedule import Schedule
-from vyre_py.tune.spelling import Speller, literal
-from vyre_py.tune.steps import Step, flatten
 
-_WORD = re.compile(r"[A-Za-z_]\w*")
 _NEEDED_BUILTINS = ("select", "local_id", "workgroup_id", "num_workgroups")
 
 Line = tuple[str, Span | None]
@@ -47,24 +46,26 @@ class Chunker:
         self._config = descriptor.config
         definitions = (n.Const, n.TypeAlias, n.Function)
         self._items = {item.name: item for item in program.items if isinstance(item, definitions)}
-        self._words = {name: set(_WORD.findall(str(item))) for name, item in self._items.items()}
-        for constant, value in self._config.constants.items():
-            self._words[constant].update(_WORD.findall(str(value)))
-        self._printed: dict[str, list[Line]] = {}
-        taken = {p.name for p in self._kernel.signature.parameters}.union(*self._words.values())
+        self._names = {name: n.names(item) for name, item in self._items.items()}
+        for item in self._items.values():
+            if not isinstance(item, n.Function) and item.name in self._config.constants:
+                self._names[item.name] |= n.names(overridden(item, self._config.constants[item.name]))
+        self._item_lines = {name: _lines(item) for name, item in self._items.items()}
+        taken = {p.name for p in self._kernel.signature.parameters}.union(*self._names.values())
         prefixes = (f"vy{'y' * more}_" for more in itertools.count())
-        self._prefix = next(p for p in prefixes if not any(word.startswith(p) for word in taken))
+        self._prefix = next(p for p in prefixes if not any(name.startswith(p) for name in taken))
         self._steps, scalars = flatten(self._kernel, self._config.bounds)
-        self._speller = Speller(self._kernel, scalars, self._prefix)
+        self._printer = StepPrinter(self._kernel, scalars, self._prefix)
         self.operations = sum(step.operations for step in self._steps)
 
     def cut(self, size: int) -> Cut:
         schedule = Schedule(self._steps, size)
         groups = schedule.chunks()
-        slots = _Slots(groups)
-        threads = math.prod(self._kernel.signature.workgroup)
+        slots = _ScratchSlots(groups)
+        threads = self._kernel.signature.threads
         bodies = (
-            _Body(k, group, schedule.redone, slots, self._speller, threads) for k, group in enumerate(groups)
+            _Body(k, group, schedule.rematerialized, slots, self._printer, threads)
+            for k, group in enumerate(groups)
         )
         scratch = {type.name: slots.counts[type] for type in sorted(slots.counts, key=str)}
         return Cut((self._chunk(body, scratch) for body in bodies), len(groups), scratch)
@@ -72,7 +73,7 @@ class Chunker:
     def _chunk(self, body: _Body, scratch: dict[str, int]) -> Chunk:
         signature, prefix = self._kernel.signature, self._prefix
         declared: dict[str, str] = {}
-        for name, parameter in zip(self._speller.parameters, signature.parameters, strict=True):
+        for name, parameter in zip(self._printer.parameters, signature.parameters, strict=True):
             if name in body.names:
                 declared[parameter.name] = _declaration(name, parameter)
         for argument in GRID_ARGUMENTS:
@@ -94,9 +95,9 @@ class Chunker:
         if self._kernel.min_workgroups:
             attributes += f" min_workgroups({self._kernel.min_workgroups})"
         items = self._reached(body.names)
-        lines = [line for name in items for line in self._item_lines(name)]
+        lines = [line for name in items for line in self._item_lines[name]]
         lines += [
-            (_table(name, table), None) for table, name in self._speller.tables.items() if name in body.names
+            (_table(name, table), None) for table, name in self._printer.tables.items() if name in body.names
         ]
         lines.append((f"kernel {kernel_name}({', '.join(declared.values())}) {attributes} {{", None))
         lines += [("    " + text, span) for text, span in starts + body.lines]
@@ -115,24 +116,22 @@ class Chunker:
             name = pending.pop()
             if name in self._items and name not in found:
                 found.add(name)
-                pending += self._words[name]
+                pending += self._names[name]
         for name in found.intersection(_NEEDED_BUILTINS):
             raise cannot_cut(
                 f"`{name}` hides a builtin that chunks need", "rename it", self._items[name].span
             )
         return [name for name in self._items if name in found]
 
-    def _item_lines(self, name: str) -> list[Line]:
-        from vyre_py.front.parser import parse
 
-        if name not in self._printed:
-            item, spans = self._items[name], dict[int, Span | None]()
-            if isinstance(item, n.Function):
-                for printed, original in zip(n.walk(parse(str(item)).items[0]), n.walk(item), strict=False):
-                    if printed.span and isinstance(printed, (n.Index, n.Evaluate, n.While, n.For)):
-                        spans.setdefault(printed.span.line, original.span)
-            self._printed[name] = [(text, spans.get(k)) for k, text in enumerate(str(item).split("\n"), 1)]
-        return self._printed[name]
+def _lines(item: n.Node) -> list[Line]:
+    """A definition's text, with the position of what may fault on each line."""
+    lines: list[Line] = []
+    for text, start in print_lines(item):
+        nodes = n.walk(start) if start and isinstance(item, n.Function) else ()
+        spans = (node.span for node in nodes if isinstance(node, (n.Index, n.Evaluate, n.While, n.For)))
+        lines.append((text, next(spans, None)))
+    return lines
 
 
 def _declaration(name: str, parameter: Parameter) -> str:
@@ -150,7 +149,7 @@ def _table(name: str, table: t.Storage) -> str:
     return f"const {name}: {table.type} = {items[0]};"
 
 
-class _Slots:
+class _ScratchSlots:
     """Each lane of a saved value has the lowest free slot of its type, until its last chunk loads it."""
 
     def __init__(self, groups: list[list[Step]]) -> None:
@@ -184,20 +183,26 @@ class _Body:
     """The statements of one chunk. A value is loaded just before its first use, and saved as it is made."""
 
     def __init__(
-        self, number: int, steps: list[Step], redone: set[Step], slots: _Slots, speller: Speller, threads: int
+        self,
+        number: int,
+        steps: list[Step],
+        rematerialized: set[Step],
+        slots: _ScratchSlots,
+        printer: StepPrinter,
+        threads: int,
     ) -> None:
         self.number = number
         self.lines: list[Line] = []
         self.names: set[str] = set()
-        self._redone = redone
+        self._rematerialized = rematerialized
         self._slots = slots
-        self._speller = speller
-        self._prefix = speller.prefix
+        self._printer = printer
+        self._prefix = printer.prefix
         self._threads = threads
         self._present: set[Value] = set()
         self._drops: Counter[Value] = Counter()
         self._indices: dict[str, str] = {}
-        self._reloads = Reloads(redone)
+        self._reloads = Reloads(rematerialized)
         self._made_from: dict[Value | None, list[Value]] = defaultdict(list)
         dropped = self._reloads.dropped_after(steps)
         for step in steps:
@@ -216,9 +221,9 @@ class _Body:
     def _use(self, value: Value, user: Step) -> str:
         maker = user.inputs.get(value)
         if maker is None:
-            return self._speller.given(value, self.names)
+            return self._printer.given(value, self.names)
         if value not in self._present:
-            if maker in self._redone:
+            if maker in self._rematerialized:
                 self._write(maker)
                 self._made_from[self._reloads.load_of(maker)] += maker.results
             else:
@@ -228,8 +233,8 @@ class _Body:
     def _write(self, step: Step) -> None:
         args = [self._use(value, step) for value in step.args]
         if step.op == "load" and step.results[0] in self._drops:
-            args[0] = self._disguised(args[0], step.args[0].type, self._drops[step.results[0]])
-        text = self._speller.step(step, args, self.names)
+            args[0] = self._opaque_index(args[0], step.args[0].type, self._drops[step.results[0]])
+        text = self._printer.step(step, args, self.names)
         names = [self._name(value) for value in step.results]
         if step.guard is None:
             line = _declare(names, text)
@@ -241,7 +246,7 @@ class _Body:
         self.lines.append((line, step.span if step.is_kept or step.cost is None else None))
         self._present.update(step.results)
 
-    def _disguised(self, index: str, type: ValueType, turn: int) -> str:
+    def _opaque_index(self, index: str, type: ValueType, turn: int) -> str:
         """`index`, in a form that keeps compilers from using the earlier load. No grid is 2^16 deep."""
         self.names.add(depth := f"{self._prefix}grid_z")
         text = f"{index} ^ {type}({depth} >> {16 + turn % 16})"

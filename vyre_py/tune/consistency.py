@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 from vyre_py.ir.signature import Parameter, read_signatures
@@ -41,7 +40,7 @@ def _check_chunk(plan: PlanContents, chunk: Chunk) -> None:
     if len(given) != len(own.parameters) or not all(map(_is_passed_as, given, own.parameters)):
         raise ValueError(f"{chunk.name} takes other arguments")
     for type, stride in _STRIDE.findall(chunk.source):
-        if int(stride) != plan.scratch.get(type, 0) * math.prod(whole.workgroup):
+        if int(stride) != plan.scratch.get(type, 0) * whole.threads:
             raise ValueError(f"{chunk.name} has another number of {type} slots")
 
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from vyre_py.errors import KernelFault, ParseError
 from vyre_py.gate.targets import as_integer, find_target
 from vyre_py.ir.config import bad_option
+from vyre_py.ir.numbers import ceil_div
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.ptx.entries import Entry, Extent, read_entries, up_to_first_body
 from vyre_py.runtime import loading
@@ -52,16 +53,12 @@ def _load_chunk(plan: PlanContents, chunk: Chunk, device: Device) -> Module:
     return loading.load_ptx(chunk.ptx, device.name, name=f"<{chunk.name}>")
 
 
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def wave_shape(grid: Extent, most_workgroups: int) -> Extent:
     """A box of at most so many workgroups that cuts the grid into few waves, all about as large."""
     shape = []
     for extent in grid:
-        waves = _ceil_div(extent, max(1, most_workgroups))
-        shape.append(_ceil_div(extent, waves))
+        waves = ceil_div(extent, max(1, most_workgroups))
+        shape.append(ceil_div(extent, waves))
         most_workgroups //= shape[-1]
     x, y, z = shape
     return x, y, z
@@ -77,14 +74,13 @@ class _PlanBackend(Backend):
     def __init__(self, plan: PlanContents, device: Device, scratch_bytes: int) -> None:
         super().__init__(device, {plan.signature.name: Entry(plan.signature.name, (), plan.signature)})
         self._plan = plan
-        self._threads = math.prod(plan.signature.workgroup)
         self._backends = [_load_chunk(plan, chunk, device)._backend for chunk in plan.chunks]
         for chunk, backend in zip(plan.chunks, self._backends, strict=True):
             signature = backend.specs[chunk.name].entry.signature if chunk.name in backend.specs else None
             if signature is None or len(signature.parameters) != len(chunk.arguments):
                 raise ParseError(f"the code of {chunk.name} does not fit its plan", "tune the kernel again")
-        each = self._threads * sum(VALUE_TYPES[type].size * count for type, count in plan.scratch.items())
-        self._most_workgroups = scratch_bytes // each if each else None
+        per_thread = sum(VALUE_TYPES[type].size * count for type, count in plan.scratch.items())
+        self._most_workgroups = scratch_bytes // (per_thread * plan.signature.threads) if per_thread else None
 
     def _run(self, launch: Launch) -> KernelFault | None:
         stream = launch.stream_on(self.device)
@@ -98,7 +94,7 @@ class _PlanBackend(Backend):
             names = [parameter.name for parameter in self._plan.signature.parameters]
             arguments: Arguments = dict(zip(names, launch.values, strict=True))
             for type, slots in self._plan.scratch.items():
-                size = slots * self._threads * math.prod(shape)
+                size = slots * self._plan.signature.threads * math.prod(shape)
                 scratch = DeviceArray.empty(size, type, self.device.name, stream=stream)
                 buffer = describe_array(cleanup.enter_context(scratch))
                 assert buffer

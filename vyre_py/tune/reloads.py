@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 
 from vyre_py.mir.nodes import Value
-from vyre_py.tune.steps import Step, words
+from vyre_py.tune.dependences import Step, registers
 
-MOST_HELD_WORDS = 64
+MOST_HELD_REGISTERS = 64
 
 
 class Reloads:
-    def __init__(self, redone: set[Step]) -> None:
-        self._redone = redone
+    def __init__(self, rematerialized: set[Step]) -> None:
+        self._rematerialized = rematerialized
         self._loads: dict[Step, Value | None] = {}
 
     def load_of(self, step: Step) -> Value | None:
         """The load that can be made again which this step is, or which it cheaply computes from."""
-        if step not in self._redone:
+        if step not in self._rematerialized:
             return None
         if step not in self._loads:
             if step.op == "load":
@@ -37,17 +37,17 @@ class Reloads:
                 positions[load].append(position)
         dropped: dict[Step, list[Value]] = defaultdict(list)
         last_user: dict[Value, Step] = {}
-        held_words = 0
+        held_registers = 0
         for step, loads in zip(steps, used, strict=True):
             for load in loads:
                 positions[load].pop()
                 if last_user.pop(load, None):
-                    held_words -= words(load)
+                    held_registers -= registers(load)
                 if positions[load]:
                     last_user[load] = step
-                    held_words += words(load)
-            while held_words > MOST_HELD_WORDS:
+                    held_registers += registers(load)
+            while held_registers > MOST_HELD_REGISTERS:
                 furthest = max(last_user, key=lambda load: positions[load][-1])
                 dropped[last_user.pop(furthest)].append(furthest)
-                held_words -= words(furthest)
+                held_registers -= registers(furthest)
         return dropped

@@ -7,40 +7,40 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vyre_py.mir.nodes import Value
-from vyre_py.tune.steps import Step, words
+from vyre_py.tune.dependences import Step, registers
 
-_MOST_REDONE_COST = 8
-_MOST_REDONE_LOADS = 3
+_MOST_REMATERIALIZED_COST = 8
+_MOST_REMATERIALIZED_LOADS = 3
 """In one chain, as in `x[index[i]]`."""
 
 
 class Schedule:
     """Steps for chunks of `size` operations.
 
-    `redone` are those that are cheaper to run again than to save: they have no place in the order, and run in
-    each chunk just before their first use there.
+    The `rematerialized` ones are cheaper to run again than to save: they have no place in the order, and run
+    in each chunk just before their first use there.
     """
 
     def __init__(self, steps: list[Step], size: int) -> None:
         self._size = size
-        self.redone = _cheap(steps, min(_MOST_REDONE_COST, size // 4))
+        self.rematerialized = _rematerializable(steps, min(_MOST_REMATERIALIZED_COST, size // 4))
         self._held: dict[Step, list[Value]] = {}
         """For each step in the order, the inputs that wait for it in registers or in scratch memory."""
         self._needs: dict[Step, list[Step]] = {}
         for step in steps:
             needs, held = list(step.after), []
             for value, maker in step.inputs.items():
-                if maker in self.redone:
+                if maker in self.rematerialized:
                     needs += self._needs[maker]
                 else:
                     needs.append(maker)
                     held.append(value)
             self._needs[step] = list(dict.fromkeys(needs))
-            if step not in self.redone:
+            if step not in self.rematerialized:
                 self._held[step] = held
         written = list(self._held)
         self._users: dict[Value, list[Step]] = defaultdict(list)
-        self._words = {value: words(value) for step in written for value in step.results}
+        self._registers = {value: registers(value) for step in written for value in step.results}
         self._followers: dict[Step, list[Step]] = defaultdict(list)
         for step in written:
             for value in self._held[step]:
@@ -49,18 +49,18 @@ class Schedule:
                 self._followers[need].append(step)
         # Depth first suits trees; the author's order suits sums that share their terms.
         orders = [self._freeing_first(order) for order in (written, self._depth_first(written))]
-        measured = [(order, self._live_words(order)) for order in orders]
+        measured = [(order, self._register_pressure(order)) for order in orders]
         self._order, self._live = min(measured, key=lambda pair: sum(live * live for live in pair[1]))
 
-    def _live_words(self, order: list[Step]) -> list[int]:
-        """How many 32-bit words are live before each step, and after the last."""
+    def _register_pressure(self, order: list[Step]) -> list[int]:
+        """How many registers are live before each step, and after the last."""
         change = [0] * (len(order) + 1)
         last_use = {value: after for after, step in enumerate(order, 1) for value in self._held[step]}
         for after, step in enumerate(order, 1):
             for value in step.results:
                 if value in last_use:
-                    change[after] += self._words[value]
-                    change[last_use[value]] -= self._words[value]
+                    change[after] += self._registers[value]
+                    change[last_use[value]] -= self._registers[value]
         return list(itertools.accumulate(change))
 
     def _depth_first(self, steps: list[Step]) -> list[Step]:
@@ -69,8 +69,8 @@ class Schedule:
         first_to_last: dict[Step, list[Step]] = {}
         for step in steps:
             first_to_last[step] = needs = sorted(self._needs[step], key=rank.__getitem__, reverse=True)
-            registers = max([rank[need][0] + waiting for waiting, need in enumerate(needs)], default=1)
-            rank[step] = registers, 1 + max([rank[need][1] for need in needs], default=0)
+            needed = max([rank[need][0] + waiting for waiting, need in enumerate(needs)], default=1)
+            rank[step] = needed, 1 + max([rank[need][1] for need in needs], default=0)
         order: dict[Step, None] = {}
         ends = [step for step in steps if not self._followers[step]]
         pending = [(step, False) for step in reversed(ends)]
@@ -93,10 +93,10 @@ class Schedule:
             balance = 0
             for value in self._held[step]:
                 if uses[value] == 1:
-                    balance += self._words[value]
+                    balance += self._registers[value]
             for value in step.results:
                 if value in uses:
-                    balance -= self._words[value]
+                    balance -= self._registers[value]
             return balance >= 0
 
         for start in steps:
@@ -116,7 +116,7 @@ class Schedule:
         return list(order)
 
     def chunks(self) -> list[list[Step]]:
-        """Each has at most `size` operations, with those that it redoes, and at least one step."""
+        """Each has at most `size` operations, rematerialized ones included, and at least one step."""
         chunks, start = [], 0
         while start < len(self._order):
             counts = list(itertools.takewhile(lambda count: count <= self._size, self._running_counts(start)))
@@ -136,13 +136,13 @@ class Schedule:
                 step = pending.pop()
                 count += step.operations
                 for maker in step.inputs.values():
-                    if maker in self.redone and maker not in seen:
+                    if maker in self.rematerialized and maker not in seen:
                         seen.add(maker)
                         pending.append(maker)
             yield count
 
 
-def _cheap(steps: list[Step], most_cost: int) -> set[Step]:
+def _rematerializable(steps: list[Step], most_cost: int) -> set[Step]:
     """Ids, loads from `in` buffers, and what takes few operations from one of them."""
     used = {maker for step in steps for maker in step.inputs.values()}
     found: dict[Step, tuple[int, int]] = {}
@@ -153,7 +153,7 @@ def _cheap(steps: list[Step], most_cost: int) -> set[Step]:
         sources = [found[maker] for maker in makers]
         cost, loads = step.cost + sum(cost for cost, _ in sources), sum(loads for _, loads in sources)
         if step.op == "load":
-            if loads < _MOST_REDONE_LOADS:
+            if loads < _MOST_REMATERIALIZED_LOADS:
                 found[step] = 0, loads + 1
         # From two loads on, reading one saved value moves fewer bytes. Indices get more room than data.
         elif loads <= 1 and cost <= most_cost * (2 - loads):

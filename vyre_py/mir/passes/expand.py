@@ -17,25 +17,25 @@ from vyre_py.mir.nodes import Function, Instruction, Value, constant
 from vyre_py.mir.opcodes import Place
 from vyre_py.mir.passes.loops import Unroller
 from vyre_py.mir.passes.predicate import MERGE
-from vyre_py.mir.traits import Survey, cannot_cut, places
+from vyre_py.mir.traits import TraitAnalysis, cannot_cut, places
 from vyre_py.mir.variables import VariableBuilder
 
 
-def expand(function: Function, survey: Survey) -> Function:
+def expand(function: Function, analysis: TraitAnalysis) -> Function:
     if function.ops.isdisjoint({"block", "if", "for", "loop", "zero", "with_lane"}):
         calls = {step.data.function for step in function.body if step.op == "call"}
-        if not any(survey.function(callee).sees_grid for callee in calls):
+        if not any(analysis.function(callee).sees_grid for callee in calls):
             return function
-    return _Expander(function, survey).rewrite(function)
+    return _Expander(function, analysis).rewrite(function)
 
 
 class _Expander(VariableBuilder, Unroller):
     """Each element of an array is a variable, from its first use on."""
 
-    def __init__(self, kernel: Function, survey: Survey) -> None:
+    def __init__(self, kernel: Function, analysis: TraitAnalysis) -> None:
         super().__init__()
         self._kernel = kernel
-        self._survey = survey
+        self._analysis = analysis
         self._arrays: dict[t.Storage, tuple[object, int]] = {}
         """What marks the elements of an array's latest declaration, and the depth of that."""
         self._copied = 0
@@ -61,12 +61,12 @@ class _Expander(VariableBuilder, Unroller):
         (self.copy_loop if old.data.unrolled is None else super().copy_for)(old)
 
     def copy_loop(self, old: Instruction) -> None:
-        self._survey.function(self._kernel)  # A barrier is the better reason: no unrolling mends it.
+        self._analysis.function(self._kernel)  # A barrier is the better reason: no unrolling mends it.
         fix = "write `unroll for` with constant bounds, or move the loop into a function of plain values"
         raise cannot_cut("it has a loop", fix, old.span)
 
     def copy_instruction(self, old: Instruction) -> None:
-        traits, args = self._survey.traits(old), self.values(old.args)
+        traits, args = self._analysis.traits(old), self.values(old.args)
         is_private = any(place.storage.space == "private" for place in places(old))
         if old.op == "call" and (is_private or traits.sees_grid):
             self.bind(old.results, self.copy_function(old.data.function, args))

@@ -15,7 +15,7 @@ from vyre_py.ir.types import BOOL, ValueType
 from vyre_py.mir.nodes import Value
 from vyre_py.mir.opcodes import Place
 from vyre_py.mir.traits import GRID_IDS
-from vyre_py.tune.steps import Step
+from vyre_py.tune.dependences import Step
 
 _BUILTIN_NAMES = {*BUILTINS, *NAMED_OPS, *AXIS_BUILTINS, *PLAIN_BUILTINS}
 
@@ -33,7 +33,7 @@ def literal(type: ValueType, value: Number) -> str:
     return f"{type}({float(value) if type.is_float else int(value)!r})"
 
 
-class Speller:
+class StepPrinter:
     """New names start with `prefix`. The parameters, functions and tables that a text needs join `names`.
 
     The steps may run as a part of the grid: they take its first workgroup and the whole grid's size from the

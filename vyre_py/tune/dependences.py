@@ -1,9 +1,10 @@
-"""A kernel whose threads are independent, as steps: instructions, with the order that they must keep."""
+"""The dependence graph of a kernel whose threads are independent: instructions, and the order they keep."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import attrs
 
@@ -14,7 +15,8 @@ from vyre_py.ir.limits import deep_recursion
 from vyre_py.mir.nodes import Instruction, Value
 from vyre_py.mir.passes.expand import expand
 from vyre_py.mir.passes.predicate import MERGE, predicate
-from vyre_py.mir.traits import Survey, cannot_cut, places, writable_buffers, written_buffers
+from vyre_py.mir.pipeline import Pass, run_passes
+from vyre_py.mir.traits import TraitAnalysis, cannot_cut, places, writable_buffers, written_buffers
 from vyre_py.mir.translate import translate
 
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor", "eq", "ne", "min", "max", "mul_hi")
@@ -38,18 +40,22 @@ class Step(Instruction):
     """Whether it runs even if nothing uses its results."""
 
 
-def words(value: Value) -> int:
-    """The 32-bit registers that it takes."""
+def registers(value: Value) -> int:
+    """How many of 32 bits it takes."""
     return (value.type.size + 3) // 4
 
 
 def flatten(kernel: CheckedKernel, bounds: str) -> tuple[list[Step], list[Value]]:
     """The steps that a kernel needs, in the order of its source, and its scalar parameters."""
-    survey = Survey(bounds)
-    graph = _Graph(survey)
+    analysis = TraitAnalysis(bounds)
+    graph = _DependenceGraph(analysis)
+    passes: dict[str, Pass] = {
+        "expand": partial(expand, analysis=analysis),
+        "predicate": partial(predicate, keeps_condition=analysis.keeps_condition),
+    }
     with deep_recursion():
         # A chunk checks its own indices.
-        function = predicate(expand(translate(kernel, traps=False), survey), survey.keeps_condition)
+        function = run_passes(translate(kernel, traps=False), passes)
         for instruction in function.body:
             graph.add(instruction)
     steps = graph.needed()
@@ -57,11 +63,11 @@ def flatten(kernel: CheckedKernel, bounds: str) -> tuple[list[Step], list[Value]
     return steps, function.parameters
 
 
-class _Graph:
+class _DependenceGraph:
     """Loads and calls too are made once, if nothing can have changed their results."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, analysis: TraitAnalysis) -> None:
+        self._analysis = analysis
         self._steps: list[Step] = []
         self._makers: dict[Value, Step] = {}
         self._same: dict[Value, Value] = {}
@@ -76,7 +82,7 @@ class _Graph:
         step = Step(instruction.op, args, instruction.results, instruction.data, instruction.span)
         if step.op == "guarded":
             (step.op, step.data), step.guard, step.args = step.data, args[0], args[1:]
-        traits, writable = self._survey.traits(step), writable_buffers(step)
+        traits, writable = self._analysis.traits(step), writable_buffers(step)
         written = written_buffers(step) if writable else []
         reports = bool(traits.effects and traits.effects & _REPORTS)
         step.is_kept = bool(written) or reports or traits.may_fault

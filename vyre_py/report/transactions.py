@@ -1,10 +1,10 @@
-"""What the memory system makes of one instruction's addresses, warp by warp."""
+"""The sectors, bank conflicts and wavefronts of one instruction's addresses, warp by warp."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.report.occupancy import WARP_SIZE
+from vyre_py.ir.intrinsics import WARP
 from vyre_py.simulator.observing import Lanes
 from vyre_py.simulator.scalars import Array
 
@@ -12,13 +12,13 @@ SECTOR_BYTES = 32
 BANK_BYTES = 4
 BANKS = 32
 ABSENT = -1
-_LANES = np.arange(WARP_SIZE)
+_LANES = np.arange(WARP)
 
 
 def by_warp(lanes: Lanes) -> Array:
     """The values as [warp, lane], with `ABSENT` for a lane that takes no part."""
     rows = np.cumsum(np.diff(lanes.warp, prepend=lanes.warp[0]) != 0)
-    table = np.full((int(rows[-1]) + 1, WARP_SIZE), ABSENT, np.int64)
+    table = np.full((int(rows[-1]) + 1, WARP), ABSENT, np.int64)
     # A wild address, which is about to fault, must not pass for an absent lane.
     table[rows, lanes.lane] = lanes.value.astype(np.int64) & np.iinfo(np.int64).max
     return table
@@ -38,11 +38,11 @@ def least_sectors(addresses: Array, size: int) -> Array:
 
 def ways(addresses: Array, size: int) -> Array:
     """[warp, part]: the most words that one bank must give. A part is 128 bytes' worth of lanes."""
-    return _turns(addresses, size, BANKS * BANK_BYTES // max(size, BANK_BYTES))
+    return _wavefronts(addresses, size, BANKS * BANK_BYTES // max(size, BANK_BYTES))
 
 
 def load_wavefronts(addresses: Array, size: int) -> Array:
-    """The turns that each warp's load takes. Where lanes read in pairs, two parts are served as one."""
+    """Of each warp's load. Where lanes read in pairs, two parts are served as one."""
     apart: Array = ways(addresses, size).sum(axis=1)
     if size <= BANK_BYTES:
         return apart
@@ -50,7 +50,9 @@ def load_wavefronts(addresses: Array, size: int) -> Array:
     for distance in (1, 2):
         partners = addresses[:, _LANES ^ distance]
         is_paired |= ((addresses == partners) | (addresses == ABSENT) | (partners == ABSENT)).all(axis=1)
-    return np.where(is_paired, _turns(addresses, size, 2 * BANKS * BANK_BYTES // size).sum(axis=1), apart)
+    return np.where(
+        is_paired, _wavefronts(addresses, size, 2 * BANKS * BANK_BYTES // size).sum(axis=1), apart
+    )
 
 
 def stride(addresses: Array) -> int | None:
@@ -60,7 +62,7 @@ def stride(addresses: Array) -> int | None:
     return int(values[counts.argmax()]) if len(steps) and 2 * counts.max() > len(steps) else None
 
 
-def _turns(addresses: Array, size: int, lanes: int) -> Array:
+def _wavefronts(addresses: Array, size: int, lanes: int) -> Array:
     # An aligned wide access takes neighbouring banks together, so they count as one wide bank.
     width = max(size, BANK_BYTES)
     words, is_new = _distinct((addresses // width).reshape(-1, lanes))
