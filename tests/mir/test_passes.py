@@ -19,8 +19,10 @@ import pytest
 
 import vyre_py as vy
 from vyre_py.emit.pipeline import program_to_llvm, program_to_mir
+from vyre_py.gate import check
 from vyre_py.ir.nodes import Kernel, Program
 from vyre_py.stages import TRACE
+from vyre_py.tune.chunker import Chunker
 
 FILES = sorted(Path(__file__).with_name("passes").glob("*.vyre"))
 
@@ -48,9 +50,13 @@ def regex(patterns):
     return r".*\n(?:.*\n)*?.*?".join(rf"(?<!\w){line}(?!\w)" for line in lines)
 
 
+def cut(program, config, sm, width):
+    Chunker(program, check(program, config, sm, width), *program.kernel_names)
+
+
 def dumps(program, kernel, stage, caplog, bounds="zero", sm="80"):
     """By pass, as `-vv` shows them. On the way to PTX, `bounds` is a part of `nvptx`."""
-    compile = program_to_mir if stage == "bounds" else program_to_llvm
+    compile = {"bounds": program_to_mir, "expand": cut, "predicate": cut}.get(stage, program_to_llvm)
     alone = Program(tuple(i for i in program.items if not isinstance(i, Kernel) or i.name == kernel))
     caplog.clear()
     with caplog.at_level(TRACE, "vyre_py"):

@@ -7,6 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vyre_py as vy
+from vyre_py.mir.pipeline import verifying
+from vyre_py.testing.fuzzing.differential import copy_arguments
+from vyre_py.testing.fuzzing.programs import seeded_case
 
 RNG = np.random.default_rng(0)
 
@@ -169,6 +172,25 @@ def bodies(draw, depth=0, names=("n", "x[i]", "y[i]", "x[i + 1]", "a", "b")):
 def test_chunked_equals_unchunked(body, chunk, device):
     text = kernel(f"var a = x[i] + 1; var b = n;\n{body}\ny[i] ^= a * b;")
     agree(text, [12345, words(), words()], device, chunk, scratch_bytes=1500)
+
+
+def test_the_fuzzers_programs_agree_where_they_can_be_cut():
+    compared = 0
+    for seed in range(40):
+        case = seeded_case(seed, 6)
+        config, width = case.options.config, case.options.subgroup_size
+        try:
+            with verifying():
+                plan = vy.tune_chunks(case.program, 70, 1 + seed, config=config, subgroup_size=width)
+        except vy.ValidationError as refusal:
+            assert refusal.findings[0].code == "cannot-cut"
+            continue
+        expected, found = copy_arguments(case), copy_arguments(case)
+        vy.compile(case.program, config, "reference", width)[case.kernel](*expected, grid=case.grid)
+        plan.load("reference")(*found, grid=case.grid)
+        assert [np.array(a).tobytes() for a in found] == [np.array(a).tobytes() for a in expected], case
+        compared += 1
+    assert compared >= 5
 
 
 def cut(text, chunk):

@@ -32,7 +32,7 @@ class Traits(NamedTuple):
 
 def places(instruction: Instruction) -> list[Place]:
     layout = instruction.data.layout if instruction.op in ("load", "store", "call") else ()
-    return [operand for operand in layout if isinstance(operand, Place)]
+    return [each for each in layout if isinstance(each, Place)] if Place in map(type, layout) else []
 
 
 def written_buffers(instruction: Instruction) -> list[t.Storage]:

@@ -78,7 +78,7 @@ class _DependenceGraph:
         self._last_report: list[Step] = []
 
     def add(self, instruction: Instruction) -> None:
-        args = [self._same.get(value, value) for value in instruction.args]
+        args = list(map(self._same.get, instruction.args, instruction.args))
         step = Step(instruction.op, args, instruction.results, instruction.data, instruction.span)
         if step.op == "guarded":
             (step.op, step.data), step.guard, step.args = step.data, args[0], args[1:]
@@ -96,10 +96,11 @@ class _DependenceGraph:
             if earlier is not step:
                 self._same.update(zip(step.results, earlier.results, strict=True))
                 return
-        step.inputs = {value: self._makers[value] for value in (*step.args, *args) if value in self._makers}
+        used = [*step.args, step.guard] if step.guard else args
+        step.inputs = {value: self._makers[value] for value in used if value in self._makers}
         step.operations = _is_operation(step)
         # A function that reads a buffer may make any number of loads.
-        reads_given = step.op == "call" and Effect.READS in traits.effects and places(step)
+        reads_given = step.op == "call" and places(step) and Effect.READS in traits.effects
         step.cost = None if writable or reports or reads_given else traits.cost
         self._steps.append(step)
         self._makers.update(dict.fromkeys(step.results, step))
