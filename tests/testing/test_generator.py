@@ -148,7 +148,7 @@ def test_most_accesses_are_in_range(monkeypatch):
 
     def counting(axis, batch, *indices):
         offsets = locate(axis, batch, *indices)
-        is_inside = np.broadcast_to(offsets >= 0, (*offsets.shape[:-1], len(batch.cohort)))
+        is_inside = np.broadcast_to(offsets >= 0, (*offsets.shape[:-1], len(batch.active)))
         inside.update({True: int(is_inside.sum()), False: int((~is_inside).sum())})
         return offsets
 

@@ -23,9 +23,6 @@ class Handoff(NamedTuple, Generic[Site]):
     local: int
     receiver: int
 
-    def distance(self) -> int:
-        return abs(self.receiver - self.workgroup)
-
 
 class Handoffs(Generic[Site]):
     """For each pair of sites, keeps some of the threads. Those near their receiver come first."""
@@ -50,4 +47,4 @@ class Handoffs(Generic[Site]):
 
 
 def _nearest_first(handoffs: set[Handoff[Site]]) -> list[Handoff[Site]]:
-    return sorted(handoffs, key=lambda one: (one.distance(), one.workgroup, one.local, one.receiver))
+    return sorted(handoffs, key=lambda one: (abs(one.receiver - one.workgroup), *one[1:]))

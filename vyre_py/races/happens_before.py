@@ -14,7 +14,7 @@ import numpy as np
 
 from vyre_py.races.grouping import Array, Queues
 from vyre_py.races.handoffs import Handoff, Handoffs
-from vyre_py.races.release_graph import IDENTITY, IDENTITY_BITS, NOTHING, Knowledge, ReleaseGraph
+from vyre_py.races.release_graph import IDENTITY, IDENTITY_BITS, NOTHING, Acquired, ReleaseGraph
 
 Site = TypeVar("Site", bound=Hashable)
 
@@ -58,9 +58,9 @@ class HappensBefore(Generic[Site]):
         self._subgroup_times = np.zeros(count, np.int64)
         self._workgroup_times = np.zeros(count, np.int64)
         if self.graph:
-            self._known = Knowledge(self.graph, count)
+            self._known = Acquired(self.graph, count)
             # What an acquire fence would learn, and what a relaxed write publishes after a release fence.
-            self._observed = Knowledge(self.graph, count)
+            self._observed = Acquired(self.graph, count)
             self._fenced = np.zeros(count, np.int64)
 
     def stamp(self, site: Site | None, threads: Array) -> Array:
@@ -88,18 +88,18 @@ class HappensBefore(Generic[Site]):
         past: Array = stamps < self._workgroup_times[workgroups * self.workgroup_size]
         return past
 
-    def barrier(self, size: int, cohort: Array) -> None:
+    def barrier(self, size: int, active: Array) -> None:
         """Whole groups of `size` threads pass one: workgroups, or a power of two of subgroups."""
-        who = slice(None) if len(cohort) == len(self._identities) else cohort
+        who = slice(None) if len(active) == len(self._identities) else active
         self._subgroup_times[who] = self.now
         if size >= self.workgroup_size:
             self._workgroup_times[who] = self.now
         elif self.graph and size > self.subgroup_size:
             # A release publishes its whole subgroup, whose barrier this also is.
-            speakers = cohort[:: self.subgroup_size]
+            speakers = active[:: self.subgroup_size]
             self._known.learn(self.now, speakers, self._release(self.graph, speakers))
         if self.graph:
-            self._known.share(self.now, cohort, cohort - cohort % self.workgroup_size % size)
+            self._known.share(self.now, active, active - active % self.workgroup_size % size)
 
     def unseparated(self, earlier: Array, threads: Array, stamps: Array) -> Array:
         """The positions where neither program order nor a barrier puts `earlier` before `stamps`."""
@@ -113,8 +113,7 @@ class HappensBefore(Generic[Site]):
         if not open_.any():
             return others[:0]
         open_ &= (earlier >= self._subgroup_times[threads]) | (distance >= 1 << self._subgroup_shift)
-        positions: Array = others[open_]
-        return positions
+        return others[open_]
 
     def published(self, earlier: Array, threads: Array) -> Array:
         """Marks where the thread has acquired a release that publishes the `earlier` access."""
@@ -172,12 +171,12 @@ class HappensBefore(Generic[Site]):
         self._known.learn(self.now, threads, nodes[: len(threads)])
         return [event for event, _ in events]
 
-    def fence(self, cohort: Array, acquires: bool, releases: bool) -> None:
+    def fence(self, active: Array, acquires: bool, releases: bool) -> None:
         if self.graph and acquires:
-            self._known.learn(self.now, cohort, self._observed.settled[cohort])
-            self._known.learn(self.now, cohort, self._observed.latest[cohort])
+            self._known.learn(self.now, active, self._observed.settled[active])
+            self._known.learn(self.now, active, self._observed.latest[active])
         if self.graph and releases:
-            self._fenced[cohort] = self._release(self.graph, cohort)
+            self._fenced[active] = self._release(self.graph, active)
 
     def _release(self, graph: ReleaseGraph, threads: Array) -> Array:
         nodes = graph.add(self.now, self._known.settled[threads], self._known.latest[threads])

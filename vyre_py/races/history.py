@@ -38,7 +38,7 @@ class History:
     """Keeps two stamps an element: the `latest`, and a `rival` that does not precede it, from the thread
     farthest from it. A barrier that follows those two follows all the rest.
 
-    A release can publish those two and not the rest. So where a kernel has releases, the rest go to a crowd.
+    A release can publish those two and not the rest. So with releases, the rest go to an overflow.
     """
 
     def __init__(self, order: HappensBefore[Any], size: int, workgroup_elements: int | None) -> None:
@@ -46,7 +46,7 @@ class History:
         self._size = size
         self._latest: Array | None = None
         self._rival: Array | None = None
-        self._crowd = _Crowd(order, workgroup_elements) if order.graph else None
+        self._overflow = _Overflow(order, workgroup_elements) if order.graph else None
         self._is_retired = False
 
     def add(self, new: Accesses) -> bool:
@@ -64,8 +64,8 @@ class History:
 
         rivals = None if self._rival is None else self._rival[winners.elements]
         open_ = self._order.unseparated(previous, winners.threads, winners.stamps)
-        if len(open_) and self._crowd:
-            # Under a lock each access follows the one before, and no crowd need form.
+        if len(open_) and self._overflow:
+            # Under a lock each access follows the one before, and nothing need overflow.
             followed = self._order.published(previous[open_], winners.threads[open_])
             open_ = open_[~(followed if rivals is None else followed & (rivals[open_] == 0))]
         contenders = [(winners.elements[open_], previous[open_])]
@@ -89,11 +89,11 @@ class History:
         rivals, winners = self._rival[elements], latest[elements]
         farther = (rivals == 0) | ((stamps ^ winners) & IDENTITY > (rivals ^ winners) & IDENTITY)
         self._rival[elements[farther]] = stamps[farther]
-        if self._crowd:
+        if self._overflow:
             kept = self._rival[elements]
             for dropped in (stamps, rivals):
                 out = (dropped != kept) & (dropped != 0)
-                self._crowd.add(elements[out], dropped[out])
+                self._overflow.add(elements[out], dropped[out])
 
     def latest(self, element: int) -> int:
         assert self._latest is not None
@@ -112,16 +112,16 @@ class History:
                     return conflict
                 doubtful = np.zeros(len(earlier), bool) if doubtful is None else doubtful
                 doubtful[open_] = True
-        if doubtful is None or self._crowd is None or self._latest is None or self._rival is None:
+        if doubtful is None or self._overflow is None or self._latest is None or self._rival is None:
             return None
-        # Where there is no rival, the whole crowd precedes the latest access.
-        crowded = new.select(doubtful & (self._rival[new.elements] != 0))
-        return self._crowd.conflict(crowded, self._latest if self._is_retired else None)
+        # Where there is no rival, the whole overflow precedes the latest access.
+        overflowed = new.select(doubtful & (self._rival[new.elements] != 0))
+        return self._overflow.conflict(overflowed, self._latest if self._is_retired else None)
 
     def retired(self) -> History:
-        """An empty history to `move_to`. The crowd is not moved: its older part belongs to both."""
+        """An empty history to `move_to`. The overflow is not moved: its older part belongs to both."""
         other = History(self._order, self._size, None)
-        other._crowd, other._is_retired = self._crowd, True
+        other._overflow, other._is_retired = self._overflow, True
         return other
 
     def move_to(self, other: History, elements: Array) -> None:
@@ -148,7 +148,7 @@ def _unpublished(order: HappensBefore[Any], earlier: Array, new: Accesses) -> Co
     return Conflict(int(new.elements[k]), int(earlier[k]), int(new.stamps[k]))
 
 
-class _Crowd:
+class _Overflow:
     """Accesses are piled up as they come, and filed by element only when one is asked about."""
 
     def __init__(self, order: HappensBefore[Any], workgroup_elements: int | None) -> None:

@@ -1,8 +1,8 @@
 """What threads learn of each other through release and acquire.
 
 Vector clocks would need an entry for each of a million threads. Instead, what a thread knows is one node
-of a graph, and stands for every release that can be reached from it. Nodes are cheap to add for a whole
-cohort, and the graph is searched only when barriers do not already order two accesses.
+of a graph, and stands for every release that can be reached from it. Nodes are cheap to add for many
+threads at once, and the graph is searched only when barriers do not already order two accesses.
 """
 
 from __future__ import annotations
@@ -30,26 +30,22 @@ class ReleaseGraph:
     def __init__(self, subgroup_shift: int, workgroup_shift: int) -> None:
         self._shifts = (0, subgroup_shift, workgroup_shift)
         self._nodes = np.zeros((256, len(_COLUMNS)), np.int64)
-        self._count = 1
+        self.size = 1
         self._searches: dict[int, _Search] = {}
-
-    @property
-    def size(self) -> int:
-        return self._count
 
     def upcoming(self, count: int) -> Array:
         """The numbers that the next nodes will get."""
-        return np.arange(self._count, self._count + count)
+        return np.arange(self.size, self.size + count)
 
     def add(self, time: int, left: Array, right: Array, chains: Array | None = None) -> Array:
-        nodes, end = self.upcoming(len(left)), self._count + len(left)
+        nodes, end = self.upcoming(len(left)), self.size + len(left)
         if end > len(self._nodes):
             # In place, to avoid holding two copies. No view of it outlives a call.
             self._nodes.resize((end + end // 4, len(_COLUMNS)), refcheck=False)
-        rows = self._nodes[self._count : end]
+        rows = self._nodes[self.size : end]
         rows[:, _LEFT], rows[:, _RIGHT], rows[:, _TIME], rows[:, _THREAD] = left, right, time, -1
         rows[:, _CHAIN] = nodes if chains is None else chains
-        self._count = end
+        self.size = end
         return nodes
 
     def record_releases(
@@ -89,9 +85,9 @@ class ReleaseGraph:
 
     def join_groups(self, time: int, groups: Array, nodes: Array) -> tuple[Array, Array]:
         """The groups that know anything, in order, and for each a node that includes all of its nodes."""
-        keys = (groups * self._count + nodes)[nodes != NOTHING]
+        keys = (groups * self.size + nodes)[nodes != NOTHING]
         keys = np.sort(keys[run_starts(keys)])
-        groups, nodes = np.divmod(keys[run_starts(keys)], self._count)
+        groups, nodes = np.divmod(keys[run_starts(keys)], self.size)
         first = run_starts(groups)
         later = np.flatnonzero(~first)
         joined = nodes.copy()
@@ -171,7 +167,7 @@ class _Search:
         return large
 
 
-class Knowledge:
+class Acquired:
     """What each thread of a batch knows: the nodes `settled` and `latest` together.
 
     A spinning thread sees ever later nodes of one chain. Those replace `latest`, and make no new node.

@@ -139,7 +139,7 @@ def _hold_back(launch: _Launch, initial: dict[Region, Array], first: _Run, delay
     unchecked = attrs.evolve(launch, checks=False)
     before, done, work = _copy_written(initial), 0, 0
     for delay in sorted(delays, key=attrgetter("workgroup")):
-        chosen = sorted({first.batch_of(delay.workgroup), first.batch_of(delay.beside)})
+        chosen = sorted({first.batch_of(delay.workgroup), first.batch_of(delay.receiver)})
         work += unchecked.run(before, batches=first.batches[done : chosen[0]]).work
         memory, done = _copy_written(before), chosen[0]
         workgroups = np.concatenate([first.batches[number] for number in chosen])
@@ -162,10 +162,7 @@ def _explained(circumstance: str) -> Iterator[None]:
 
 
 def _copy_written(buffers: dict[Region, Array]) -> dict[Region, Array]:
-    return {
-        region: bits if region.storage.type.access == "in" else bits.copy()
-        for region, bits in buffers.items()
-    }
+    return {region: bits.copy() if region.is_written else bits for region, bits in buffers.items()}
 
 
 @attrs.frozen
@@ -207,10 +204,8 @@ class _Launch:
             if detector:
                 detector.start_batch(threads)
             try:
-                watchdog = Watchdog(self.code, batch, self.step_limit)
-                Scheduler(
-                    self.code, batch, self.scalars, watchdog, straggler(batch) if straggler else None
-                ).run()
+                late = straggler(batch) if straggler else None
+                Scheduler(batch, self.scalars, Watchdog(batch, self.step_limit), late).run()
                 batch.unit(TileCopies).finish()
             except KernelFault as fault:
                 # What follows a read of garbage is no news, unless it is the write that came too late.

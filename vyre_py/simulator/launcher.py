@@ -51,21 +51,21 @@ def launch(
     _check_resources(entry, block, shared_bytes, step_limit)
     parameters = _parameter_regions(entry, params)
     shared = _shared_layout(entry, shared_bytes)
-    addresses: dict[Hashable, int] = dict(module.addresses.items())
+    addresses: dict[Hashable, int] = dict(module.globals.addresses.items())
     addresses.update((v, start) for v, (start, _) in shared.items())
     addresses.update((v, region.start) for v, region in zip(entry.parameters, parameters, strict=True))
-    shared_size = round_up(max((start + size for start, size in shared.values()), default=0), 128)
+    shared_size = round_up(max((end for _, end in shared.values()), default=0), 128)
     layout = Grid(grid, block, addresses, shared_size, shared_bytes, entry.local_size, entry.most_registers)
     common = {
-        "global": Space(module.regions["global"] + memory.regions),
-        "const": Space(module.regions["const"]),
+        "global": Space(module.globals.regions["global"] + memory.regions),
+        "const": Space(module.globals.regions["const"]),
         "param": Space(parameters),
     }
-    step = _batch_groups(entry, layout)
+    step = _batch_ctas(entry, layout)
     with np.errstate(all="ignore"):
         for first in range(0, prod(grid), step):
-            groups = min(step, prod(grid) - first)
-            batch = Batch(layout, first, groups, common | _private_spaces(layout, shared, groups))
+            ctas = min(step, prod(grid) - first)
+            batch = Batch(layout, first, ctas, common | _private_spaces(layout, shared, ctas))
             try:
                 Scheduler(batch, step_limit).run(entry.start)
             finally:
@@ -124,36 +124,34 @@ def _parameter_regions(entry: Entry, params: Sequence[bytes]) -> list[Region]:
             )
         start = round_up(end + _GAP, max(parameter.align, _GAP))
         data = np.frombuffer(value, np.uint8)
-        regions.append(Region(name, start, len(data), data, origin=start, writable=False))
+        regions.append(Region.of(name, start, data, writable=False))
         end = start + len(data)
     return regions
 
 
 def _shared_layout(entry: Entry, dynamic_size: int) -> dict[Variable, tuple[int, int]]:
-    """The address and size of each shared variable. The external ones are all the dynamic memory."""
+    """The start and end of each shared variable. The external ones are all the dynamic memory."""
     places, free = {}, _SHARED_START
     for variable in entry.shared:
         if not variable.external:
             start = round_up(free, max(variable.align, 16))
-            places[variable] = start, variable.size
+            places[variable] = start, start + variable.size
             free = start + variable.size + _GAP
     dynamic = [variable for variable in entry.shared if variable.external]
     start = round_up(free, max([128, *(variable.align for variable in dynamic)]))
-    return places | dict.fromkeys(dynamic, (start, int(dynamic_size)))
+    return places | dict.fromkeys(dynamic, (start, start + int(dynamic_size)))
 
 
-def _private_spaces(layout: Grid, shared: dict[Variable, tuple[int, int]], groups: int) -> dict[str, Space]:
-    shared_data = np.full(groups * layout.shared_size, JUNK_BYTE, np.uint8)
-    local_data = np.full(groups * prod(layout.block) * layout.local_size, JUNK_BYTE, np.uint8)
-    regions = [
-        Region(quoted(v.name), start, size, shared_data, origin=0) for v, (start, size) in shared.items()
-    ]
+def _private_spaces(layout: Grid, shared: dict[Variable, tuple[int, int]], ctas: int) -> dict[str, Space]:
+    shared_data = np.full(ctas * layout.shared_size, JUNK_BYTE, np.uint8)
+    local_data = np.full(ctas * prod(layout.block) * layout.local_size, JUNK_BYTE, np.uint8)
+    regions = [Region(quoted(v.name), *bounds, shared_data, origin=0) for v, bounds in shared.items()]
     stack = Region("the thread's stack", 0, layout.local_size, local_data, origin=0)
     return {"shared": Space(regions), "local": Space([stack])}
 
 
-def _batch_groups(entry: Entry, layout: Grid) -> int:
+def _batch_ctas(entry: Entry, layout: Grid) -> int:
     threads = prod(layout.block)
-    group_bytes = threads * (8 * entry.registers + layout.local_size) + layout.shared_size
+    cta_bytes = threads * (8 * entry.registers + layout.local_size) + layout.shared_size
     most_threads = _CONTENDED_BATCH_THREADS if entry.contends else _BATCH_THREADS
-    return max(1, min(most_threads // threads, _BATCH_BYTES // max(group_bytes, 1)))
+    return max(1, min(most_threads // threads, _BATCH_BYTES // max(cta_bytes, 1)))

@@ -104,5 +104,4 @@ def _is_moderate(value: Array) -> bool:
 def _cut_to_f32(exact: Array) -> Array:
     nearest, size = exact.astype(np.float32), np.abs(exact)
     overshot = (np.abs(nearest) > size) & (size < 2.0**128)
-    cut: Array = (bits_of(nearest) - overshot).view(np.float32) + np.float32(0)  # Turns -0 into +0.
-    return cut
+    return (bits_of(nearest) - overshot).view(np.float32) + np.float32(0)  # Turns -0 into +0.

@@ -10,10 +10,9 @@ import numpy as np
 from vyre_py.errors import KernelFault
 from vyre_py.races.history import Conflict
 from vyre_py.races.shadow import Shadow, racing_kinds
-from vyre_py.reference.checks.order import Order
 from vyre_py.reference.checks.tiles import TileChecks
 from vyre_py.reference.kernel.code import AccessSite, AtomicSite, Code, Region, Scope
-from vyre_py.reference.kernel.faults import Race, element_name, hazard, on_line
+from vyre_py.reference.kernel.faults import Order, Race, element_name, hazard, on_line
 from vyre_py.reference.kernel.threads import Geometry, Threads
 from vyre_py.reference.values import Array
 

@@ -16,9 +16,8 @@ from vyre_py.errors import KernelFault
 from vyre_py.ir.intrinsics import WARP
 from vyre_py.races.happens_before import Event
 from vyre_py.races.release_graph import NOTHING
-from vyre_py.reference.checks.order import Order
 from vyre_py.reference.kernel.code import AccessSite
-from vyre_py.reference.kernel.faults import Act, hazard
+from vyre_py.reference.kernel.faults import Act, Order, hazard
 from vyre_py.reference.values import Array
 
 

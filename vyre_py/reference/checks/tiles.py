@@ -8,10 +8,9 @@ import attrs
 import numpy as np
 
 from vyre_py.races.happens_before import Event
-from vyre_py.reference.checks.order import Order
 from vyre_py.reference.checks.phase_barriers import Phase
 from vyre_py.reference.kernel.code import AccessSite, Region
-from vyre_py.reference.kernel.faults import Act, element_name, hazard
+from vyre_py.reference.kernel.faults import Act, Order, element_name, hazard
 from vyre_py.reference.values import Array
 
 _BARRIERS = "warpgroup_barrier(), barrier(), or an arrive and its wait"
@@ -19,7 +18,7 @@ _WAITS = {"mma_async": "mma_wait", "tile_store": "tile_store_wait"}
 
 
 @attrs.define(eq=False)
-class Reading:
+class AsyncRead:
     """A product or a store. It reads its tiles from its start until its wait."""
 
     act: Act
@@ -38,7 +37,7 @@ class _Tile:
     def __init__(self, name: str, workgroup_size: int) -> None:
         self.name = name
         self.load: tuple[Act, Phase] | None = None
-        self.readings: dict[tuple[str, int], Reading] = {}
+        self.readings: dict[tuple[str, int], AsyncRead] = {}
         """The latest of each kind by each thread or warpgroup: they end in order."""
         self.reads, self.writes, self.fences = np.zeros((3, workgroup_size), np.int64)
         """Since the load: each thread's latest ordinary read and write, and the fence that followed."""
@@ -77,7 +76,7 @@ class TileChecks:
                 first = unfenced[local] & (workgroups == start // self._region.size)
                 tile.fences[local[first]] = stamps[first]
 
-    def start_reading(self, site: AccessSite, start: int, reading: Reading) -> None:
+    def start_reading(self, site: AccessSite, start: int, reading: AsyncRead) -> None:
         tile = self._tile(start)
         self._require_landed(site, tile, reading.threads)
         self._require_fenced(site, tile, reading.threads)

@@ -42,6 +42,10 @@ class Region:
     atomics_index: bool = False
     """Whether the order of atomics can decide which elements are accessed."""
 
+    @property
+    def is_written(self) -> bool:
+        return "write" in self.kinds or "atomic write" in self.kinds
+
 
 class AccessSite(NamedTuple):
     region: Region
@@ -80,12 +84,12 @@ class Block:
     steps: list[Step] = attrs.Factory(list)
     cost: int = 5
     """Roughly the microseconds that it takes for a few threads."""
-    meets: Scope | None = None
+    syncs: Scope | None = None
     """The group that must arrive whole before it runs."""
-    obstacle: Function | None = None
-    """Makes, from a batch, the `Obstacle` that stands before it."""
+    blocker: Function | None = None
+    """Makes, from a batch, the `Blocker` that stands before it."""
     span: Span | None = None
-    """Where the group meets, or the obstacle stands."""
+    """Where the group meets, or the blocker stands."""
     starts_iteration: bool = False
     starts_with_atomic: bool = False
     signals: bool = False

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vyre_py.errors import KernelFault, Span
+from vyre_py.races.happens_before import HappensBefore
 from vyre_py.races.shadow import AccessKind
 from vyre_py.reference.kernel.code import AccessSite, Code, Region, Scope
-from vyre_py.reference.kernel.threads import Triple
+from vyre_py.reference.kernel.threads import Geometry, Triple
 
 _VERBS: dict[AccessKind, str] = {
     "read": "reads",
@@ -35,7 +36,26 @@ class Act(NamedTuple):
         return f"the {self.what} by thread {self.thread}{on_line(self.span, self.calls)}"
 
 
-class Standstill(NamedTuple):
+class Order(HappensBefore[AccessSite]):
+    """Happens-before for a kernel, with the threads and lines that a message names."""
+
+    def __init__(self, code: Code, geometry: Geometry) -> None:
+        super().__init__(
+            geometry.workgroup_size,
+            geometry.subgroup_size,
+            has_releases=(code.acquires and code.releases) or code.uses_warpgroups,
+            has_acquire_fence=code.has_acquire_fence,
+        )
+        self._geometry = geometry
+
+    def act(self, stamp: int) -> Act:
+        return Act.at(self.site(stamp), self._geometry.global_id(*self.thread(stamp)))
+
+    def act_now(self, site: AccessSite, thread: int) -> Act:
+        return Act.at(site, self._geometry.global_id(*self.thread(int(self._identities[thread]))))
+
+
+class Stall(NamedTuple):
     """Why a thread cannot go on from a call of `builtin`. `state` follows the thread's name."""
 
     builtin: str

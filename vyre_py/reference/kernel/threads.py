@@ -39,7 +39,7 @@ class Geometry:
 class Threads:
     """The threads of some workgroups, numbered from 0, a workgroup after another.
 
-    A cohort is a sorted array of such numbers: threads that run a block together.
+    The active threads, which run a block together, are a sorted array of such numbers.
     """
 
     def __init__(self, geometry: Geometry, workgroups: Array) -> None:
@@ -59,10 +59,10 @@ class Threads:
             return WARPGROUP
         return self.workgroup_size if scope == "workgroup" else self.geometry.subgroup_size
 
-    def in_whole_groups(self, scope: Scope, cohort: Array) -> Array:
-        """Marks the threads whose group is all in the cohort."""
+    def in_whole_groups(self, scope: Scope, active: Array) -> Array:
+        """Marks the threads whose group is all active."""
         size = self.group_size(scope)
-        leaders = cohort - cohort % self.workgroup_size % size
+        leaders = active - active % self.workgroup_size % size
         sizes = np.minimum(size, self.workgroup_size - leaders % self.workgroup_size)
         whole: Array = np.bincount(leaders)[leaders] == sizes
         return whole
@@ -103,7 +103,7 @@ class Threads:
 class Variables:
     """The values that outlive a block.
 
-    A value stays as its cohort computed it, compact or uniform, until another cohort touches it. Only then
+    A value stays as its threads computed it, compact or uniform, until another set touches it. Only then
     is it spread over an array with an entry for every thread, which has no owner and is updated in place.
     """
 
@@ -113,27 +113,27 @@ class Variables:
         self._held: dict[int, tuple[Array, Array | None]] = {}
         self._by_expiry: list[tuple[int, int]] = []
 
-    def read(self, slot: int, cohort: Array) -> Array:
+    def read(self, slot: int, active: Array) -> Array:
         value, owner = self._held[slot]
-        if owner is cohort or (owner is not None and value.shape[-1] == 1):
+        if owner is active or (owner is not None and value.shape[-1] == 1):
             return value
-        if cohort is self._everyone and owner is None:
-            self._held[slot] = value, cohort
+        if active is self._everyone and owner is None:
+            self._held[slot] = value, active
             return value
         if owner is not None and owner is not self._everyone:
             value = self._for_all(slot)
-        return value.take(cohort, axis=-1)
+        return value.take(active, axis=-1)
 
-    def write(self, slot: int, cohort: Array, value: Array) -> None:
+    def write(self, slot: int, active: Array, value: Array) -> None:
         held = self._held.get(slot)
         if held is None:
             heappush(self._by_expiry, (self._expiry[slot], slot))
-        if held is None or held[1] is cohort or cohort is self._everyone:
-            self._held[slot] = value, cohort
+        if held is None or held[1] is active or active is self._everyone:
+            self._held[slot] = value, active
         elif value.ndim == 1:
-            self._for_all(slot)[cohort] = value
+            self._for_all(slot)[active] = value
         else:
-            self._for_all(slot)[:, cohort] = value
+            self._for_all(slot)[:, active] = value
 
     def _for_all(self, slot: int) -> Array:
         value, owner = self._held[slot]

@@ -9,7 +9,7 @@ import numpy as np
 
 from vyre_py.reference.checks.detector import RaceDetector
 from vyre_py.reference.kernel.code import Block, Code, Region
-from vyre_py.reference.kernel.faults import Standstill
+from vyre_py.reference.kernel.faults import Stall
 from vyre_py.reference.kernel.threads import Threads
 from vyre_py.reference.scheduling.schedules import Schedule
 from vyre_py.reference.values import UNSIGNED, Array
@@ -17,18 +17,18 @@ from vyre_py.reference.values import UNSIGNED, Array
 Unit = TypeVar("Unit")
 
 
-class Obstacle(Protocol):
+class Blocker(Protocol):
     """Holds threads before a block until others have acted."""
 
-    def passable(self, cohort: Array) -> Array:
+    def can_pass(self, active: Array) -> Array:
         """Marks the threads that may go on."""
 
-    def standstill(self, thread: int) -> Standstill:
+    def stall(self, thread: int) -> Stall:
         """Says why one may not."""
 
 
 class Batch:
-    """What a step can see and change. `cohort` is the threads that are running it."""
+    """What a step can see and change. `active` is the threads that are running it."""
 
     def __init__(
         self,
@@ -39,8 +39,9 @@ class Batch:
         detector: RaceDetector | None = None,
         on_print: Callable[[str], object] | None = None,
     ) -> None:
+        self.code = code
         self.threads = threads
-        self.cohort = threads.everyone
+        self.active = threads.everyone
         self.schedule = schedule
         self.detector = detector
         self.on_print = on_print
@@ -65,15 +66,15 @@ class Batch:
         unit: Unit = self._units[make]
         return unit
 
-    def obstacle(self, block: Block) -> Obstacle:
-        assert block.obstacle
-        obstacle: Obstacle = self.unit(block.obstacle)
-        return obstacle
+    def blocker(self, block: Block) -> Blocker:
+        assert block.blocker
+        blocker: Blocker = self.unit(block.blocker)
+        return blocker
 
     def drop_units(self) -> None:
         """They refer back to the batch, and would keep its memory until a garbage collection."""
         self._units.clear()
 
     def charge(self, cost: int) -> None:
-        """Counts work that every thread of the cohort does."""
-        self.work += cost * (1024 + len(self.cohort)) >> 10
+        """Counts work that every active thread does."""
+        self.work += cost * (1024 + len(self.active)) >> 10

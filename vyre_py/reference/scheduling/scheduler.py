@@ -1,7 +1,7 @@
 """Decides which threads run next.
 
 The threads at the lowest position go first, so that those which a branch has parted meet again. Threads are
-suspended where their group has not arrived yet, before an obstacle, and at the backward jump of a loop that
+suspended where their group has not arrived yet, before a blocker, and at the backward jump of a loop that
 may be waiting.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vyre_py.reference.kernel.code import BATCH, END, Block, Code
+from vyre_py.reference.kernel.code import BATCH, END, Block
 from vyre_py.reference.kernel.threads import Variables
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.scheduling.stragglers import Straggler
@@ -22,19 +22,14 @@ from vyre_py.reference.scheduling.watchdog import Watchdog, digest
 from vyre_py.reference.values import Array
 
 Positions = dict[int, Array]
-"""The cohort at each position."""
+"""The threads at each position."""
 
 
 class Scheduler:
     def __init__(
-        self,
-        code: Code,
-        batch: Batch,
-        scalars: Sequence[Array],
-        watchdog: Watchdog | None = None,
-        straggler: Straggler | None = None,
+        self, batch: Batch, scalars: Sequence[Array], watchdog: Watchdog | None, straggler: Straggler | None
     ) -> None:
-        self._code = code
+        self._code = code = batch.code
         self._batch = batch
         self._threads = batch.threads
         self._watchdog = watchdog
@@ -47,10 +42,10 @@ class Scheduler:
                 self._variables.write(slot, batch.threads.everyone, value)
         self._queue = [0]
         self._ready: Positions = {0: batch.threads.everyone}
-        self._meeting: Positions = {}
+        self._syncing: Positions = {}
         """Waiting for the rest of their group."""
         self._held: Positions = {}
-        """Before an obstacle."""
+        """Before a blocker."""
         self._yielded: Positions = {}
         """At the start of a loop, until all others have had their turn."""
         self._delayed: Positions = {}
@@ -67,87 +62,86 @@ class Scheduler:
             if not self._queue:
                 continue
             position = heappop(self._queue)
-            cohort, block = self._ready.pop(position), self._code.blocks[position]
+            active, block = self._ready.pop(position), self._code.blocks[position]
             if self._straggler:
-                late = self._straggler.stops_before(block, cohort)
-                cohort = self._suspend(self._late, position, cohort, late)
-            if not len(cohort):
+                late = self._straggler.stops_before(block, active)
+                active = self._suspend(self._late, position, active, late)
+            if not len(active):
                 continue
-            if block.meets and cohort is not everyone:
-                if position in self._meeting:
-                    cohort = self._threads.merge(cohort, self._meeting.pop(position))
-                absent = ~self._threads.in_whole_groups(block.meets, cohort)
-                cohort = self._suspend(self._meeting, position, cohort, absent)
-            elif block.obstacle:
-                passes = batch.obstacle(block).passable(cohort)
-                cohort = self._suspend(self._held, position, cohort, ~passes)
+            if block.syncs and active is not everyone:
+                if position in self._syncing:
+                    active = self._threads.merge(active, self._syncing.pop(position))
+                absent = ~self._threads.in_whole_groups(block.syncs, active)
+                active = self._suspend(self._syncing, position, active, absent)
+            elif block.blocker:
+                passes = batch.blocker(block).can_pass(active)
+                active = self._suspend(self._held, position, active, ~passes)
             elif block.starts_with_atomic and batch.schedule:
-                late = batch.schedule.delays(position, cohort, self._threads)
-                cohort = self._suspend(self._delayed, position, cohort, late)
-            if len(cohort):
+                late = batch.schedule.delays(position, active, self._threads)
+                active = self._suspend(self._delayed, position, active, late)
+            if len(active):
                 self._drop_dead_variables(position)
-                self._execute(position, block, cohort)
+                self._execute(position, block, active)
         return [self._variables.read(slot, everyone) for slot in self._code.results]
 
-    def _execute(self, position: int, block: Block, cohort: Array) -> None:
+    def _execute(self, position: int, block: Block, active: Array) -> None:
         slots, variables = self._slots, self._variables
-        self._batch.cohort = cohort
+        self._batch.active = active
         self._batch.charge(block.cost)
         if self._straggler:
-            self._straggler.note_run(position, cohort)
+            self._straggler.note_run(position, active)
         # To spin for the straggler is no fault of the program's.
         if block.starts_iteration and self._watchdog and not self._late:
-            self._watchdog.count_iteration(block, cohort)
+            self._watchdog.count_iteration(block, active)
         for slot in block.inputs:
-            slots[slot] = variables.read(slot, cohort)
+            slots[slot] = variables.read(slot, active)
         for function, result, operands, dead in block.steps:
             slots[result] = function(*[slots[slot] for slot in operands])
             for slot in dead:
                 slots[slot] = None
         for slot in block.outputs:
-            variables.write(slot, cohort, slots[slot])
+            variables.write(slot, active, slots[slot])
 
         if block.condition is None:
-            self._jump(position, block.target, cohort)
+            self._jump(position, block.target, active)
         else:
             holds = slots[block.condition]
             taken = np.count_nonzero(holds)
             if taken in (0, len(holds)):
-                self._jump(position, block.target if taken else block.otherwise, cohort)
+                self._jump(position, block.target if taken else block.otherwise, active)
             else:
-                self._jump(position, block.target, cohort.compress(holds))
-                self._jump(position, block.otherwise, cohort.compress(~holds))
+                self._jump(position, block.target, active.compress(holds))
+                self._jump(position, block.otherwise, active.compress(~holds))
         for slot in block.leftovers:
             slots[slot] = None
 
-    def _jump(self, source: int, target: int, cohort: Array) -> None:
+    def _jump(self, source: int, target: int, active: Array) -> None:
         watchdog = self._watchdog
         if target == END:
             if watchdog:
                 watchdog.note_finished()
         elif target <= source and watchdog and watchdog.interrupts(self._code.blocks[target]):
-            self._add(self._yielded, target, cohort)
+            self._add(self._yielded, target, active)
         else:
-            self._add(self._ready, target, cohort)
+            self._add(self._ready, target, active)
 
-    def _add(self, positions: Positions, position: int, cohort: Array) -> None:
+    def _add(self, positions: Positions, position: int, active: Array) -> None:
         if position in positions:
-            cohort = self._threads.merge(positions[position], cohort)
+            active = self._threads.merge(positions[position], active)
         elif positions is self._ready:
             heappush(self._queue, position)
-        positions[position] = cohort
+        positions[position] = active
 
-    def _suspend(self, positions: Positions, position: int, cohort: Array, marked: Array) -> Array:
+    def _suspend(self, positions: Positions, position: int, active: Array, marked: Array) -> Array:
         """Moves the marked threads to `positions`, and returns the others."""
         if not marked.any():
-            return cohort
-        self._add(positions, position, cohort if marked.all() else cohort[marked])
-        others: Array = cohort[~marked]
-        return others
+            return active
+        self._add(positions, position, active if marked.all() else active[marked])
+        return active[~marked]
 
     def _drop_dead_variables(self, position: int) -> None:
         if self._variables.any_expire_before(position):
-            suspended = self._meeting, self._held, self._yielded, self._delayed, self._late, self._set_aside
+            suspended = self._syncing, self._held, self._yielded, self._delayed, self._late, self._set_aside
             self._variables.drop_before(min(chain([position], *suspended)))
 
     def _resume(self) -> bool:
@@ -166,18 +160,16 @@ class Scheduler:
             self._watchdog.stop_following()
             for position in list(self._set_aside):
                 self._add(self._ready, position, self._set_aside.pop(position))
-        elif self._held and self._watchdog:
-            raise self._watchdog.held_forever(self._held, self._meeting)
-        elif self._meeting and self._watchdog:
-            raise self._watchdog.stranded(self._meeting)
+        elif (self._held or self._syncing) and self._watchdog:
+            raise self._watchdog.stalled(self._held, self._syncing)
         else:
             return False
         return True
 
     def _wake(self) -> bool:
-        """Readies the threads whose obstacle has gone, and returns whether there were any."""
-        for position, cohort in list(self._held.items()):
-            if self._batch.obstacle(self._code.blocks[position]).passable(cohort).any():
+        """Readies the threads whose blocker has gone, and returns whether there were any."""
+        for position, active in list(self._held.items()):
+            if self._batch.blocker(self._code.blocks[position]).can_pass(active).any():
                 self._add(self._ready, position, self._held.pop(position))
         return bool(self._queue)
 
@@ -190,20 +182,20 @@ class Scheduler:
         followed = None
         # The watchdog would take a wait for the straggler for a deadlock.
         if not (self._straggler and self._straggler.is_late):
-            watchdog.inspect(looping, self._meeting, self._state(looping))
+            watchdog.inspect(looping, self._syncing, self._state(looping))
             followed = watchdog.workgroup_to_follow(looping)
-        for position, cohort in looping.items():
+        for position, active in looping.items():
             if followed is not None:
-                others = cohort // self._threads.workgroup_size != followed
-                cohort = self._suspend(self._set_aside, position, cohort, others)
-            elif (resting := watchdog.resting(cohort)) is not None:
-                cohort = self._suspend(self._yielded, position, cohort, resting)
-            if len(cohort):
-                self._add(self._ready, position, cohort)
+                others = active // self._threads.workgroup_size != followed
+                active = self._suspend(self._set_aside, position, active, others)
+            elif (resting := watchdog.resting(active)) is not None:
+                active = self._suspend(self._yielded, position, active, resting)
+            if len(active):
+                self._add(self._ready, position, active)
 
     def _state(self, looping: Positions) -> Iterator[Array]:
         """All that decides what the threads do next, memory aside."""
-        for positions in (looping, self._meeting, self._held):
+        for positions in (looping, self._syncing, self._held):
             for position in sorted(positions):
                 yield np.array([position])
                 yield positions[position]

@@ -44,18 +44,18 @@ class Schedule:
     def reorder(self, turns: Array) -> Array:
         return turns[::-1] if self._backwards else self._random.permutation(turns)
 
-    def delays(self, position: int, cohort: Array, threads: Threads) -> Array:
+    def delays(self, position: int, active: Array, threads: Threads) -> Array:
         """Marks the threads that let others run before their atomic at `position`."""
         if len(self._delayed) >= _DELAYS_PER_BATCH or self._delayed.count(position) > (not self._backwards):
             return np.zeros(1, bool)
         self._delayed.append(position)
-        return np.ones(len(cohort), bool) if self._backwards else self._half(cohort, threads)
+        return np.ones(len(active), bool) if self._backwards else self._half(active, threads)
 
-    def _half(self, cohort: Array, threads: Threads) -> Array:
+    def _half(self, active: Array, threads: Threads) -> Array:
         """Marks about half: of the threads, of the subgroups or of the workgroups."""
         sizes = (1, threads.geometry.subgroup_size, threads.workgroup_size)
         together = sizes[self._random.integers(len(sizes))]
-        marked: Array = self._random.random(threads.count // together + 1)[cohort // together] < 0.5
+        marked: Array = self._random.random(threads.count // together + 1)[active // together] < 0.5
         return marked
 
     def choose(self, positions: list[int]) -> int:

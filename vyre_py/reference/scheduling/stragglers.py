@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
+from vyre_py.races.handoffs import Handoff
 from vyre_py.reference.kernel.code import Block
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.values import Array
@@ -13,14 +12,8 @@ from vyre_py.reference.values import Array
 _IDLE_ROUNDS = 32
 """A spin that counts its tries never repeats its state. It is taken for blocked after so many rounds."""
 
-
-class Delay(NamedTuple):
-    """A thread to hold back once it has run the block at `position`, and a workgroup to run beside it."""
-
-    position: int
-    workgroup: int
-    local: int
-    beside: int
+Delay = Handoff[int]
+"""A thread to hold back once it has run the block at `site`, and a workgroup to run beside it."""
 
 
 class Straggler:
@@ -29,7 +22,7 @@ class Straggler:
     def __init__(self, delay: Delay, batch: Batch, most_work: int) -> None:
         threads = batch.threads
         self._batch = batch
-        self._position = delay.position
+        self._position = delay.site
         self._thread = threads.workgroups.searchsorted(delay.workgroup) * threads.workgroup_size + delay.local
         self._most_work = most_work
         self._has_started = False
@@ -42,13 +35,13 @@ class Straggler:
         """In the end it keeps pace again, so that a true deadlock is named."""
         return self._has_started and self._batch.work < self._most_work
 
-    def note_run(self, position: int, cohort: Array) -> None:
-        if position == self._position and self._thread in cohort:
+    def note_run(self, position: int, active: Array) -> None:
+        if position == self._position and self._thread in active:
             self._has_started = True
 
-    def stops_before(self, block: Block, cohort: Array) -> Array:
+    def stops_before(self, block: Block, active: Array) -> Array:
         """Marks the straggler, if it has to stop."""
-        marked: Array = cohort == (self._thread if self.is_late and (block.signals or block.meets) else -1)
+        marked: Array = active == (self._thread if self.is_late and (block.signals or block.syncs) else -1)
         if self._may_pass and marked.any():
             self._may_pass = False
             return np.zeros(1, bool)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from vyre_py.errors import KernelFault
-from vyre_py.reference.kernel.code import Block, Code, Loop
+from vyre_py.reference.kernel.code import Block, Loop
 from vyre_py.reference.kernel.faults import Act, hazard, on_line
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.values import Array
@@ -38,14 +38,14 @@ def digest(arrays: Iterable[Array]) -> bytes:
 class Watchdog:
     """A round ends when every thread has finished, has yielded in a loop, or is waiting for its group."""
 
-    def __init__(self, code: Code, batch: Batch, step_limit: int | None) -> None:
-        self._code = code
+    def __init__(self, batch: Batch, step_limit: int | None) -> None:
+        self._code = batch.code
         self._batch = batch
         self._limits_work = step_limit is None
         self._limit = DEFAULT_STEP_LIMIT if step_limit is None else step_limit
         self._iterations = np.zeros(batch.threads.count, np.int64)
-        self._looping, self._pending = batch.cohort, 0
-        """The latest cohort to start an iteration, and how many of its iterations are not yet added."""
+        self._looping, self._pending = batch.active, 0
+        """The latest threads to start an iteration, and how many of their iterations are not yet added."""
         self._allowance = self._limit
         """The iterations that can run before any thread may be at the limit."""
         self._end_of_turn = _TURN
@@ -57,10 +57,10 @@ class Watchdog:
         self._seen: dict[bytes, set[bytes]] = {}
         self._shaker: np.random.Generator | None = None
 
-    def count_iteration(self, block: Block, cohort: Array) -> None:
-        if cohort is not self._looping:
+    def count_iteration(self, block: Block, active: Array) -> None:
+        if active is not self._looping:
             self._add_pending()
-            self._looping = cohort
+            self._looping = active
         self._pending += 1
         self._allowance -= 1
         if self._allowance < 0:
@@ -96,12 +96,12 @@ class Watchdog:
         self._stalled_since = None
 
     def inspect(
-        self, looping: Mapping[int, Array], meeting: Mapping[int, Array], state: Iterable[Array]
+        self, looping: Mapping[int, Array], syncing: Mapping[int, Array], state: Iterable[Array]
     ) -> None:
         """Raises the fault, if there is one, at the end of a round."""
         work = self._batch.work
         if self._code.waits and self._is_stuck(looping, state):
-            raise self._deadlock(looping, meeting)
+            raise self._deadlock(looping, syncing)
         if self._stalled_since is None or not (self._code.waits or self._following_since is not None):
             self._stalled_since = work
         if self._limits_work and work - self._stalled_since > DEFAULT_WORK_LIMIT:
@@ -123,11 +123,11 @@ class Watchdog:
         self._end_of_patience = work + max(_PATIENCE, 8 * (work - (self._following_since or 0)))
         self._following_since = None
 
-    def resting(self, cohort: Array) -> Array | None:
+    def resting(self, active: Array) -> Array | None:
         """Marks the threads that sit out a round, so that those which thwart each other fall out of step."""
         if self._shaker is None or self._round >= self._next_probe - 1:
             return None
-        return self._shaker.random(len(cohort)) < 0.5
+        return self._shaker.random(len(active)) < 0.5
 
     def _is_stuck(self, looping: Mapping[int, Array], state: Iterable[Array]) -> bool:
         """Looks, ever more rarely, for a state that recurs, and still does after the threads were shaken."""
@@ -148,10 +148,7 @@ class Watchdog:
         if threads not in self._seen:
             self._seen[threads] = set()
             return False
-        written = [
-            bits for region, bits in self._batch.memory.items() if region.kinds - {"read", "atomic read"}
-        ]
-        memory = digest(written)
+        memory = digest(bits for region, bits in self._batch.memory.items() if region.is_written)
         recurs = memory in self._seen[threads]
         self._seen[threads].add(memory)
         return recurs
@@ -161,45 +158,38 @@ class Watchdog:
         assert loop
         return loop
 
-    def _deadlock(self, looping: Mapping[int, Array], meeting: Mapping[int, Array]) -> KernelFault:
+    def _deadlock(self, looping: Mapping[int, Array], syncing: Mapping[int, Array]) -> KernelFault:
         threads = self._batch.threads
         position = max(looping, key=lambda position: self._loop(position).waits)
         thread = threads.global_id(looping[position][0])
         message = (
             f"deadlock: thread {thread} waits in this loop for a change that no started thread will make"
         )
-        for other, cohort in list(meeting.items())[:1]:
+        for other, active in list(syncing.items())[:1]:
             block = self._code.blocks[other]
             where = f" at {block.span}" if block.span else ""
-            message += f"; thread {threads.global_id(cohort[0])} waits for its {block.meets}{where}"
+            message += f"; thread {threads.global_id(active[0])} waits for its {block.syncs}{where}"
         fix = "release every lock and set every awaited flag, before any barrier that the waiter must pass"
         if threads.geometry.grid != (1, 1, 1):
             fix += "; workgroups start in any order, so wait only for one that took an earlier atomic ticket"
         return KernelFault(message, fix, self._loop(position).span, kind="deadlock", thread=thread)
 
-    def held_forever(self, held: Mapping[int, Array], meeting: Mapping[int, Array]) -> KernelFault:
-        """The fault of threads at an obstacle when nothing can run. It tells where their workgroup stands."""
+    def stalled(self, held: Mapping[int, Array], syncing: Mapping[int, Array]) -> KernelFault:
+        """The fault of waiting threads when nothing can run. It tells where their workgroup stands."""
         threads = self._batch.threads
-        workgroup = min(int(cohort[0]) for cohort in held.values()) // threads.workgroup_size
+        workgroup = min(int(active[0]) for active in (held or syncing).values()) // threads.workgroup_size
         states, acts, fixes = [], [], []
         involved: list[Act] = []
-        for position, cohort in [*sorted(held.items()), *sorted(meeting.items())]:
+        for position, active in [*sorted(held.items()), *sorted(syncing.items())]:
             block = self._code.blocks[position]
-            for thread in cohort[cohort // threads.workgroup_size == workgroup][:1].tolist():
-                what, state = "meeting", f"waits for the rest of its {block.meets}"
-                if block.obstacle:
-                    what, state, fix, others = self._batch.obstacle(block).standstill(thread)
+            for thread in active[active // threads.workgroup_size == workgroup][:1].tolist():
+                what, state = "meeting", f"waits for the rest of its {block.syncs}"
+                if block.blocker:
+                    what, state, fix, others = self._batch.blocker(block).stall(thread)
                     fixes.append(fix)
                     involved += others
                 acts.append(Act(what, block.span, threads.global_id(thread)))
                 states.append(f"thread {acts[-1].thread}{on_line(block.span)} {state}")
         message = "deadlock: " + "; ".join(states)
-        return hazard("deadlock", message, "; or ".join(dict.fromkeys(fixes)), *acts, *involved)
-
-    def stranded(self, meeting: Mapping[int, Array]) -> KernelFault:
-        """The fault of threads whose group will never arrive."""
-        position = min(meeting)
-        block, thread = self._code.blocks[position], self._batch.threads.global_id(meeting[position][0])
-        message = f"deadlock: thread {thread} waits here for threads of its {block.meets} that never arrive"
-        fix = f"make every thread of the {block.meets} reach this line equally often"
-        return KernelFault(message, fix, block.span, kind="deadlock", thread=thread)
+        fix = "; or ".join(dict.fromkeys(fixes)) or "make all of a group reach this line equally often"
+        return hazard("deadlock", message, fix, *acts, *involved)

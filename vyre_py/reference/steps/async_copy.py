@@ -24,10 +24,10 @@ class _Copy(NamedTuple):
     """The number of groups that the thread had committed by then."""
 
     def select(self, which: Array) -> _Copy:
-        return _Copy(self.site, *(column[which] for column in self[1:]))
+        return self if which.all() else _Copy(self.site, *(column[which] for column in self[1:]))
 
 
-class Copies:
+class AsyncCopies:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._committed = np.zeros(batch.threads.count, np.int64)
@@ -43,23 +43,20 @@ class Copies:
             self._pending.append(_Copy(site, threads, elements, bits, self._committed[threads]))
 
     def commit(self, node: t.Special) -> None:
-        self._committed[self._batch.cohort] += 1
+        self._committed[self._batch.active] += 1
 
     def wait(self, node: t.Special) -> None:
         batch = self._batch
         due = np.zeros(batch.threads.count, np.int64)
-        due[batch.cohort] = self._committed[batch.cohort] - node.count
+        due[batch.active] = self._committed[batch.active] - node.count
         pending, self._pending = self._pending, []
         batch.charge(5 * len(pending))
         for copy in pending:
             lands = copy.groups < due[copy.threads]
-            if lands.all():
-                self._land(copy)
-            elif lands.any():
+            if lands.any():
                 self._land(copy.select(lands))
+            if not lands.all():
                 self._pending.append(copy.select(~lands))
-            else:
-                self._pending.append(copy)
 
     def _land(self, copy: _Copy) -> None:
         if self._batch.detector:

@@ -23,7 +23,7 @@ def same(value: Array) -> Array:
 
 def builtin(name: str, axis: int, batch: Batch) -> Array:
     value = batch.threads.builtin(name, axis)
-    return value if len(value) == 1 or batch.cohort is batch.threads.everyone else value[batch.cohort]
+    return value if len(value) == 1 or batch.active is batch.threads.everyone else value[batch.active]
 
 
 def vector(lanes: int, *values: Array) -> Array:
@@ -34,18 +34,16 @@ def vector(lanes: int, *values: Array) -> Array:
 
 
 def enters_loop(start: Array, stop: Array, step: Array) -> Array:
-    enters: Array = (start < stop) & (step > 0)
-    return enters
+    return (start < stop) & (step > 0)
 
 
 def repeats_loop(current: Array, stop: Array, step: Array) -> Array:
     # The distance left is exact as an unsigned number, where `current + step` may wrap.
-    repeats: Array = bits_of(stop - current) > bits_of(step)
-    return repeats
+    return bits_of(stop - current) > bits_of(step)
 
 
 def collective(function: Function, scope: Scope, batch: Batch, *operands: Array) -> Array:
-    count = len(batch.cohort)
+    count = len(batch.active)
     result: Array = function(batch.threads.group_size(scope), *[spread(value, count) for value in operands])
     return result
 
@@ -57,33 +55,33 @@ def apply_library(code: Code, dtype: np.dtype[Any], caller: Batch, *operands: Ar
     count = len(arguments[0])
     threads = Threads(Geometry((1, 1, 1), (count, 1, 1), 1), np.zeros(1, np.int64))
     batch = Batch(code, threads, {})
-    (result,) = Scheduler(code, batch, arguments).run()
+    (result,) = Scheduler(batch, arguments, watchdog=None, straggler=None).run()
     caller.work += batch.work
     return convert(operands[0].dtype, spread(result, count)).reshape(*operands[0].shape[:-1], width)
 
 
 def barrier(scope: Scope, batch: Batch) -> None:
     if batch.detector:
-        batch.detector.order.barrier(batch.threads.group_size(scope), batch.cohort)
+        batch.detector.order.barrier(batch.threads.group_size(scope), batch.active)
 
 
 def fence(acquires: bool, releases: bool, batch: Batch) -> None:
     if batch.detector:
-        batch.detector.order.fence(batch.cohort, acquires, releases)
+        batch.detector.order.fence(batch.active, acquires, releases)
 
 
 def async_fence(batch: Batch) -> None:
     if batch.detector:
-        batch.detector.async_fence(batch.cohort)
+        batch.detector.async_fence(batch.active)
 
 
 def require(site: Site, span: Span | None, batch: Batch, holds: Array) -> None:
     if not holds.all():
-        raise site_fault(site, span, batch.threads.global_id(batch.cohort[holds.argmin()]))
+        raise site_fault(site, span, batch.threads.global_id(batch.active[holds.argmin()]))
 
 
 def print_lines(site: Site, batch: Batch, *values: Array) -> None:
-    count = len(batch.cohort)
+    count = len(batch.active)
     lanes = [lane for value in values for lane in np.atleast_2d(bits_of(spread(value, count))).tolist()]
     batch.work += count * (3 + sum(type.lanes * (60 if type.is_float else 3) for type in site.types))
     if batch.on_print:

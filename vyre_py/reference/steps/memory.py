@@ -47,7 +47,7 @@ def locate(axis: Axis, batch: Batch, index: Array, base: Array | None = None) ->
         inside = (bits_of(offsets) < extent) & (index < extent)
         if axis.trap:
             at_fault = int(np.argmin(np.atleast_2d(inside).all(axis=0)))
-            thread = batch.threads.global_id(batch.cohort[at_fault])
+            thread = batch.threads.global_id(batch.active[at_fault])
             raise site_fault(*axis.trap, thread, int(bits_of(index)[at_fault]), extent)
         offsets = np.where(inside, offsets * axis.stride, _OUT_OF_RANGE)
     return offsets if base is None else offsets + base
@@ -63,9 +63,9 @@ def _elements(region: Region, batch: Batch, offsets: Array) -> Array:
     """Where the offsets lie in `batch.memory`."""
     space, threads = region.storage.space, batch.threads
     if space == "private":
-        offsets = offsets * threads.count + batch.cohort
+        offsets = offsets * threads.count + batch.active
     elif space == "shared" and len(threads.workgroups) > 1:
-        offsets = offsets + batch.cohort // threads.workgroup_size * region.size
+        offsets = offsets + batch.active // threads.workgroup_size * region.size
     return offsets
 
 
@@ -79,17 +79,17 @@ class Parts(NamedTuple):
 def whole_parts(site: AccessSite, batch: Batch, offsets: Array) -> Parts:
     """No bounds mode lets one be missing."""
     if (inside := _inside(offsets)) is not None:
-        thread, array = batch.threads.global_id(batch.cohort[inside.argmin()]), site.region.storage
+        thread, array = batch.threads.global_id(batch.active[inside.argmin()]), site.region.storage
         message = f"thread {thread} gives {site.builtin} a part of `{array.name}` that is out of range"
         fix = f'keep the indices within {array.type}; bounds="unchecked" on the reference shows their values'
         raise KernelFault(message, fix, site.span, kind="bounds", thread=thread)
-    return Parts(site, spread(_elements(site.region, batch, offsets), len(batch.cohort)))
+    return Parts(site, spread(_elements(site.region, batch, offsets), len(batch.active)))
 
 
 def _by_thread(batch: Batch, inside: Array | None, *columns: Array) -> list[Array]:
     """The thread of each access in range and its entry in each column, thread by thread."""
-    count, lanes = len(batch.cohort), len(columns[0]) if columns[0].ndim == 2 else 1
-    flat = [batch.cohort.repeat(lanes) if lanes > 1 else batch.cohort]
+    count, lanes = len(batch.active), len(columns[0]) if columns[0].ndim == 2 else 1
+    flat = [batch.active.repeat(lanes) if lanes > 1 else batch.active]
     flat += [spread(column, count).T.ravel() for column in columns]
     if inside is None:
         return flat
@@ -101,7 +101,7 @@ def _is_private_row(region: Region, batch: Batch, offsets: Array) -> bool:
     return (
         region.storage.space == "private"
         and offsets.shape[-1] == 1
-        and batch.cohort is batch.threads.everyone
+        and batch.active is batch.threads.everyone
     )
 
 
@@ -120,8 +120,7 @@ def load(
         bits = memory.take(elements, mode="clip") if len(memory) else np.zeros(elements.shape, memory.dtype)
     if inside is not None:
         bits = bits * inside if fill is None else np.where(inside, bits, bits_of(fill))
-    value: Array = bits != 0 if dtype.kind == "b" else bits.view(dtype)
-    return value
+    return bits != 0 if dtype.kind == "b" else bits.view(dtype)
 
 
 def store(site: AccessSite, batch: Batch, offsets: Array, value: Array) -> None:
@@ -149,12 +148,12 @@ def scatter(site: AccessSite, batch: Batch, threads: Array, elements: Array, bit
 
 def clear(region: Region, batch: Batch) -> None:
     rows = batch.memory[region].reshape(region.size, batch.threads.count)
-    rows[:, slice(None) if batch.cohort is batch.threads.everyone else batch.cohort] = 0
+    rows[:, slice(None) if batch.active is batch.threads.everyone else batch.active] = 0
     batch.charge(region.size // 4)
 
 
 def atomic(site: AtomicSite, dtype: np.dtype[Any], batch: Batch, offsets: Array, *operands: Array) -> Array:
-    region, count = site.access.region, len(batch.cohort)
+    region, count = site.access.region, len(batch.active)
     result = np.zeros(count, dtype)
     turns = np.flatnonzero(spread(offsets, count) >= 0)
     if not len(turns):
@@ -172,10 +171,10 @@ def atomic(site: AtomicSite, dtype: np.dtype[Any], batch: Batch, offsets: Array,
     else:
         site.update.discarding(memory, elements, *operands)
     if writes:
-        batch.signallers.setdefault(site.access.position, int(batch.cohort[turns[0]]))
+        batch.signallers.setdefault(site.access.position, int(batch.active[turns[0]]))
     if batch.detector and batch.detector.watches(region):
         batch.charge(80)
-        batch.detector.atomic(site, batch.cohort[turns], elements, wrote)
+        batch.detector.atomic(site, batch.active[turns], elements, wrote)
     return result
 
 

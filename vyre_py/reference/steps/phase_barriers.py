@@ -12,7 +12,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.reference.checks.phase_barriers import MmaWaits, PhaseChecks
 from vyre_py.reference.kernel.code import AccessSite, Region
-from vyre_py.reference.kernel.faults import Act, Standstill, element_name, hazard
+from vyre_py.reference.kernel.faults import Act, Stall, element_name, hazard
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.steps.memory import Parts
 from vyre_py.reference.values import Array, spread
@@ -21,7 +21,7 @@ _MOST_PHASES = 1 << 62
 
 
 @attrs.define(eq=False)
-class Barrier:
+class PhaseBarrier:
     """One phase barrier of one workgroup."""
 
     name: str
@@ -47,19 +47,19 @@ class Barrier:
                     self.checks.complete()
 
 
-class Barriers:
+class PhaseBarriers:
     """The phase barriers of a batch, and what each thread waits for."""
 
     def __init__(self, batch: Batch) -> None:
         self.mma_waits: MmaWaits = defaultdict(list)
         self._batch = batch
-        self._all: list[Barrier] = []
+        self._all: list[PhaseBarrier] = []
         self._numbers: dict[tuple[Region, int], int] = {}
         self._awaited = np.zeros(batch.threads.count, np.int64)
         """A position in `_all`."""
         self._phases = np.zeros(batch.threads.count, np.int64)
 
-    def at(self, region: Region, element: int) -> Barrier:
+    def at(self, region: Region, element: int) -> PhaseBarrier:
         return self._all[self._number(region, element)]
 
     def _number(self, region: Region, element: int) -> int:
@@ -67,13 +67,13 @@ class Barriers:
             name, detector = element_name(region, element, 1), self._batch.detector
             checks = PhaseChecks(name, detector.order, self.mma_waits) if detector else None
             self._numbers[region, element] = len(self._all)
-            self._all.append(Barrier(name, region.storage.type.arrivals, checks))
+            self._all.append(PhaseBarrier(name, region.storage.type.arrivals, checks))
         return self._numbers[region, element]
 
     def _named(self, barriers: Parts) -> Iterator[tuple[int, Array]]:
         for element in np.unique(barriers.starts).tolist():
             self._batch.charge(100)
-            yield self._number(barriers.site.region, element), self._batch.cohort[barriers.starts == element]
+            yield self._number(barriers.site.region, element), self._batch.active[barriers.starts == element]
 
     def arrive(self, node: t.Special, barriers: Parts) -> None:
         for number, threads in self._named(barriers):
@@ -81,34 +81,33 @@ class Barriers:
 
     def begin_wait(self, node: t.Special, barriers: Parts, phases: Array) -> None:
         wide = phases.astype(np.uint64 if phases.dtype.kind == "u" else np.int64)
-        self._phases[self._batch.cohort] = spread(np.minimum(wide, _MOST_PHASES), len(self._batch.cohort))
+        self._phases[self._batch.active] = spread(np.minimum(wide, _MOST_PHASES), len(self._batch.active))
         for number, threads in self._named(barriers):
             self._awaited[threads] = number
-        for barrier, wanted, threads in self._waits(self._batch.cohort):
+        for barrier, wanted, threads in self._waits(self._batch.active):
             if barrier.checks:
                 barrier.checks.begin_wait(barriers.site, threads, wanted)
 
     def end_wait(self, site: AccessSite) -> None:
-        for barrier, wanted, threads in self._waits(self._batch.cohort):
+        for barrier, wanted, threads in self._waits(self._batch.active):
             if barrier.checks:
                 barrier.checks.end_wait(site, threads, wanted)
             while barrier.landings and barrier.landings[0][0] <= wanted:
                 barrier.landings.popleft()[1]()
 
-    def _waits(self, cohort: Array) -> Iterator[tuple[Barrier, int, Array]]:
-        awaited = self._awaited[cohort]
+    def _waits(self, active: Array) -> Iterator[tuple[PhaseBarrier, int, Array]]:
+        awaited = self._awaited[active]
         for number in np.unique(awaited).tolist():
-            threads = cohort[awaited == number]
+            threads = active[awaited == number]
             phases = self._phases[threads]
             for wanted in np.unique(phases).tolist():
                 yield self._all[number], wanted, threads[phases == wanted]
 
-    def passable(self, cohort: Array) -> Array:
+    def can_pass(self, active: Array) -> Array:
         completed = np.array([barrier.completed for barrier in self._all])
-        passes: Array = completed[self._awaited[cohort]] >= self._phases[cohort]
-        return passes
+        return completed[self._awaited[active]] >= self._phases[active]
 
-    def standstill(self, thread: int) -> Standstill:
+    def stall(self, thread: int) -> Stall:
         barrier = self._all[self._awaited[thread]]
         state = (
             f"waits for phase {self._phases[thread]} of `{barrier.name}`, whose phase {barrier.completed + 1}"
@@ -119,13 +118,13 @@ class Barriers:
             " that calls arrive and for each tile_load, and wait only for phases that come"
         )
         if not barrier.latest_arrival:
-            return Standstill("wait", state, fix)
+            return Stall("wait", state, fix)
         site, arriver = barrier.latest_arrival
         arrival = Act.at(site, self._batch.threads.global_id(arriver))
-        return Standstill("wait", f"{state} (the latest was {arrival})", fix, (arrival,))
+        return Stall("wait", f"{state} (the latest was {arrival})", fix, (arrival,))
 
 
-class Registers:
+class RegisterPool:
     """A warpgroup can claim only what others of its workgroup have given up, even after they have ended."""
 
     def __init__(self, batch: Batch) -> None:
@@ -137,7 +136,7 @@ class Registers:
         self._calls: dict[int, Act] = {}
 
     def change(self, node: t.Special, held: int) -> None:
-        for first in self._batch.cohort[::WARPGROUP].tolist():
+        for first in self._batch.active[::WARPGROUP].tolist():
             call = Act(node.intrinsic.name, node.span, self._batch.threads.global_id(first))
             if earlier := self._calls.get(first):
                 message = f"{call} comes after {earlier}, and there can be only one"
@@ -149,10 +148,10 @@ class Registers:
             if claim <= self._free[workgroup := first // self._batch.threads.workgroup_size]:
                 self._free[workgroup] -= self._claims.pop(first)
 
-    def passable(self, cohort: Array) -> Array:
-        return ~np.isin(cohort & -WARPGROUP, list(self._claims))
+    def can_pass(self, active: Array) -> Array:
+        return ~np.isin(active & -WARPGROUP, list(self._claims))
 
-    def standstill(self, thread: int) -> Standstill:
+    def stall(self, thread: int) -> Stall:
         size = self._batch.threads.workgroup_size
         state = (
             f"claims {self._claims[thread & -WARPGROUP]} more registers a thread, and the other warpgroups"
@@ -160,4 +159,4 @@ class Registers:
         )
         fix = "claim fewer, or give up more: the sum over the warpgroups cannot pass what they started with"
         others = [call for first, call in self._calls.items() if first // size == thread // size]
-        return Standstill("set_registers", state, fix, tuple(others))
+        return Stall("set_registers", state, fix, tuple(others))

@@ -12,12 +12,12 @@ from vyre_py.errors import KernelFault
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, WARP, WARPGROUP
 from vyre_py.reference.arithmetic import tensor_core
-from vyre_py.reference.checks.tiles import Reading
+from vyre_py.reference.checks.tiles import AsyncRead
 from vyre_py.reference.kernel.code import AccessSite, Region
 from vyre_py.reference.kernel.faults import Act, element_name, hazard
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.steps.memory import Parts
-from vyre_py.reference.steps.phase_barriers import Barriers
+from vyre_py.reference.steps.phase_barriers import PhaseBarriers
 from vyre_py.reference.values import Array, spread
 
 _COLUMN_BYTES = 16
@@ -66,23 +66,22 @@ class _Transfer(NamedTuple):
 class TileCopies:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._stores: defaultdict[int, deque[tuple[_Transfer, Reading | None]]] = defaultdict(deque)
+        self._stores: defaultdict[int, deque[tuple[_Transfer, AsyncRead | None]]] = defaultdict(deque)
         self._loads: dict[Tile, Act] = {}
         """With checks, those that have not landed."""
 
     def _transfers(self, tiles: Parts, tensor: Tensor, *corner: Array) -> list[_Transfer]:
         batch, site, transfers = self._batch, tiles.site, []
-        columns = (batch.cohort, tiles.starts, *corner, tensor.rows, tensor.cols)
-        by_thread = zip(*(spread(column, len(batch.cohort)).tolist() for column in columns), strict=True)
+        columns = (batch.active, tiles.starts, *corner, tensor.rows, tensor.cols)
+        by_thread = zip(*(spread(column, len(batch.active)).tolist() for column in columns), strict=True)
         for thread, start, row, col, rows, cols in by_thread:
             self._require_aligned(site, thread, col)
             tile = Tile(site.region, start)
             row, col = min(row, rows), min(col, cols)
             height, width = min(tile.shape[0], rows - row), min(tile.shape[1], cols - col)
             elements = np.arange(row, row + height)[:, None] * cols + np.arange(col, col + width)
-            transfers.append(
-                _Transfer(thread, tile, (slice(height), slice(width)), tensor.site.region, elements)
-            )
+            inside = slice(height), slice(width)
+            transfers.append(_Transfer(thread, tile, inside, tensor.site.region, elements))
             batch.work += 200
         return transfers
 
@@ -100,7 +99,7 @@ class TileCopies:
         batch, site, arrival = self._batch, tiles.site, barriers.site
         transfers = self._transfers(tiles, tensor, row, col)
         for transfer, element in zip(transfers, barriers.starts.tolist(), strict=True):
-            barrier = batch.unit(Barriers).at(arrival.region, element)
+            barrier = batch.unit(PhaseBarriers).at(arrival.region, element)
             if batch.detector and barrier.checks:
                 start, thread = transfer.tile.start, transfer.thread
                 batch.detector.tiles[site.region].start_load(site, start, thread, barrier.checks.open)
@@ -120,7 +119,7 @@ class TileCopies:
         for transfer in self._transfers(tiles, tensor, row, col):
             thread, reading = transfer.thread, None
             if detector:
-                reading = Reading(detector.order.act_now(site, thread), np.array([thread]))
+                reading = AsyncRead(detector.order.act_now(site, thread), np.array([thread]))
                 detector.tiles[site.region].start_reading(site, transfer.tile.start, reading)
                 detector.use_block(site, thread, transfer.tile.elements()[transfer.inside])
                 written = transfer.tensor_elements.ravel()
@@ -128,7 +127,7 @@ class TileCopies:
             self._stores[thread].append((transfer, reading))
 
     def wait_for_stores(self, node: t.Special) -> None:
-        for thread in sorted(self._stores.keys() & self._batch.cohort.tolist()):
+        for thread in sorted(self._stores.keys() & self._batch.active.tolist()):
             while len(self._stores[thread]) > node.count:
                 transfer, reading = self._stores[thread].popleft()
                 self._write(transfer)
@@ -152,25 +151,25 @@ class TileCopies:
         self._batch.memory[tensor][elements] = tile.bits(self._batch)[inside]
 
 
-class _Product(NamedTuple):
+class _Mma(NamedTuple):
     site: AccessSite
     """Its write to the accumulator."""
     factors: list[tuple[Tile, bool]]
-    reading: Reading | None
+    reading: AsyncRead | None
 
 
-class Products:
+class AsyncMmas:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._pending: defaultdict[int, deque[_Product]] = defaultdict(deque)
+        self._pending: defaultdict[int, deque[_Mma]] = defaultdict(deque)
         """By the first thread of the warpgroup."""
 
     def start(self, node: t.Special, accumulator: Parts, *factors: Parts) -> None:
         batch, detector, site = self._batch, self._batch.detector, accumulator.site
-        for position in range(0, len(batch.cohort), WARPGROUP):
-            threads = batch.cohort[position : position + WARPGROUP]
-            reading = Reading(detector.order.act_now(site, threads[0]), threads) if detector else None
-            product = _Product(site, [], reading)
+        for position in range(0, len(batch.active), WARPGROUP):
+            threads = batch.active[position : position + WARPGROUP]
+            reading = AsyncRead(detector.order.act_now(site, threads[0]), threads) if detector else None
+            product = _Mma(site, [], reading)
             for factor, is_transposed in zip(factors, node.transposed[1:], strict=True):
                 tile = Tile(factor.site.region, int(factor.starts[position]))
                 product.factors.append((tile, is_transposed))
@@ -182,18 +181,18 @@ class Products:
 
     def wait(self, node: t.Special) -> None:
         batch = self._batch
-        for threads in batch.cohort.reshape(-1, WARPGROUP):
+        for threads in batch.active.reshape(-1, WARPGROUP):
             first = int(threads[0])
             ends = batch.detector.order.announce(threads) if batch.detector else []
             for leader, end in zip(threads[::WARP].tolist(), ends, strict=False):
-                batch.unit(Barriers).mma_waits[leader // WARP].append(end.stamp)
+                batch.unit(PhaseBarriers).mma_waits[leader // WARP].append(end.stamp)
             while len(self._pending[first]) > node.count:
                 product = self._pending[first].popleft()
                 self._multiply(product, first)
                 if product.reading:
                     product.reading.ends = ends
 
-    def _multiply(self, product: _Product, first: int) -> None:
+    def _multiply(self, product: _Mma, first: int) -> None:
         batch = self._batch
         a, b = (tile.matrix(batch, is_transposed) for tile, is_transposed in product.factors)
         memory = batch.memory[product.site.region].view(np.float32)
@@ -212,7 +211,7 @@ class Products:
         batch = self._batch
         for first, pending in self._pending.items():
             readings = [p.reading for p in pending if p.reading and p.site.region is site.region]
-            if batch.detector and readings and len(users := batch.cohort[batch.cohort & -WARPGROUP == first]):
+            if batch.detector and readings and len(users := batch.active[batch.active & -WARPGROUP == first]):
                 use, product = batch.detector.order.act_now(site, users[0]), readings[-1].act
                 message = f"{use} uses `{site.region.storage.name}` before the wait for {product}"
                 later = [p.reading for p in reversed(pending)].index(readings[-1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -17,8 +16,8 @@ from vyre_py.ir.signature import Site
 from vyre_py.races.shadow import AccessKind
 from vyre_py.reference.kernel.code import BATCH, AccessSite, Block, Region
 from vyre_py.reference.steps import memory
-from vyre_py.reference.steps.tiles import Products
-from vyre_py.reference.translation.assembler import Assembler
+from vyre_py.reference.steps.tiles import AsyncMmas
+from vyre_py.reference.translation.builder import CodeBuilder
 
 OFFSET_BYTES = 8
 
@@ -47,19 +46,24 @@ class Frame:
     """Reads the target of the assignment at hand."""
 
 
-class Addressing(ABC):
-    """The part of the flattener that expressions and intrinsics share."""
+class Addressing:
+    """The part of the flattener that expressions and intrinsics share.
+
+    As with `ast.NodeVisitor`, each class of node has a method that is named after it.
+    """
 
     def __init__(self, kernel: CheckedKernel | None) -> None:
         self.kernel = kernel
-        self.out = Assembler()
+        self.out = CodeBuilder()
         self.frame = Frame(())
         self.own_ids: set[int] = set()
         """The slots that hold `global_id.x`."""
+        self.mutable: set[int] = set()
 
-    @abstractmethod
     def value(self, node: t.Expr) -> int:
         """Adds the steps of an expression, and gives the slot of its value."""
+        slot: int = getattr(self, f"visit_{type(node).__name__}")(node)
+        return slot
 
     def site(self, node: t.Node, axis: int = 0) -> tuple[Site, Span | None] | None:
         if self.kernel is None or (position := self.kernel.sites.get((node, axis))) is None:
@@ -103,7 +107,7 @@ class Addressing(ABC):
 
     def guard_accumulator(self, site: AccessSite) -> None:
         if site.region.storage.type.layout == "accumulator":
-            self.out.perform(lambda batch: batch.unit(Products).require_done(site))
+            self.out.perform(lambda batch: batch.unit(AsyncMmas).require_done(site))
 
     def load(self, node: t.Element, region: Region, locate: Callable[[], int], fill: int | None) -> int:
         function = partial(memory.load, self.access(region, "read", node), node.type.dtype)

@@ -31,12 +31,6 @@ _flatten_library = lru_cache(maxsize=256)(flatten)
 
 
 class Flattener(Addressing):
-    """As with `ast.NodeVisitor`, each class of node has a method that is named after it."""
-
-    def __init__(self, kernel: CheckedKernel | None) -> None:
-        super().__init__(kernel)
-        self.mutable: set[int] = set()
-
     def flatten(self, function: t.Function) -> Code:
         code = self.out.code
         arguments: list[int | Place] = []
@@ -86,10 +80,6 @@ class Flattener(Addressing):
 
     # Expressions
 
-    def value(self, node: t.Expr) -> int:
-        slot: int = getattr(self, f"visit_{type(node).__name__}")(node)
-        return slot
-
     def values(self, node: t.Expr) -> tuple[int, ...]:
         """For an expression that may give several values, or none."""
         if isinstance(node, t.Call):
@@ -126,12 +116,12 @@ class Flattener(Addressing):
         operands = [self.value(arg) for arg in node.args]
         if op.group == "math":
             assert node.library
-            function = partial(
-                basic.apply_library, _flatten_library(node.library), node.library.results[0].dtype
+            code, dtype = _flatten_library(node.library), node.library.results[0].dtype
+            return self.out.compute(
+                size, partial(basic.apply_library, code, dtype), BATCH, *operands, cost=30
             )
-            return self.out.compute(size, function, BATCH, *operands, cost=30)
         if op.scope:
-            self.out.meet(op.scope, node.span)
+            self.out.sync(op.scope, node.span)
             if Effect.ORDERS in op.effects:
                 self.out.perform(partial(basic.barrier, op.scope))
             function = partial(basic.collective, meanings.collective(op.name, type), op.scope)
@@ -308,7 +298,7 @@ class Flattener(Addressing):
         self.frame.returns.append(self.out.leave())
 
     def visit_Barrier(self, node: t.Barrier) -> None:
-        self.out.meet(node.scope, node.span)
+        self.out.sync(node.scope, node.span)
         self.out.perform(partial(basic.barrier, node.scope))
 
     def visit_Fence(self, node: t.Fence) -> None:

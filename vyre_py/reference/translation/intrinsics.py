@@ -16,9 +16,9 @@ from vyre_py.reference.arithmetic.tensor_core import LAYOUT_A, LAYOUT_B, multipl
 from vyre_py.reference.kernel.code import BATCH, DISCARD, AccessSite, Region
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.steps import basic, memory
-from vyre_py.reference.steps.async_copy import Copies
-from vyre_py.reference.steps.phase_barriers import Barriers, Registers
-from vyre_py.reference.steps.tiles import Products, Tensor, TileCopies
+from vyre_py.reference.steps.async_copy import AsyncCopies
+from vyre_py.reference.steps.phase_barriers import PhaseBarriers, RegisterPool
+from vyre_py.reference.steps.tiles import AsyncMmas, Tensor, TileCopies
 from vyre_py.reference.translation.addressing import OFFSET_BYTES, Addressing
 from vyre_py.reference.values import Array, Function, spread
 
@@ -44,7 +44,7 @@ def flatten_intrinsic(f: Addressing, node: t.Special) -> int:
     f.out.code.uses_warpgroups |= row.needs == "sm_90a"
     operands = [_operand(f, node, *pair) for pair in zip(row.operands, node.args, strict=True)]
     if row.scope:
-        f.out.meet(row.scope, node.span)
+        f.out.sync(row.scope, node.span)
     result = MEANINGS[row.name](f, node, *operands)
     return DISCARD if result is None else result
 
@@ -86,12 +86,11 @@ def _block(f: Addressing, block: t.Reference) -> _Indexed:
 
 def _fragment_offsets(layout: tuple[Array, Array], batch: Batch, rows: Array, cols: Array) -> Array:
     """Picks each thread's eight elements, given the offsets of the block's 16 rows and 16 columns."""
-    count = len(batch.cohort)
+    count = len(batch.active)
     down, across = (
         spread(offsets, count)[:, ::WARP][which] for offsets, which in zip((rows, cols), layout, strict=True)
     )
-    offsets: Array = (down + across).swapaxes(1, 2).reshape(FRAGMENT_LANES, count)
-    return offsets
+    return (down + across).swapaxes(1, 2).reshape(FRAGMENT_LANES, count)
 
 
 def _shape(f: Addressing, tensor: t.Storage) -> list[int]:
@@ -117,7 +116,7 @@ def _async_copy(f: Addressing, node: t.Special, target: _Indexed, source: _Index
     value = f.load(t.Element(node.span, type, source.reference), source.region, source.locate, None)
     site = f.access(target.region, "write", node)
     offsets, cost = target.locate(), 8 * node.count
-    f.out.perform(lambda batch, *args: batch.unit(Copies).start(site, *args), offsets, value, cost=cost)
+    f.out.perform(lambda batch, *args: batch.unit(AsyncCopies).start(site, *args), offsets, value, cost=cost)
     f.out.flows[value].append(target.region)
 
 
@@ -133,33 +132,33 @@ def _store_fragment(f: Addressing, node: t.Special, block: _Indexed, fragment: i
 
 def _mma(f: Addressing, node: t.Special, *operands: int) -> int:
     def multiply(batch: Batch, *fragments: Array) -> Array:
-        return multiply_fragments(len(batch.cohort), *fragments)
+        return multiply_fragments(len(batch.active), *fragments)
 
     return f.out.compute(node.type.size, multiply, BATCH, *operands, cost=400)
 
 
 def _arrive(f: Addressing, node: t.Special, barrier: _Whole) -> None:
     f.out.fresh_block().signals = True
-    _call(Barriers, Barriers.arrive, f, node, barrier)
+    _call(PhaseBarriers, PhaseBarriers.arrive, f, node, barrier)
 
 
 def _wait(f: Addressing, node: t.Special, barrier: _Whole, phases: int) -> None:
-    _call(Barriers, Barriers.begin_wait, f, node, barrier, phases)
-    f.out.hold(Barriers, node.span)
-    f.out.perform(lambda batch: batch.unit(Barriers).end_wait(barrier.site), cost=100)
+    _call(PhaseBarriers, PhaseBarriers.begin_wait, f, node, barrier, phases)
+    f.out.hold(PhaseBarriers, node.span)
+    f.out.perform(lambda batch: batch.unit(PhaseBarriers).end_wait(barrier.site), cost=100)
 
 
 def _set_registers(f: Addressing, node: t.Special) -> None:
     assert f.kernel
-    _call(Registers, partial(Registers.change, held=f.kernel.registers), f, node)
-    f.out.hold(Registers, node.span)
+    _call(RegisterPool, partial(RegisterPool.change, held=f.kernel.registers), f, node)
+    f.out.hold(RegisterPool, node.span)
 
 
 MEANINGS: dict[str, Callable[..., int | None]] = {
     "async_copy": _async_copy,
     "prefetch": lambda f, node, element: None,
-    "async_commit": partial(_call, Copies, Copies.commit),
-    "async_wait": partial(_call, Copies, Copies.wait),
+    "async_commit": partial(_call, AsyncCopies, AsyncCopies.commit),
+    "async_wait": partial(_call, AsyncCopies, AsyncCopies.wait),
     "load_fragment_a": partial(_load_fragment, LAYOUT_A),
     "load_fragment_b": partial(_load_fragment, LAYOUT_B),
     "store_fragment": _store_fragment,
@@ -170,8 +169,8 @@ MEANINGS: dict[str, Callable[..., int | None]] = {
     "arrive": _arrive,
     "wait": _wait,
     "async_fence": lambda f, node: f.out.perform(basic.async_fence, cost=30),
-    "mma_async": partial(_call, Products, Products.start),
-    "mma_wait": partial(_call, Products, Products.wait, cost=100),
+    "mma_async": partial(_call, AsyncMmas, AsyncMmas.start),
+    "mma_wait": partial(_call, AsyncMmas, AsyncMmas.wait, cost=100),
     "warpgroup_barrier": lambda f, node: f.out.perform(partial(basic.barrier, node.intrinsic.scope)),
     "set_registers": _set_registers,
 }

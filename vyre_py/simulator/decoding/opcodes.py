@@ -13,11 +13,11 @@ from typing import TypeAlias
 
 from vyre_py.errors import DeviceError, ParseError
 from vyre_py.simulator.decoding.errors import quoted, unsupported
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import TYPES, Array, Type
 
-Binder: TypeAlias = Callable[[Site], Step]
+Binder: TypeAlias = Callable[[Instruction], Step]
 Compute: TypeAlias = Callable[..., Array]
 
 
@@ -69,7 +69,7 @@ class Opcode:
 
 
 Family: TypeAlias = Callable[[Opcode], Binder]
-Decoder: TypeAlias = Callable[[Opcode, Site], Step]
+Decoder: TypeAlias = Callable[[Opcode, Instruction], Step]
 _FAMILIES: dict[str, list[tuple[tuple[str, ...], Family]]] = {}
 _LONGEST_NAME = 5
 
@@ -100,10 +100,10 @@ def instruction(*names: str) -> Callable[[Decoder], Decoder]:
 
 
 def _in_one_stage(decoder: Decoder, spelling: Opcode) -> Binder:
-    def bind(site: Site) -> Step:
+    def bind(inst: Instruction) -> Step:
         opcode = Opcode(spelling.text, spelling.name)
         try:
-            step = decoder(opcode, site)
+            step = decoder(opcode, inst)
         except ParseError:
             opcode.check_all_taken()  # An unknown modifier may explain the operands.
             raise
@@ -133,10 +133,10 @@ def pure(compute: Compute, result: Type, *operands: Type, wider: bool = False) -
     if any(type.signed for type in (result, *operands)):
         compute = _with_signs(compute, result, operands)
 
-    def bind(site: Site) -> Step:
-        target, *texts = site.operands(1 + len(operands))
-        slots = [site.source(text, type, wider) for text, type in zip(texts, operands, strict=True)]
-        d = site.destination(target, result, wider)
+    def bind(inst: Instruction) -> Step:
+        target, *texts = inst.operands(1 + len(operands))
+        slots = [inst.source(text, type, wider) for text, type in zip(texts, operands, strict=True)]
+        d = inst.destination(target, result, wider)
         if len(slots) == 2:
             a, b = slots
 

@@ -65,7 +65,7 @@ class Address(NamedTuple):
 
 
 @attrs.define(eq=False)
-class Site:
+class Instruction:
     """One instruction, while it is being bound.
 
     A family sets `blocks` if its step may return a mask of threads that have to wait; the step is then

@@ -67,24 +67,15 @@ def variable(declaration: Declaration) -> Variable:
         raise malformed(f"{quoted(name)} needs exactly one type, which only for a register may be .pred")
     stated_shape = re.findall(r"\[([^\]]*)\]", declaration.dimensions)
     shape = (*(integer(text) if text.strip() else 0 for text in stated_shape), *lanes)
-    if (
-        min(shape, default=0) < 0
-        or len(shape) > 16
-        or prod(n or 1 for n in shape) * types[0].size > _MOST_BYTES
-    ):
+    size = prod(n or 1 for n in shape) * types[0].size
+    if min(shape, default=0) < 0 or len(shape) > 16 or size > _MOST_BYTES:
         raise malformed(f"the size of {quoted(name)} is out of range", "keep a variable within 2 GiB")
     align = max(align, types[0].size * prod(lanes), 1)
     return Variable(name, declaration.space, types[0], shape, align, declaration.external)
 
 
-@attrs.frozen
-class Table:
-    """The labels of a `.branchtargets`. Empty for a call's prototype or targets."""
-
-    labels: tuple[str, ...]
-
-
-Symbol: TypeAlias = Slot | tuple[Slot, ...] | Variable | Block | Table
+Symbol: TypeAlias = Slot | tuple[Slot, ...] | Variable | Block | list[str]
+"""A list is the labels of a `.branchtargets`, or empty for a call's prototype or targets."""
 
 
 class Scope:

@@ -141,9 +141,7 @@ def _body(statements: Iterator[Statement], depth: int) -> Body:
         elif depth < _MOST_NESTING:
             body.statements.append(_body(statements, depth + 1))
         else:
-            raise ParseError(
-                f"scopes are nested more than {depth} deep", "remove some braces", statement.span
-            )
+            raise ParseError(f"scopes are nested over {depth} deep", "remove some braces", statement.span)
     return body
 
 

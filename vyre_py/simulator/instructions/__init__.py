@@ -1,18 +1,18 @@
 """The instruction families. Importing a module registers its families in `opcodes`."""
 
 from vyre_py.simulator.instructions import (  # noqa: F401
-    async_copy,
     atomics,
     barriers,
     bits,
     compare,
     convert,
+    cp_async,
     floats,
     integers,
     matrix,
     mbarrier,
     movement,
-    tensor_copy,
+    tma,
     warp,
-    warpgroup,
+    wgmma,
 )

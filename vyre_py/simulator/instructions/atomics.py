@@ -11,7 +11,7 @@ import numpy as np
 from vyre_py.simulator.arithmetic import rounding
 from vyre_py.simulator.arithmetic.rounding import F32, FORMATS
 from vyre_py.simulator.decoding.opcodes import Compute, Opcode, instruction
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.instructions.floats import extreme, flushing
 from vyre_py.simulator.instructions.integers import pairwise
 from vyre_py.simulator.instructions.movement import SCOPES, SHARED, take_space, without_cache_policy
@@ -48,22 +48,14 @@ class _Queues(NamedTuple):
     starts: Array
     lengths: Array
 
-    @property
-    def queue(self) -> Array:
-        return np.repeat(np.arange(len(self.starts)), self.lengths)
-
-    @property
-    def place(self) -> Array:
-        place: Array = np.arange(self.lengths.sum()) - np.repeat(self.starts, self.lengths)
-        return place
-
 
 # Takes the queues, the value at each address and the operands; gives the value after each operation.
 _Scan = Callable[..., Array]
 
 
 def _scan_associative(combine: np.ufunc, queues: _Queues, initial: Array, operand: Array) -> Array:
-    place, total, distance = queues.place, operand.copy(), 1
+    place = np.arange(len(operand)) - queues.starts.repeat(queues.lengths)
+    total, distance = operand.copy(), 1
     while distance < queues.lengths.max():
         merged = combine(total[:-distance], total[distance:])
         np.copyto(total[distance:], merged, where=place[distance:] >= distance)
@@ -98,7 +90,7 @@ def _scan_float_sum(queues: _Queues, initial: Array, operand: Array) -> Array:
 
 def _scan_swap(queues: _Queues, initial: Array, expected: Array, new: Array) -> Array:
     """Skips to the next operation in each queue that changes the value, until there is none."""
-    queue, current = queues.queue, initial.copy()
+    queue, current = np.arange(len(initial)).repeat(queues.lengths), initial.copy()
     changer = np.full(len(new), -1)
     latest = np.full(len(initial), -1)
     candidates = np.flatnonzero(expected != new)
@@ -164,7 +156,7 @@ def _perform(
 
 
 @instruction("atom", "red")
-def _atomic(op: Opcode, site: Site) -> Step:
+def _atomic(op: Opcode, inst: Instruction) -> Step:
     returns = op.name == "atom"
     op.take("relaxed", "release", *(("acquire", "acq_rel") if returns else ()))
     op.take(*SCOPES)
@@ -175,13 +167,13 @@ def _atomic(op: Opcode, site: Site) -> Step:
         op.need("noftz")
     count = op.vector("v2", "v4", "v8") if type.kind == "f" else 1
     hinted = op.flag("L2::cache_hint")
-    texts = without_cache_policy(site, 2 + returns + (name == "cas"), hinted)
-    inner, address = operand = site.address(texts[returns], space)
-    site.touch("atomic", operand, count * type.size)
-    sources = [site.sources(text, type, count) for text in texts[returns + 1 :]]
-    results = site.destinations(texts[0], type, count) if returns else []
-    registers_read = site.usage.registers_read
-    site.polls, site.contends = returns, name in ("cas", "exch")
+    texts = without_cache_policy(inst, 2 + returns + (name == "cas"), hinted)
+    inner, address = operand = inst.address(texts[returns], space)
+    inst.touch("atomic", operand, count * type.size)
+    sources = [inst.sources(text, type, count) for text in texts[returns + 1 :]]
+    results = inst.destinations(texts[0], type, count) if returns else []
+    registers_read = inst.usage.registers_read
+    inst.polls, inst.contends = returns, name in ("cas", "exch")
 
     def step(threads: Threads) -> None:
         wanted = not registers_read.isdisjoint(results)

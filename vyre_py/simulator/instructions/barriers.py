@@ -6,8 +6,8 @@ import attrs
 import numpy as np
 
 from vyre_py.simulator.decoding.opcodes import Opcode, instruction
-from vyre_py.simulator.decoding.operands import Site
-from vyre_py.simulator.machine.state import GROUP, LANE, WARP, Batch, Step, Threads
+from vyre_py.simulator.decoding.operands import Instruction
+from vyre_py.simulator.machine.state import CTA, LANE, WARP, Batch, Step, Threads
 from vyre_py.simulator.scalars import PRED, U32, WARP_SIZE, Array
 
 _BARRIERS = 16
@@ -31,7 +31,7 @@ class _Barriers:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        shape = batch.groups * batch.group_warps, WARP_SIZE
+        shape = batch.ctas * batch.cta_warps, WARP_SIZE
         self._stage, self._name, self._expected, self._vote = (np.zeros(shape, np.uint32) for _ in range(4))
         self._waits = np.zeros(shape, bool)
         self._tally = np.zeros((2, shape[0]), np.uint32)
@@ -53,7 +53,7 @@ class _Barriers:
         gathered = np.packbits(self._stage == _GATHERING, axis=1, bitorder="little").view("<u4")[:, 0]
         for warp in np.flatnonzero((gathered == live) & (live != 0)).tolist():
             self._arrive(warp)
-        live_warps = np.count_nonzero(live.reshape(self._batch.groups, -1), axis=1)
+        live_warps = np.count_nonzero(live.reshape(self._batch.ctas, -1), axis=1)
         for key, phase in list(self._phases.items()):
             if not phase.expected and phase.arrived >= live_warps[key[0]]:
                 self._release(key)
@@ -67,7 +67,7 @@ class _Barriers:
         names, first = self._name[warp, lanes], int(lanes.argmax())
         if (names != names[0]).any():
             return
-        key = warp // self._batch.group_warps, int(names[0])
+        key = warp // self._batch.cta_warps, int(names[0])
         phase = self._phases.setdefault(key, _Phase(int(self._expected[warp, first])))
         phase.arrived += 1
         phase.votes += int(self._vote[warp, lanes].sum())
@@ -89,8 +89,8 @@ def _are_whole_workgroups(threads: Threads) -> bool:
     batch = threads.batch
     if threads.count == batch.running:
         return True
-    live = np.bitwise_count(batch.live_lanes).reshape(batch.groups, -1).sum(axis=1)
-    here = np.bincount(threads[GROUP], minlength=batch.groups)
+    live = np.bitwise_count(batch.live_lanes).reshape(batch.ctas, -1).sum(axis=1)
+    here = np.bincount(threads[CTA], minlength=batch.ctas)
     return bool(((here == live) | (here == 0)).all())
 
 
@@ -103,22 +103,22 @@ def _expected_warps(threads: Threads, name: Array, count: Array | None) -> Array
     if (count % WARP_SIZE).any():
         message = "gives a barrier a thread count that is not a multiple of 32"
         raise threads.fault("barrier", message, "count whole warps", count % WARP_SIZE != 0)
-    return np.where(count // WARP_SIZE == threads.batch.group_warps, 0, count // WARP_SIZE)
+    return np.where(count // WARP_SIZE == threads.batch.cta_warps, 0, count // WARP_SIZE)
 
 
 @instruction("bar", "barrier")
-def _barrier(op: Opcode, site: Site) -> Step:
+def _barrier(op: Opcode, inst: Instruction) -> Step:
     op.flag("cta")
     kind = op.need("sync", "arrive", "red")
     if op.name == "barrier":
         op.flag("aligned")
     reduction = op.need("popc", "and", "or") if kind == "red" else None
     result_type = op.type("u32" if reduction == "popc" else "pred") if reduction else PRED
-    texts = site.operands(3, 4) if reduction else site.operands(2 if kind == "arrive" else 1, 2)
-    name, *count = (site.source(text, U32) for text in (texts[1:-1] if reduction else texts))
-    predicate = site.source(texts[-1] if reduction else "0", PRED)
-    result = site.destination(texts[0], result_type) if reduction else None
-    site.blocks = True
+    texts = inst.operands(3, 4) if reduction else inst.operands(2 if kind == "arrive" else 1, 2)
+    name, *count = (inst.source(text, U32) for text in (texts[1:-1] if reduction else texts))
+    predicate = inst.source(texts[-1] if reduction else "0", PRED)
+    result = inst.destination(texts[0], result_type) if reduction else None
+    inst.blocks = True
 
     def conclude(votes: Array, voters: Array) -> Array:
         if reduction == "popc":
@@ -132,7 +132,7 @@ def _barrier(op: Opcode, site: Site) -> Step:
         barriers = threads.batch.state(_Barriers)
         if barriers.idle and len(which) == 1 and not expected.any() and _are_whole_workgroups(threads):
             if result:
-                group = threads[GROUP]
+                group = threads[CTA]
                 answers = conclude(np.bincount(group, threads.each(vote)), np.bincount(group))
                 threads[result] = answers[group]
             return None

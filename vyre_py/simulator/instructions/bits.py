@@ -6,7 +6,7 @@ import numpy as np
 
 from vyre_py.simulator.decoding.literals import integer
 from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, instruction, pure
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import B32, BITS, INTEGERS, PRED, S32, U32, WORDS, Array, DType
 
@@ -25,8 +25,7 @@ _PERMUTE_MODES = {
 
 def _count(amount: Array, dtype: DType) -> Array:
     """A shift count. NumPy, like PTX, shifts every bit out when it is the width."""
-    count: Array = np.minimum(amount, 8 * dtype.itemsize).astype(dtype)
-    return count
+    return np.minimum(amount, 8 * dtype.itemsize).astype(dtype)
 
 
 def _ones(length: Array, dtype: DType) -> Array:
@@ -63,13 +62,13 @@ def _c_not(op: Opcode) -> Binder:
 
 
 @instruction("lop3")
-def _lookup_logic(op: Opcode, site: Site) -> Step:
+def _lookup_logic(op: Opcode, inst: Instruction) -> Step:
     op.type("b32")
     combine = op.take("and", "or")
-    texts = site.operands(6 if combine else 5)
-    inputs, table = [site.source(text, B32) for text in texts[1:4]], integer(texts[4])
-    other = site.source(texts[5], PRED) if combine else None
-    result, flag = site.pair(texts[0], B32, PRED) if combine else (site.destination(texts[0], B32), None)
+    texts = inst.operands(6 if combine else 5)
+    inputs, table = [inst.source(text, B32) for text in texts[1:4]], integer(texts[4])
+    other = inst.source(texts[5], PRED) if combine else None
+    result, flag = inst.pair(texts[0], B32, PRED) if combine else (inst.destination(texts[0], B32), None)
 
     def step(threads: Threads) -> None:
         a, b, c = ((~threads[slot], threads[slot]) for slot in inputs)
@@ -168,8 +167,7 @@ def _insert(op: Opcode) -> Binder:
     def insert(field: Array, word: Array, start: Array, length: Array) -> Array:
         start = _count(start & 0xFF, type.dtype)
         mask = _ones(length & 0xFF, type.dtype) << start
-        inserted: Array = word & ~mask | field << start & mask
-        return inserted
+        return word & ~mask | field << start & mask
 
     return pure(insert, type, type, type, U32, U32)
 

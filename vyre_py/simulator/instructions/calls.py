@@ -36,16 +36,20 @@ class Function:
     start: Block
     result_sizes: tuple[int, ...]
     parameter_sizes: tuple[int, ...]
-    defined: bool = False
     frame_size: int = 0
     frame_alignment: int = FRAME_ALIGNMENT
     liveness: Liveness = attrs.Factory(lambda: Liveness([]))
     blocks: list[Block] = attrs.Factory(list)
+    """Empty until it is defined."""
     calls: list[Call] = attrs.Factory(list)
 
 
 def read_frame(threads: Threads, offset: int, dtype: DType) -> Array:
     return access.load(threads, "local", threads[FRAME] + offset, dtype)[0]
+
+
+def load_register(slot: Slot, offset: int, threads: Threads) -> None:
+    threads[slot] = read_frame(threads, offset, slot.dtype)
 
 
 def write_frame(threads: Threads, offset: int, value: Array) -> None:
@@ -103,9 +107,9 @@ class Call:
     def leave(self, threads: Threads) -> None:
         threads[FRAME] = threads[FRAME] - self.caller.frame_size
         for slot, offset in self.saved:
-            threads[slot] = read_frame(threads, offset, slot.dtype)
+            load_register(slot, offset, threads)
         for value, offset in zip(self.results, self._places(), strict=False):
             if isinstance(value, Variable):
                 _copy(threads, offset, value.offset, value.size)
             else:
-                threads[value] = read_frame(threads, offset, value.dtype)
+                load_register(value, offset, threads)

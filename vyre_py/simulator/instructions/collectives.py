@@ -11,61 +11,60 @@ from typing import TypeAlias
 import numpy as np
 
 from vyre_py.forks import cached_property
-from vyre_py.simulator.decoding.operands import Site
-from vyre_py.simulator.machine.state import LANE, LANE_BIT, RANK, WARP, Batch, Slot, Step, Threads
+from vyre_py.simulator.decoding.operands import Instruction
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, TID, WARP, Batch, Slot, Step, Threads
 from vyre_py.simulator.scalars import B32, WARP_SIZE, Array, junk
 
 ALL_LANES = np.array([0xFFFFFFFF], np.uint32)
 
 
-class Teams:
+class Partitions:
     """Threads, grouped by warp and member mask."""
 
     def __init__(self, threads: Threads, mask: Array) -> None:
         self.threads = threads
         self.mask = mask
-        self._whole_warps = threads.count == threads.batch.size and threads.batch.group_size % WARP_SIZE == 0
+        self._whole_warps = threads.count == threads.batch.size and threads.batch.cta_size % WARP_SIZE == 0
 
     @cached_property
-    def team(self) -> Array:
-        """Each thread's team. Teams are numbered from 0, without gaps."""
+    def partition(self) -> Array:
+        """Each thread's partition. Partitions are numbered from 0, without gaps."""
         warp, mask = self.threads[WARP], self.mask
         if len(mask) > 1 and (mask != mask[0]).any():
             return np.unique(warp << 32 | mask, return_inverse=True)[1]
         if self.threads.count == self.threads.batch.size:
             return warp
-        team: Array = np.cumsum(np.diff(warp, prepend=warp[0]) != 0)
-        return team
+        return np.cumsum(np.diff(warp, prepend=warp[0]) != 0)
 
     @cached_property
     def present(self) -> Array:
-        """For each thread, a bit for each lane of its team."""
+        """For each thread, a bit for each lane of its partition."""
         if self._whole_warps and len(self.mask) == 1:
             return ALL_LANES
         return self.ballot(np.ones(1, bool))
 
     def ballot(self, vote: Array) -> Array:
-        bits: Array = np.bincount(self.team, self.threads[LANE_BIT] * vote).astype(np.uint32)
-        return bits[self.team]
+        bits: Array = np.bincount(self.partition, self.threads[LANE_BIT] * vote).astype(np.uint32)
+        return bits[self.partition]
 
     def reduce(self, combine: np.ufunc, value: Array) -> Array:
-        order = np.argsort(self.team, kind="stable")
-        starts = np.flatnonzero(np.diff(self.team[order], prepend=-1))
+        order = np.argsort(self.partition, kind="stable")
+        starts = np.flatnonzero(np.diff(self.partition[order], prepend=-1))
         totals: Array = combine.reduceat(self.threads.each(value)[order], starts, dtype=value.dtype)
-        return totals[self.team]
+        return totals[self.partition]
 
     def read(self, value: Array, lane: Array) -> Array:
-        """`value` as `lane` of each thread's team has it. Junk if that lane takes no part."""
+        """`value` as `lane` of each thread's partition has it. Junk if that lane takes no part."""
         if self._whole_warps and len(self.mask) == 1:
             table = self.threads.each(value)
         else:
-            table = junk(value.dtype).repeat((int(self.team.max()) + 1) * WARP_SIZE)
-            table[self.team * WARP_SIZE + self.threads[LANE]] = value
-        read: Array = table.take(self.team * WARP_SIZE + lane)
+            table = junk(value.dtype).repeat((int(self.partition.max()) + 1) * WARP_SIZE)
+            table[self.partition * WARP_SIZE + self.threads[LANE]] = value
+        read: Array = table.take(self.partition * WARP_SIZE + lane)
         return read
 
     def missing(self) -> Array:
-        """The threads whose mask names a live lane that is not in their team."""
+        """The threads whose mask names a live lane that is not in their partition."""
         threads = self.threads
         if threads.count == threads.batch.running and len(self.mask) == 1:
             return np.zeros(1, bool)
@@ -73,7 +72,7 @@ class Teams:
         return missing
 
 
-# Takes complete teams and the values of the operands; gives the values of the results.
+# Takes complete partitions and the values of the operands; gives the values of the results.
 Exchange: TypeAlias = Callable[..., Sequence[Array]]
 
 
@@ -94,17 +93,19 @@ class _Rendezvous:
             column[index] = value
 
     def meet(self, threads: Threads, exchange: Exchange, operands: list[Array]) -> Array:
-        """Adds `threads`, serves every complete team, and returns which of `threads` can leave."""
+        """Adds `threads`, serves every complete partition, and returns which of `threads` can leave."""
         self._keep(self.operands, threads.index, operands)
         self.waiting[threads.index] = ~self.served[threads.index]
         index = np.flatnonzero(self.waiting)
         if len(index):
-            missing = Teams(Threads(self.batch, index, self.batch.threads), self.operands[0][index]).missing()
+            missing = Partitions(
+                Threads(self.batch, index, self.batch.threads), self.operands[0][index]
+            ).missing()
             index = index[~np.broadcast_to(missing, index.shape)]
         if len(index):
             mask, *values = (column[index] for column in self.operands)
-            teams = Teams(Threads(self.batch, index, self.batch.threads), mask)
-            self._keep(self.results, index, exchange(teams, *values))
+            parts = Partitions(Threads(self.batch, index, self.batch.threads), mask)
+            self._keep(self.results, index, exchange(parts, *values))
             self.waiting[index], self.served[index] = False, True
         leaving: Array = self.served[threads.index]
         self.served[threads.index] = False
@@ -113,11 +114,15 @@ class _Rendezvous:
 
 
 def collective(
-    site: Site, exchange: Exchange, member_mask: str, sources: Sequence[Slot], results: Sequence[Slot | None]
+    inst: Instruction,
+    exchange: Exchange,
+    member_mask: str,
+    sources: Sequence[Slot],
+    results: Sequence[Slot | None],
 ) -> Step:
     """The step of a warp instruction. Lanes also meet those at another one that has the same `exchange`."""
-    members = site.source(member_mask, B32)
-    site.blocks = True
+    members = inst.source(member_mask, B32)
+    inst.blocks = True
 
     def step(threads: Threads) -> Array | None:
         mask, values = threads[members], [threads[slot] for slot in sources]
@@ -125,10 +130,10 @@ def collective(
         if may_leave_out and (left_out := mask & threads[LANE_BIT] == 0).any():
             message = "executes a warp instruction whose member mask leaves it out"
             raise threads.fault("member-mask", message, "set the bit of every lane that takes part", left_out)
-        teams = Teams(threads, mask)
+        parts = Partitions(threads, mask)
         rendezvous = threads.batch.state(_rendezvous_table).get(exchange)
-        if not (rendezvous and rendezvous.count) and not teams.missing().any():
-            answers = zip(results, exchange(teams, *values), strict=True)
+        if not (rendezvous and rendezvous.count) and not parts.missing().any():
+            answers = zip(results, exchange(parts, *values), strict=True)
             threads.update((slot, value) for slot, value in answers if slot)
             return None
         if rendezvous is None:
@@ -142,16 +147,16 @@ def collective(
     return step
 
 
-def aligned(site: Site, action: Step, warps: int = 1) -> Step:
+def aligned(inst: Instruction, action: Step, warps: int = 1) -> Step:
     """The step of an `.aligned` instruction of so many `warps` together, none of which may lack a lane.
 
     It runs `action`, which may block, on the warps whose lanes are all here. The others wait.
     """
-    site.blocks = True
+    inst.blocks = True
 
     def step(threads: Threads) -> Array | None:
         _require_all_lanes(threads, warps * WARP_SIZE)
-        waiting = Teams(threads, ALL_LANES).missing()
+        waiting = Partitions(threads, ALL_LANES).missing()
         if not waiting.any():
             return action(threads)
         if not waiting.all():
@@ -167,15 +172,14 @@ def aligned(site: Site, action: Step, warps: int = 1) -> Step:
 
 def _require_all_lanes(threads: Threads, size: int) -> None:
     batch = threads.batch
-    if batch.running < batch.size or batch.group_size % size:
+    if batch.running < batch.size or batch.cta_size % size:
         short = np.bitwise_count(batch.live_lanes[threads[WARP]]) < WARP_SIZE
-        short |= threads[RANK] >= batch.group_size - batch.group_size % size
+        short |= threads[TID] >= batch.cta_size - batch.cta_size % size
         if short.any():
             group = "warp" if size == WARP_SIZE else "warpgroup"
             message = f"executes a {group} instruction, and its {group} lacks some of its {size} threads"
-            raise threads.fault(
-                "member-mask", message, f"launch whole {group}s; let no lane exit early", short
-            )
+            fix = f"launch whole {group}s, and let no lane exit early"
+            raise threads.fault("member-mask", message, fix, short)
 
 
 def _rendezvous_table(batch: Batch) -> dict[Exchange, _Rendezvous]:

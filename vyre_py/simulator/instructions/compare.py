@@ -9,7 +9,7 @@ import numpy as np
 
 from vyre_py.simulator.arithmetic.rounding import F16, F32, FORMATS
 from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.instructions.bits import LOGIC
 from vyre_py.simulator.machine.state import Step, Threads
 from vyre_py.simulator.scalars import BITS, FLOATS, INTEGERS, PRED, S32, Array, Type
@@ -57,11 +57,11 @@ def _set_predicate(op: Opcode) -> Binder:
     type = op.type(*BITS, *INTEGERS, *FLOATS)
     compare, logic = _comparison(op, type), op.take(*LOGIC)
 
-    def bind(site: Site) -> Step:
-        texts = site.operands(4 if logic else 3)
-        a, b = site.source(texts[1], type), site.source(texts[2], type)
-        c = site.source(texts[3], PRED) if logic else None
-        first, second = site.pair(texts[0], PRED, PRED)
+    def bind(inst: Instruction) -> Step:
+        texts = inst.operands(4 if logic else 3)
+        a, b = inst.source(texts[1], type), inst.source(texts[2], type)
+        c = inst.source(texts[3], PRED) if logic else None
+        first, second = inst.pair(texts[0], PRED, PRED)
 
         def step(threads: Threads) -> None:
             answers = compare(threads[a], threads[b])

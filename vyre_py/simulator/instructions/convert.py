@@ -4,18 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from vyre_py.simulator.arithmetic.rounding import (
-    BF16,
-    F16,
-    F32,
-    F64,
-    FORMATS,
-    MODES,
-    TF32,
-    TO_INTEGER,
-    Format,
-    round_sum,
-)
+from vyre_py.simulator.arithmetic import rounding
+from vyre_py.simulator.arithmetic.rounding import BF16, F16, F32, F64, FORMATS, MODES, TF32, Format
 from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
 from vyre_py.simulator.instructions.floats import rectify, saturate
 from vyre_py.simulator.scalars import B32, INTEGERS, S32, TYPES, U32, Array, Type
@@ -61,14 +51,14 @@ def _integer_to_float(op: Opcode, target: Type, source: Type) -> Compute:
             bits = format.bits(a.astype(np.float64), mode)
         else:
             high, low = (a >> 32).astype(np.float64), (a & 0xFFFFFFFF).astype(np.float64)
-            bits = round_sum(format, high * 2.0**32, low, mode)
+            bits = rounding.round_sum(format, high * 2.0**32, low, mode)
         return saturate(format, bits) if saturates else bits
 
     return convert
 
 
 def _float_to_integer(op: Opcode, target: Type, source: Type) -> Compute:
-    format, to_integer = FORMATS[source.name], TO_INTEGER[op.need(*_INTEGER_MODES)[:2]]
+    format, to_integer = FORMATS[source.name], rounding.TO_INTEGER[op.need(*_INTEGER_MODES)[:2]]
     flushes = format is F32 and op.flag("ftz")
     op.flag("sat")
     limits = np.iinfo(target.dtype)
@@ -102,7 +92,7 @@ def _float_to_float(op: Opcode, target: Type, source: Type) -> Compute:
     def convert(a: Array) -> Array:
         values = old.wide(old.flush(a) if flushes and old is F32 else a)
         if integral:
-            values = TO_INTEGER[integral[:2]](values)
+            values = rounding.TO_INTEGER[integral[:2]](values)
         bits = new.bits(np.clip(values, -new.largest, new.largest) if finite else values, mode)
         if new is TF32:
             bits = np.where(np.isnan(values), np.uint32(0x7FFFE000), bits)

@@ -10,7 +10,7 @@ import numpy as np
 from vyre_py.simulator.arithmetic import rounding
 from vyre_py.simulator.arithmetic.rounding import BF16, F16, F32, F64, FORMATS, MODES, Format
 from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.instructions.integers import pairwise
 from vyre_py.simulator.machine.state import Step
 from vyre_py.simulator.scalars import FLOATS, Array, Type
@@ -119,12 +119,8 @@ def _function(op: Opcode) -> Binder:
     elif format is F64 and op.name == "rcp":
         raise op.refuse()
     else:
-        compute = partial(_by_way_of_double, function, format)
+        compute = _then(format.wide, lambda x: format.bits(function(x)))
     return _lanewise(flushing(format, compute) if flushes else compute, type, 1)
-
-
-def _by_way_of_double(function: Compute, format: Format, a: Array) -> Array:
-    return format.bits(function(format.wide(a)))
 
 
 def _on_upper_word(function: Compute, a: Array) -> Array:
@@ -177,8 +173,8 @@ def _extreme(op: Opcode) -> Binder:
     compute = _with_ftz(op, format, choose)
     of_two, of_three = _lanewise(compute, type, 2), _lanewise(compute, type, 3)
 
-    def bind(site: Site) -> Step:
-        has_three = len(site.texts) == 4 and format is F32 and not xors_sign
-        return (of_three if needs_three or has_three else of_two)(site)
+    def bind(inst: Instruction) -> Step:
+        has_three = len(inst.texts) == 4 and format is F32 and not xors_sign
+        return (of_three if needs_three or has_three else of_two)(inst)
 
     return bind

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from vyre_py.simulator.decoding.opcodes import Binder, Compute, Opcode, family, pure
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.machine.state import Step, Threads, counter
 from vyre_py.simulator.scalars import B32, INTEGERS, S32, SIGNED, TYPES, U32, WORDS, Array, Type
 
@@ -42,8 +42,7 @@ def _unsigned(type: Type) -> Type:
 
 
 def _saturate(exact: Array) -> Array:
-    saturated: Array = np.clip(exact, -(2**31), 2**31 - 1).astype(np.int32)
-    return saturated
+    return np.clip(exact, -(2**31), 2**31 - 1).astype(np.int32)
 
 
 def _high_half(a: Array, b: Array) -> Array:
@@ -81,10 +80,10 @@ def _chain(
     The ISA speaks only of a borrow, but NVRTC's 128-bit division mixes the two kinds and relies on this.
     """
 
-    def bind(site: Site) -> Step:
-        target, *texts = site.operands(4 if product else 3)
-        *first, second = (site.source(text, type) for text in texts)
-        result = site.destination(target, type)
+    def bind(inst: Instruction) -> Step:
+        target, *texts = inst.operands(4 if product else 3)
+        *first, second = (inst.source(text, type) for text in texts)
+        result = inst.destination(target, type)
 
         def step(threads: Threads) -> None:
             a, b = threads[first[0]], threads[second]

@@ -11,7 +11,7 @@ import numpy as np
 from vyre_py.simulator.arithmetic.rounding import FORMATS
 from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
 from vyre_py.simulator.decoding.opcodes import Opcode, instruction
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.instructions.collectives import aligned
 from vyre_py.simulator.machine import access
 from vyre_py.simulator.machine.state import LANE, Slot, Step, Threads
@@ -28,14 +28,14 @@ def _register(matrices: Array) -> Array:
 
 
 @instruction("ldmatrix", "stmatrix")
-def _load_or_store(op: Opcode, site: Site) -> Step:
+def _load_or_store(op: Opcode, inst: Instruction) -> Step:
     op.need_all("sync", "aligned", "m8n8", "b16")
     count, transposes = int(op.need("x1", "x2", "x4")[1]), op.flag("trans")
     space = "shared" if op.take("shared", "shared::cta") else "generic"
     loads = op.name == "ldmatrix"
-    fragment, place = site.operands(2)[:: 1 if loads else -1]
-    inner, address = operand = site.address(place, space)
-    registers = (site.destinations if loads else site.sources)(fragment, B32, count)
+    fragment, place = inst.operands(2)[:: 1 if loads else -1]
+    inner, address = operand = inst.address(place, space)
+    registers = (inst.destinations if loads else inst.sources)(fragment, B32, count)
 
     def gives_a_row(threads: Threads) -> Array:
         """Lanes 8 k to 8 k + 7 give the addresses of the rows of matrix k."""
@@ -54,33 +54,33 @@ def _load_or_store(op: Opcode, site: Site) -> Step:
             words = _register(matrices.swapaxes(2, 3) if transposes else matrices).reshape(-1, 4)
             access.store(owners, inner, rows, list(words.T))
 
-    site.touch("matrix load" if loads else "matrix store", operand, 16, gives_a_row)
-    return aligned(site, step)
+    inst.touch("matrix load" if loads else "matrix store", operand, 16, gives_a_row)
+    return aligned(inst, step)
 
 
 @instruction("movmatrix")
-def _transpose(op: Opcode, site: Site) -> Step:
+def _transpose(op: Opcode, inst: Instruction) -> Step:
     op.need_all("sync", "aligned", "m8n8", "trans", "b16")
-    d, a = site.operands(2)
-    source, result = site.source(a, B32), site.destination(d, B32)
+    d, a = inst.operands(2)
+    source, result = inst.source(a, B32), inst.destination(d, B32)
 
     def transpose(threads: Threads) -> None:
         threads[result] = _register(_matrices(threads, source).swapaxes(1, 2))
 
-    return aligned(site, transpose)
+    return aligned(inst, transpose)
 
 
 @instruction("mma")
-def _multiply_accumulate(op: Opcode, site: Site) -> Step:
+def _multiply_accumulate(op: Opcode, inst: Instruction) -> Step:
     op.need_all("sync", "aligned", "m16n8k16")
     # The order of layouts and types says which operand each belongs to.
     if op.modifiers not in (["row", "col", "f32", name, name, "f32"] for name in ("f16", "bf16")):
         raise op.refuse()
     format = FORMATS[op.modifiers[3]]
     op.modifiers.clear()
-    d, a, b, c = site.operands(4)
-    registers = site.sources(a, B32, 4) + site.sources(b, B32, 2) + site.sources(c, F32, 4)
-    results = site.destinations(d, F32, 4)
+    d, a, b, c = inst.operands(4)
+    registers = inst.sources(a, B32, 4) + inst.sources(b, B32, 2) + inst.sources(c, F32, 4)
+    results = inst.destinations(d, F32, 4)
 
     def multiply(threads: Threads) -> None:
         blocks = [_matrices(threads, register).transpose(1, 2, 0) for register in registers[:6]]
@@ -97,4 +97,4 @@ def _multiply_accumulate(op: Opcode, site: Site) -> Step:
         for place, result in zip(places, results, strict=True):
             threads[result] = d[place].transpose(2, 0, 1).ravel()
 
-    return aligned(site, multiply)
+    return aligned(inst, multiply)

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from vyre_py.simulator.decoding.opcodes import Opcode, instruction
-from vyre_py.simulator.decoding.operands import Address, Site
+from vyre_py.simulator.decoding.operands import Address, Instruction
 from vyre_py.simulator.instructions.movement import SHARED, take_space
 from vyre_py.simulator.machine import access
 from vyre_py.simulator.machine.state import Batch, Step, Threads
@@ -22,7 +22,7 @@ _MOST_COUNT = 2**20 - 1
 
 
 @attrs.define(eq=False)
-class Barrier:
+class MBarrier:
     expected: int
     pending: int
     pending_bytes: int = 0
@@ -43,7 +43,7 @@ class Barrier:
         return self.phase % 2 != parity
 
 
-def _barriers(batch: Batch) -> dict[int, Barrier]:
+def _barriers(batch: Batch) -> dict[int, MBarrier]:
     """By their place in the batch's shared memory."""
     return {}
 
@@ -60,7 +60,7 @@ def _places(threads: Threads, address: Address) -> Array:
     return places
 
 
-def find_barriers(threads: Threads, address: Address) -> tuple[list[Barrier], Array]:
+def find_barriers(threads: Threads, address: Address) -> tuple[list[MBarrier], Array]:
     """The barriers that `threads` name, and for each thread which of them."""
     places, which = np.unique(_places(threads, address), return_inverse=True)
     known = threads.batch.state(_barriers)
@@ -90,13 +90,13 @@ def _take_modifiers(op: Opcode, *orders: str) -> str:
 
 
 @instruction("mbarrier.init")
-def _initialise(op: Opcode, site: Site) -> Step:
+def _initialise(op: Opcode, inst: Instruction) -> Step:
     space = _take_modifiers(op)
-    place, text = site.operands(2)
-    address, expected = site.address(place, space), site.source(text, U32)
+    place, text = inst.operands(2)
+    address, expected = inst.address(place, space), inst.source(text, U32)
 
     def step(threads: Threads) -> None:
-        barriers = [Barrier(count, count) for count in _counts(threads, threads[expected], 1)]
+        barriers = [MBarrier(count, count) for count in _counts(threads, threads[expected], 1)]
         places = _places(threads, address).tolist()
         threads.batch.state(_barriers).update(zip(places, barriers, strict=True))
 
@@ -104,9 +104,9 @@ def _initialise(op: Opcode, site: Site) -> Step:
 
 
 @instruction("mbarrier.inval")
-def _invalidate(op: Opcode, site: Site) -> Step:
+def _invalidate(op: Opcode, inst: Instruction) -> Step:
     space = _take_modifiers(op)
-    address = site.address(site.operands(1)[0], space)
+    address = inst.address(inst.operands(1)[0], space)
 
     def step(threads: Threads) -> None:
         find_barriers(threads, address)
@@ -117,14 +117,14 @@ def _invalidate(op: Opcode, site: Site) -> Step:
 
 
 @instruction("mbarrier.arrive")
-def _arrive(op: Opcode, site: Site) -> Step:
+def _arrive(op: Opcode, inst: Instruction) -> Step:
     expects_bytes = op.flag("expect_tx")
     space = _take_modifiers(op, "release", "relaxed")
-    target, place, *amount = site.operands(2 + expects_bytes, 3)
-    address = site.address(place, space)
-    arrivals = site.source(amount[0] if amount and not expects_bytes else "1", U32)
-    new_bytes = site.source(amount[0] if expects_bytes else "0", U32)
-    state = site.destination(target, B64)
+    target, place, *amount = inst.operands(2 + expects_bytes, 3)
+    address = inst.address(place, space)
+    arrivals = inst.source(amount[0] if amount and not expects_bytes else "1", U32)
+    new_bytes = inst.source(amount[0] if expects_bytes else "0", U32)
+    state = inst.destination(target, B64)
 
     def step(threads: Threads) -> None:
         barriers, which = find_barriers(threads, address)
@@ -144,11 +144,11 @@ def _arrive(op: Opcode, site: Site) -> Step:
 
 
 @instruction("mbarrier.expect_tx", "mbarrier.complete_tx")
-def _count_bytes(op: Opcode, site: Site) -> Step:
+def _count_bytes(op: Opcode, inst: Instruction) -> Step:
     space = _take_modifiers(op, "relaxed")
     sign = 1 if op.name == "mbarrier.expect_tx" else -1
-    place, text = site.operands(2)
-    address, amount = site.address(place, space), site.source(text, U32)
+    place, text = inst.operands(2)
+    address, amount = inst.address(place, space), inst.source(text, U32)
 
     def step(threads: Threads) -> None:
         barriers, which = find_barriers(threads, address)
@@ -159,15 +159,15 @@ def _count_bytes(op: Opcode, site: Site) -> Step:
 
 
 @instruction("mbarrier.test_wait", "mbarrier.try_wait")
-def _test(op: Opcode, site: Site) -> Step:
+def _test(op: Opcode, inst: Instruction) -> Step:
     phase_type = U32 if op.flag("parity") else B64
     space = _take_modifiers(op, "acquire", "relaxed")
-    target, place, text, *time_limit = site.operands(3, 4 if op.name == "mbarrier.try_wait" else None)
-    address, phase = site.address(place, space), site.source(text, phase_type)
+    target, place, text, *time_limit = inst.operands(3, 4 if op.name == "mbarrier.try_wait" else None)
+    address, phase = inst.address(place, space), inst.source(text, phase_type)
     for hint in time_limit:
-        site.source(hint, U32)
-    result = site.destination(target, PRED)
-    site.polls = site.tests_phase = True
+        inst.source(hint, U32)
+    result = inst.destination(target, PRED)
+    inst.polls = inst.tests_phase = True
 
     def step(threads: Threads) -> None:
         barriers, which = find_barriers(threads, address)

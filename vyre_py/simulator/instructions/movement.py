@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from vyre_py.simulator.decoding.errors import malformed
 from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, instruction, nothing, pure
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.machine import access
 from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS
-from vyre_py.simulator.machine.state import Step, Threads
+from vyre_py.simulator.machine.state import Slot, Step, Threads
 from vyre_py.simulator.scalars import B64, BITS, INTEGERS, PRED, TYPES, U32, U64, Array, Type
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
@@ -24,11 +26,11 @@ def take_space(op: Opcode, choices: tuple[str, ...] = _SPACES) -> str:
     return (op.take(*choices) or "generic").partition("::")[0]
 
 
-def without_cache_policy(site: Site, count: int, hinted: bool) -> list[str]:
+def without_cache_policy(inst: Instruction, count: int, hinted: bool) -> list[str]:
     """The `count` operands of an access, which with `.L2::cache_hint` may be followed by a policy."""
-    texts = site.operands(count, count + 1 if hinted else None)
+    texts = inst.operands(count, count + 1 if hinted else None)
     for policy in texts[count:]:
-        site.source(policy, B64)
+        inst.source(policy, B64)
     return texts[:count]
 
 
@@ -37,42 +39,38 @@ def _move(op: Opcode) -> Binder:
     type = op.type("pred", *BITS, *INTEGERS, "f32", "f64")
     lanes = op.vector("v2", "v4")
 
-    def bind(site: Site) -> Step:
-        target, source = site.operands(2)
-        targets, sources = site.elements(target), site.elements(source)
+    def bind(inst: Instruction) -> Step:
+        target, source = inst.operands(2)
+        targets, sources = inst.elements(target), inst.elements(source)
         if len(targets) == len(sources) == lanes:
             pairs = [
-                (site.source(a, type), site.destination(d, type))
+                (inst.source(a, type), inst.destination(d, type))
                 for d, a in zip(targets, sources, strict=True)
             ]
-            site.usage.moves += pairs
+            inst.usage.moves += pairs
             return lambda threads: threads.update([(d, threads[a]) for a, d in pairs])
         count = len(targets) * len(sources)
         has_parts = type.kind == "b" and lanes == 1 and count in (2, 4) and count <= type.size
         if not has_parts or len(targets) == len(sources):
             raise malformed(f"these operands cannot be packed into, or unpacked from, a .{type.name}")
         part = TYPES[f"b{type.bits // count}"]
-        return (_pack if len(targets) == 1 else _unpack)(site, targets, sources, type, part)
+        if len(sources) == 1:
+            return _unpack(inst, targets, inst.source(sources[0], type), part)
+        inst.texts = [*targets, *sources]
+        return pure(partial(_pack, type), type, *[part] * count)(inst)
 
     return bind
 
 
-def _pack(site: Site, targets: list[str], sources: list[str], type: Type, part: Type) -> Step:
-    first, *others = (site.source(text, part) for text in sources)
-    result = site.destination(targets[0], type)
-
-    def step(threads: Threads) -> None:
-        value = threads[first].astype(type.storage)
-        for k, slot in enumerate(others, 1):
-            value = value | threads[slot].astype(type.storage) << k * part.bits
-        threads[result] = value
-
-    return step
+def _pack(type: Type, first: Array, *others: Array) -> Array:
+    value = first.astype(type.storage)
+    for k, part in enumerate(others, 1):
+        value = value | part.astype(type.storage) << 8 * k * part.itemsize
+    return value
 
 
-def _unpack(site: Site, targets: list[str], sources: list[str], type: Type, part: Type) -> Step:
-    source = site.source(sources[0], type)
-    results = [site.destination(text, part) for text in targets]
+def _unpack(inst: Instruction, targets: list[str], source: Slot, part: Type) -> Step:
+    results = [inst.destination(text, part) for text in targets]
 
     def step(threads: Threads) -> None:
         value = threads[source]
@@ -102,12 +100,12 @@ def _load_or_store(op: Opcode) -> Binder:
     if count * type.size > 32 or (stores and space == "const"):
         raise op.refuse()
 
-    def bind_load(site: Site) -> Step:
-        target, place = without_cache_policy(site, 2, hinted)
-        inner, address = operand = site.address(place, space)
-        site.touch("load", operand, count * type.size)
-        results = site.destinations(target, type, count, wider=True)
-        site.polls = order not in (None, "weak") or cache == "cv"
+    def bind_load(inst: Instruction) -> Step:
+        target, place = without_cache_policy(inst, 2, hinted)
+        inner, address = operand = inst.address(place, space)
+        inst.touch("load", operand, count * type.size)
+        results = inst.destinations(target, type, count, wider=True)
+        inst.polls = order not in (None, "weak") or cache == "cv"
 
         def load(threads: Threads) -> None:
             values = access.load(threads, inner, address(threads), type.storage, count)
@@ -115,11 +113,11 @@ def _load_or_store(op: Opcode) -> Binder:
 
         return load
 
-    def bind_store(site: Site) -> Step:
-        place, source = without_cache_policy(site, 2, hinted)
-        inner, address = operand = site.address(place, space)
-        site.touch("store", operand, count * type.size)
-        slots = site.sources(source, type, count, wider=True)
+    def bind_store(inst: Instruction) -> Step:
+        place, source = without_cache_policy(inst, 2, hinted)
+        inner, address = operand = inst.address(place, space)
+        inst.touch("store", operand, count * type.size)
+        slots = inst.sources(source, type, count, wider=True)
         return lambda threads: access.store(threads, inner, address(threads), [threads[s] for s in slots])
 
     return bind_store if stores else bind_load
@@ -147,7 +145,7 @@ def _is_in_space(op: Opcode) -> Binder:
 
 
 @instruction("fence", "fence.proxy.async", "fence.mbarrier_init", "membar")
-def _fence(op: Opcode, site: Site) -> Step:
+def _fence(op: Opcode, inst: Instruction) -> Step:
     if op.name == "fence":
         op.take("sc", "acq_rel", "acquire", "release")
         op.need(*SCOPES)
@@ -157,49 +155,45 @@ def _fence(op: Opcode, site: Site) -> Step:
         op.need_all("release", "cluster")
     else:
         op.need("cta", "gl", "sys")
-    site.operands(0)
+    inst.operands(0)
     return nothing
 
 
 @instruction("prefetch", "prefetchu")
-def _prefetch(op: Opcode, site: Site) -> Step:
+def _prefetch(op: Opcode, inst: Instruction) -> Step:
     of_map = op.name == "prefetch" and op.flag("tensormap")
     space = take_space(op, ("const", "param") if of_map else ("global", "local"))
     if not of_map:
         op.need("L1", "L2", "L2::evict_last", "L2::evict_normal")
-    site.address(site.operands(1)[0], space)
+    inst.address(inst.operands(1)[0], space)
     return nothing
 
 
 @instruction("createpolicy.fractional")
-def _create_policy(op: Opcode, site: Site) -> Step:
+def _create_policy(op: Opcode, inst: Instruction) -> Step:
     priorities = [f"L2::{policy}" for policy in _EVICTIONS[:4]]
     op.need(*priorities)
     op.take(*priorities)
     op.type("b64")
-    policy = site.destination(site.operands(1, 2)[0], B64)
+    policy = inst.destination(inst.operands(1, 2)[0], B64)
     return lambda threads: threads.update({policy: np.zeros(1, np.uint64)})
 
 
-@instruction("nanosleep")
-def _sleep(op: Opcode, site: Site) -> Step:
-    op.type("u32")
-    site.source(site.operands(1)[0], U32)
-    site.polls = True
-    return nothing
-
-
-@instruction("pmevent")
-def _profiler_event(op: Opcode, site: Site) -> Step:
-    op.flag("mask")
-    site.source(site.operands(1)[0], U32)
+@instruction("nanosleep", "pmevent")
+def _hint(op: Opcode, inst: Instruction) -> Step:
+    if op.name == "pmevent":
+        op.flag("mask")
+    else:
+        op.type("u32")
+        inst.polls = True
+    inst.source(inst.operands(1)[0], U32)
     return nothing
 
 
 @instruction("trap", "brkpt")
-def _trap(op: Opcode, site: Site) -> Step:
+def _trap(op: Opcode, inst: Instruction) -> Step:
     def trap(threads: Threads) -> None:
         raise threads.fault("trap", f"executes `{op.name}`", "see what leads the kernel to this instruction")
 
-    site.operands(0)
+    inst.operands(0)
     return trap

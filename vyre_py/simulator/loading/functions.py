@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import zip_longest
 
 import attrs
@@ -11,11 +12,11 @@ from vyre_py.simulator.decoding import control_flow
 from vyre_py.simulator.decoding.control_flow import Block
 from vyre_py.simulator.decoding.errors import malformed, quoted, unsupported
 from vyre_py.simulator.decoding.opcodes import Opcode, decode
-from vyre_py.simulator.decoding.operands import Site, split
-from vyre_py.simulator.decoding.symbols import Scope, Table, Variable, variable
+from vyre_py.simulator.decoding.operands import Instruction, split
+from vyre_py.simulator.decoding.symbols import Scope, Variable, variable
 from vyre_py.simulator.decoding.syntax import TABLES, Body, Declaration, Definition, Statement
-from vyre_py.simulator.instructions.calls import Call, Function, places, read_frame, write_frame
-from vyre_py.simulator.loading.variables import Statics
+from vyre_py.simulator.instructions.calls import Call, Function, load_register, places, write_frame
+from vyre_py.simulator.loading.variables import Globals
 from vyre_py.simulator.machine.special_registers import CLOCKS
 from vyre_py.simulator.machine.state import Slot, Step, Threads, register
 from vyre_py.simulator.observing import Observer, watch_accesses, watch_branch
@@ -35,7 +36,7 @@ class Context:
     statement: Statement
     observer: Observer | None
     scope: Scope = attrs.Factory(Scope)
-    statics: Statics = attrs.Factory(Statics)
+    globals: Globals = attrs.Factory(Globals)
     functions: dict[Variable, Function] = attrs.Factory(dict)
     returns: dict[int, Block] = attrs.Factory(dict)
 
@@ -44,7 +45,6 @@ class BodyBuilder:
     def __init__(self, context: Context, function: Function) -> None:
         self._context = context
         self._function = function
-        self._usage = function.usage
         self._block = function.start
         self._end = Block(function.start.statement)
         self._frame_top = 0
@@ -75,7 +75,6 @@ class BodyBuilder:
         self._block.targets = [self._end]
         function.blocks = control_flow.arrange(function.start)
         function.liveness = control_flow.Liveness(function.blocks)
-        function.defined = True
 
     def _receive(self, definition: Definition, scope: Scope) -> None:
         *offsets, self._frame_top = places(self._function.result_sizes + self._function.parameter_sizes)
@@ -95,12 +94,12 @@ class BodyBuilder:
         if is_result:
             self._append(lambda threads: write_frame(threads, offset, threads[slot]), [slot], [], self._end)
         else:
-            self._append(_frame_reader(slot, offset), [], [slot])
+            self._append(partial(load_register, slot, offset), [], [slot])
 
     def _return(self) -> None:
         self._end.selector = address = register(U64.storage)
         self._end.dispatch = self._context.returns
-        self._append(_frame_reader(address, 0), [], [address], self._end)
+        self._append(partial(load_register, address, 0), [], [address], self._end)
 
     def _scope(self, body: Body, scope: Scope) -> None:
         context, frame_top = self._context, self._frame_top
@@ -110,7 +109,7 @@ class BodyBuilder:
         for statement, following in zip_longest(body.statements, body.statements[1:]):
             if isinstance(statement, Statement) and statement.label:
                 context.statement = statement
-                scope.define(statement.label, _table(following) or Block(statement))
+                scope.define(statement.label, _labelled(statement, following))
         for statement in body.statements:
             if isinstance(statement, Body):
                 self._scope(statement, Scope(scope))
@@ -135,7 +134,7 @@ class BodyBuilder:
             function.frame_alignment = max(function.frame_alignment, declared.align)
             scope.define(declared.name, declared)
         else:
-            self._context.statics.declare(declaration, scope)
+            self._context.globals.declare(declaration, scope)
 
     def _continue_in(self, block: Block) -> None:
         self._block.targets = [block]
@@ -152,23 +151,23 @@ class BodyBuilder:
             if slot not in block.writes:
                 block.needs.add(slot)
         block.writes.update(writes)
-        self._usage.registers_read.update(reads)
+        self._function.usage.registers_read.update(reads)
 
     def _instruction(self, statement: Statement, scope: Scope) -> None:
         opcode, negated = statement.opcode, statement.guard.startswith("!")
-        site = Site(split(statement.rest.strip()), scope, self._usage)
-        guard = site.source(statement.guard.lstrip("!").strip(), PRED) if statement.guard else None
+        inst = Instruction(split(statement.rest.strip()), scope, self._function.usage)
+        guard = inst.source(statement.guard.lstrip("!").strip(), PRED) if statement.guard else None
         if control := _CONTROL.get(opcode.partition(".")[0]):
-            self._control(control, opcode, site, guard, negated)
+            self._control(control, opcode, inst, guard, negated)
             return
-        step = site.finish(decode(opcode)(site))
-        if site.touches:
-            self._observe(site, guard, negated)
-        if site.blocks:
+        step = inst.finish(decode(opcode)(inst))
+        if inst.touches:
+            self._observe(inst, guard, negated)
+        if inst.blocks:
             after = self._branch_round(guard, negated) if guard else None
             self._continue_in(Block(statement))
             self._block.wait = step
-            self._note(self._block, site.reads, site.writes)
+            self._note(self._block, inst.reads, inst.writes)
             if after:
                 self._continue_in(after)
         else:
@@ -176,22 +175,22 @@ class BodyBuilder:
                 self._continue_in(Block(statement))
             if guard:
                 # Where the guard is false, a destination keeps the value that it had.
-                site.reads += site.writes
+                inst.reads += inst.writes
                 step = _guarded(step, guard, negated)
-            self._append(step, site.reads, site.writes)
-        self._block.polls |= site.polls
-        self._block.contends |= site.contends
-        if site.tests_phase:
+            self._append(step, inst.reads, inst.writes)
+        self._block.polls |= inst.polls
+        self._block.contends |= inst.contends
+        if inst.tests_phase:
             self._block.phase_test = statement
-        elif opcode.partition(".")[0] not in _INERT or any(text in CLOCKS for text in site.texts):
+        elif opcode.partition(".")[0] not in _INERT or any(text in CLOCKS for text in inst.texts):
             self._block.is_inert = False
 
-    def _observe(self, site: Site, guard: Slot | None, negated: bool) -> None:
+    def _observe(self, inst: Instruction, guard: Slot | None, negated: bool) -> None:
         """A step of its own, which runs once even if the instruction has to be tried again."""
         context = self._context
         assert context.observer is not None
-        step = watch_accesses(context.observer, context.statement.span.line, site.before, site.touches)
-        self._append(_guarded(step, guard, negated) if guard else step, site.reads, [])
+        step = watch_accesses(context.observer, context.statement.span.line, inst.before, inst.touches)
+        self._append(_guarded(step, guard, negated) if guard else step, inst.reads, [])
 
     def _leave(self, targets: list[Block], selector: Slot | None, following: Block) -> None:
         block = self._block
@@ -206,7 +205,7 @@ class BodyBuilder:
         self._leave([after, inside] if negated else [inside, after], guard, inside)
         return after
 
-    def _control(self, name: str, text: str, site: Site, guard: Slot | None, negated: bool) -> None:
+    def _control(self, name: str, text: str, inst: Instruction, guard: Slot | None, negated: bool) -> None:
         opcode = Opcode(text, name)
         if not text.startswith(name):
             raise opcode.refuse()
@@ -215,13 +214,13 @@ class BodyBuilder:
         statement = self._context.statement
         if name in ("brx.idx", "call"):
             after = self._branch_round(guard, negated) if guard else None
-            (self._call if name == "call" else self._indexed_branch)(site)
+            (self._call if name == "call" else self._indexed_branch)(inst)
             if after:
                 self._continue_in(after)
             return
-        site.operands(1 if name == "bra" else 0)
+        inst.operands(1 if name == "bra" else 0)
         if name == "bra":
-            target = _label(site.texts[0], site.scope)
+            target = _label(inst.texts[0], inst.scope)
         else:
             target = self._end if name == "ret" else Block(statement)
         following = Block(statement)
@@ -232,41 +231,36 @@ class BodyBuilder:
         else:
             self._leave([target], None, following)
 
-    def _selector(self, site: Site, source: Slot) -> Slot:
-        """A copy of `source`, after the steps that the site's operands need."""
+    def _selector(self, inst: Instruction, source: Slot) -> Slot:
+        """A copy of `source`, after the steps that the instruction's operands need."""
         selector = register(source.dtype)
-
-        def select(threads: Threads) -> None:
-            threads[selector] = threads[source]
-
-        self._append(site.finish(select), site.reads, [selector])
+        step = inst.finish(lambda threads: threads.update({selector: threads[source]}))
+        self._append(step, inst.reads, [selector])
         return selector
 
-    def _indexed_branch(self, site: Site) -> None:
-        index, name = site.operands(2)
-        table = site.scope.find(name)
-        if not isinstance(table, Table) or not table.labels:
+    def _indexed_branch(self, inst: Instruction) -> None:
+        index, name = inst.operands(2)
+        table = inst.scope.find(name)
+        if not isinstance(table, list) or not table:
             raise malformed(f"{quoted(name)} is not a list of .branchtargets")
-        selector = self._selector(site, site.source(index, U32))
-        self._leave(
-            [_label(label, site.scope) for label in table.labels], selector, Block(self._context.statement)
-        )
+        selector = self._selector(inst, inst.source(index, U32))
+        self._leave([_label(label, inst.scope) for label in table], selector, Block(self._context.statement))
 
-    def _call(self, site: Site) -> None:
-        texts = list(site.operands(1, 4))
+    def _call(self, inst: Instruction) -> None:
+        texts = list(inst.operands(1, 4))
         results = split(texts.pop(0)[1:-1]) if texts[0][:1] == "(" and len(texts) > 1 else []
         name = texts.pop(0)
         arguments = split(texts.pop(0)[1:-1]) if texts and texts[0][:1] == "(" else []
-        symbol = site.scope.find(name)
+        symbol = inst.scope.find(name)
         callee = self._context.functions.get(symbol) if isinstance(symbol, Variable) else None
-        if len(texts) != (callee is None) or (texts and site.scope.find(texts[0]) is None):
+        if len(texts) != (callee is None) or (texts and inst.scope.find(texts[0]) is None):
             raise malformed(f"{quoted(name)} is neither a declared function nor a register with a prototype")
         sizes = callee.parameter_sizes if callee else ()
         call = Call(
             self._function,
             callee,
-            [_passed(site, text, None) for text in results],
-            [_passed(site, text, sizes[k] if k < len(sizes) else 4) for k, text in enumerate(arguments)],
+            [_passed(inst, text, None) for text in results],
+            [_passed(inst, text, sizes[k] if k < len(sizes) else 4) for k, text in enumerate(arguments)],
             Block(self._context.statement),
             len(self._context.returns),
         )
@@ -274,7 +268,7 @@ class BodyBuilder:
             raise malformed(f"this call does not match the declaration of {quoted(name)}")
         self._function.calls.append(call)
         self._context.returns[call.return_address] = call.continuation
-        selector = self._selector(site, site.source(name, U64))
+        selector = self._selector(inst, inst.source(name, U64))
         self._append(call.enter, [value for value in call.arguments if isinstance(value, Slot)], [])
         self._block.dispatch = call.dispatch
         self._block.polls = True
@@ -282,19 +276,19 @@ class BodyBuilder:
         self._append(call.leave, [], [value for value in call.results if isinstance(value, Slot)])
 
 
-def _passed(site: Site, text: str, constant_size: int | None) -> Slot | Variable:
-    symbol = site.scope.find(text)
+def _passed(inst: Instruction, text: str, constant_size: int | None) -> Slot | Variable:
+    symbol = inst.scope.find(text)
     if isinstance(symbol, Slot) or (isinstance(symbol, Variable) and symbol.space == "local"):
         return symbol
     if constant_size not in (1, 2, 4, 8):
         raise malformed(f"{quoted(text)} cannot be passed here", "use a register or a .param variable")
-    return site.source(text, TYPES[f"b{8 * constant_size}"])
+    return inst.source(text, TYPES[f"b{8 * constant_size}"])
 
 
-def _table(directive: Statement | Body | None) -> Table | None:
-    if not isinstance(directive, Statement) or directive.opcode not in TABLES:
-        return None
-    return Table(tuple(split(directive.rest)) if directive.opcode == ".branchtargets" else ())
+def _labelled(label: Statement, following: Statement | Body | None) -> Block | list[str]:
+    if not isinstance(following, Statement) or following.opcode not in TABLES:
+        return Block(label)
+    return split(following.rest) if following.opcode == ".branchtargets" else []
 
 
 def _label(name: str, scope: Scope) -> Block:
@@ -302,13 +296,6 @@ def _label(name: str, scope: Scope) -> Block:
     if not isinstance(block, Block):
         raise malformed(f"there is no label {quoted(name)} in this scope", "define it, or correct the name")
     return block
-
-
-def _frame_reader(slot: Slot, offset: int) -> Step:
-    def read(threads: Threads) -> None:
-        threads[slot] = read_frame(threads, offset, slot.dtype)
-
-    return read
 
 
 def _guarded(step: Step, guard: Slot, negated: bool) -> Step:

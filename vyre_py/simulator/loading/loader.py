@@ -19,7 +19,7 @@ from vyre_py.simulator.decoding.syntax import Definition, Module, Statement
 from vyre_py.simulator.instructions.calls import Call, Function
 from vyre_py.simulator.instructions.system_calls import SYSTEM_CALLS
 from vyre_py.simulator.loading.functions import BodyBuilder, Context
-from vyre_py.simulator.machine.memory import Region
+from vyre_py.simulator.loading.variables import Globals
 from vyre_py.simulator.machine.state import Dim3
 from vyre_py.simulator.observing import Observer
 from vyre_py.simulator.scalars import B64, round_up
@@ -50,8 +50,7 @@ class PtxModule:
     """The kernels of one PTX text, and the variables that persist between their launches."""
 
     entries: dict[str, Entry]
-    addresses: dict[Variable, int]
-    regions: dict[str, list[Region]]
+    globals: Globals
 
 
 def parse_ptx(text: str, name: str = "<ptx>", observer: Observer | None = None) -> PtxModule:
@@ -83,18 +82,18 @@ class _Loader:
             self._directive(directive)
         for declaration in module.declarations:
             context.statement = declaration.statement
-            context.statics.declare(declaration, context.scope)
+            context.globals.declare(declaration, context.scope)
         kernels = []
         for definition, function in zip(module.definitions, functions, strict=True):
             context.statement = definition.statement
             if definition.body is not None:
-                if function.defined:
+                if function.blocks:
                     raise malformed(f"{quoted(definition.name)} is defined twice", "rename one of them")
                 parameters = BodyBuilder(context, function).build(definition, definition.body)
                 kernels += [(definition, function, parameters)] * definition.is_entry
         self._link()
         entries = {kernel[0].name: self._entry(*kernel) for kernel in kernels}
-        return PtxModule(entries, context.statics.addresses, context.statics.regions)
+        return PtxModule(entries, context.globals)
 
     def _directive(self, directive: Statement) -> None:
         first, *others = re.findall(r"[\w$%]+", directive.rest)
@@ -125,11 +124,10 @@ class _Loader:
         if not isinstance(symbol, Variable):
             symbol = Variable(name, "code", B64)
             context.scope.define(name, symbol)
-            context.statics.place(symbol)
+            context.globals.place(symbol)
             usage = Usage(definition.is_entry, context.observer is not None)
-            context.functions[symbol] = Function(
-                symbol, usage, Block(definition.statement), results, parameters
-            )
+            start = Block(definition.statement)
+            context.functions[symbol] = Function(symbol, usage, start, results, parameters)
         function = context.functions[symbol]
         declared = function.usage.is_entry, function.result_sizes, function.parameter_sizes
         if declared != (definition.is_entry, results, parameters):
@@ -141,7 +139,7 @@ class _Loader:
         functions = list(context.functions.values())
         for function in functions:
             step = SYSTEM_CALLS.get((function.symbol.name, function.result_sizes, function.parameter_sizes))
-            if step and not function.defined:
+            if step and not function.blocks:
                 context.statement = function.start.statement
                 BodyBuilder(context, function).build_system_call(step)
         for function in functions:
@@ -164,17 +162,12 @@ class _Loader:
 
     def _resolve(self, call: Call) -> list[Function]:
         context = self._context
-        if call.callee and not call.callee.defined:
+        if call.callee and not call.callee.blocks:
             context.statement = call.continuation.statement
             raise unsupported(f"the external function {quoted(call.callee.symbol.name)}")
-        if call.callee:
-            callees = [call.callee]
-        else:
-            defined = [function for function in context.functions.values() if function.defined]
-            callees = [
-                function for function in defined if not function.usage.is_entry and call.fits(function)
-            ]
-        call.dispatch.update({context.statics.addresses[callee.symbol]: callee.start for callee in callees})
+        candidates = [call.callee] if call.callee else context.functions.values()
+        callees = [one for one in candidates if one.blocks and not one.usage.is_entry and call.fits(one)]
+        call.dispatch.update({context.globals.addresses[callee.symbol]: callee.start for callee in callees})
         return callees
 
     def _save_registers(self, function: Function) -> None:

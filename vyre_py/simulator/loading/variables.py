@@ -20,7 +20,7 @@ _ADDRESS = re.compile(r"(?:generic\s*\(\s*([\w$%]+)\s*\)|([A-Za-z_$%][\w$]*))\s*
 _MASKED = re.compile(r"([0-9]\w*)\s*\((.*)\)", re.DOTALL)
 
 
-class Statics:
+class Globals:
     def __init__(self) -> None:
         self.addresses: dict[Variable, int] = {}
         self.regions: dict[str, list[Region]] = {"global": [], "const": []}
@@ -59,9 +59,7 @@ class Statics:
         elements = data.view(declared.type.storage)
         for position, text in values.items():
             elements[position] = self._value(text, declared, scope) % 2**declared.type.bits
-        self.regions[space].append(
-            Region(name, start, declared.size, data, origin=start, writable=space == "global")
-        )
+        self.regions[space].append(Region.of(name, start, data, writable=space == "global"))
 
     def _value(self, text: str, declared: Variable, scope: Scope) -> int:
         masked = _MASKED.fullmatch(text)

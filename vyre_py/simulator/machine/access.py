@@ -9,32 +9,28 @@ import numpy as np
 
 from vyre_py.errors import KernelFault
 from vyre_py.simulator.machine.memory import WINDOW_SIZE, WINDOWS, Region
-from vyre_py.simulator.machine.state import GROUP, Slot, Threads
+from vyre_py.simulator.machine.state import CTA, Slot, Threads
 from vyre_py.simulator.scalars import Array, DType
 
 _INDEX = np.dtype(np.int64)
 _ROW_OFFSETS = {
-    "shared": Slot(_INDEX, lambda batch: batch.threads[GROUP] * batch.grid.shared_size),
+    "shared": Slot(_INDEX, lambda batch: batch.threads[CTA] * batch.grid.shared_size),
     "local": Slot(_INDEX, lambda batch: batch.threads.index * batch.grid.local_size),
 }
+_ALL = slice(None)
 _MOST_NAMED_DISTANCE = 1 << 35
 
 
 class Piece(NamedTuple):
-    """The threads at `positions` (None: all) access `elements` from `index` on."""
+    """The threads that `where` picks access `elements` from `first` on."""
 
-    positions: Array | None
+    where: Array | slice
     space: str
     elements: Array
     first: Array
 
-    @property
-    def where(self) -> Array | slice:
-        """Its threads, as an index."""
-        return slice(None) if self.positions is None else self.positions
-
     def pick(self, value: Array) -> Array:
-        return value if self.positions is None or len(value) == 1 else value.take(self.positions)
+        return value if self.where is _ALL or len(value) == 1 else value[self.where]
 
 
 def locate(
@@ -61,7 +57,7 @@ def locate(
     offset = address.view(_INDEX) - (origin + window)
     if inner in _ROW_OFFSETS:
         offset = offset + threads[_ROW_OFFSETS[inner]]
-    return [Piece(None, inner, elements, offset >> (dtype.itemsize.bit_length() - 1))]
+    return [Piece(_ALL, inner, elements, offset >> (dtype.itemsize.bit_length() - 1))]
 
 
 def span(thread: Threads, space: str, address: int, size: int, *, writing: bool) -> Array:
@@ -95,7 +91,7 @@ def _locate_apart(
         positions = np.flatnonzero(which == choice)
         some = threads.subset(positions)
         for piece in locate(some, space, address[positions], dtype, count, writing=writing):
-            pieces.append(piece._replace(positions=positions[piece.where]))
+            pieces.append(piece._replace(where=positions[piece.where]))
     return pieces
 
 
@@ -132,7 +128,7 @@ def _misaligned(threads: Threads, space: str, address: Array, size: int, writing
 
 def load(threads: Threads, space: str, address: Array, dtype: DType, count: int = 1) -> list[Array]:
     pieces = locate(threads, space, address, dtype, count, writing=False)
-    if pieces[0].positions is None:
+    if pieces[0].where is _ALL:
         _, _, elements, first = pieces[0]
         return [elements[k:].take(first) for k in range(count)]
     values = [np.empty(threads.count, dtype) for _ in range(count)]

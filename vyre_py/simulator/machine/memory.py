@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable
 
+import attrs
 import numpy as np
 
 from vyre_py.errors import LaunchError
@@ -19,22 +20,24 @@ _MAPPED_GAP = 1 << 36
 _ALIGNMENT = 256
 
 
+@attrs.define(eq=False)
 class Region:
-    """The `size` bytes at address `start`. `data[0]` is the byte at address `origin`.
+    """The bytes from address `start` to `end`. `data[0]` is the byte at address `origin`.
 
     In shared and local memory `data` has one row for each workgroup or thread, end to end.
     """
 
-    def __init__(
-        self, name: str, start: int, size: int, data: Array, *, origin: int, writable: bool = True
-    ) -> None:
-        self.name = name
-        self.start = start
-        self.end = start + size
-        self.data = data
-        self.origin = origin
-        self.writable = writable
-        self._views: dict[DType, tuple[Array, int]] = {}
+    name: str
+    start: int
+    end: int
+    data: Array
+    origin: int
+    writable: bool = True
+    _views: dict[DType, tuple[Array, int]] = attrs.field(factory=dict, init=False)
+
+    @classmethod
+    def of(cls, name: str, start: int, data: Array, writable: bool) -> Region:
+        return cls(name, start, start + len(data), data, start, writable)
 
     def elements(self, dtype: DType) -> tuple[Array, int]:
         """The aligned elements of the data, and the address of the first."""
@@ -79,6 +82,6 @@ class Memory:
             raise LaunchError("a read-only array cannot be mapped as writable", "pass a copy of the array")
         start = self._next + array.ctypes.data % _ALIGNMENT
         name = f"buffer {len(self.regions)}"
-        self.regions.append(Region(name, start, array.size, array, origin=start, writable=writable))
+        self.regions.append(Region.of(name, start, array, writable))
         self._next = round_up(start + array.size + _MAPPED_GAP, WINDOW_SIZE)
         return start

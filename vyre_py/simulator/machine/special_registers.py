@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vyre_py.simulator.machine.state import LANE, LANE_BIT, RANK, Batch, Slot, coordinate
+from vyre_py.simulator.machine.state import LANE, LANE_BIT, TID, Batch, Slot, coordinate
 from vyre_py.simulator.scalars import WARP_SIZE, Array
 
 # Clocks change from one read to the next, so they are not slots.
@@ -22,17 +22,17 @@ def _special(compute: Callable[[Batch], Any], dtype: type[np.generic] = np.uint3
 def _thread_id(axis: int, batch: Batch) -> Array | int:
     if batch.grid.block[axis] == 1:
         return 0
-    return np.tile(coordinate(np.arange(batch.group_size), batch.grid.block, axis), batch.groups)
+    return np.tile(coordinate(np.arange(batch.cta_size), batch.grid.block, axis), batch.ctas)
 
 
-def _group_id(axis: int, batch: Batch) -> Array:
-    ids: Array = coordinate(batch.first_group + np.arange(batch.groups), batch.grid.groups, axis)
-    return ids[:1] if (ids == ids[0]).all() else ids.repeat(batch.group_size)
+def _cta_id(axis: int, batch: Batch) -> Array:
+    ids: Array = coordinate(batch.first_cta + np.arange(batch.ctas), batch.grid.ctas, axis)
+    return ids[:1] if (ids == ids[0]).all() else ids.repeat(batch.cta_size)
 
 
 SPECIAL = {
     "%laneid": _special(lambda batch: batch.threads[LANE]),
-    "%warpid": _special(lambda batch: batch.threads[RANK] // WARP_SIZE),
+    "%warpid": _special(lambda batch: batch.threads[TID] // WARP_SIZE),
     "%nwarpid": _special(lambda batch: 64),
     "%smid": _special(lambda batch: 0),
     "%nsmid": _special(lambda batch: 1),
@@ -51,10 +51,10 @@ SPECIAL = {
 _VECTORS: dict[str, Callable[[int, Batch], Any]] = {
     "tid": _thread_id,
     "ntid": lambda axis, batch: batch.grid.block[axis],
-    "ctaid": _group_id,
-    "nctaid": lambda axis, batch: batch.grid.groups[axis],
-    "clusterid": _group_id,
-    "nclusterid": lambda axis, batch: batch.grid.groups[axis],
+    "ctaid": _cta_id,
+    "nctaid": lambda axis, batch: batch.grid.ctas[axis],
+    "clusterid": _cta_id,
+    "nclusterid": lambda axis, batch: batch.grid.ctas[axis],
     "cluster_ctaid": lambda axis, batch: 0,
     "cluster_nctaid": lambda axis, batch: 1,
 }

@@ -7,7 +7,7 @@ Values are never changed in place, so that a move is an alias and a uniform comp
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, TypeAlias, TypeVar
 
@@ -50,16 +50,13 @@ def counter(dtype: type[np.generic] = np.int64) -> Slot:
     return Slot(np.dtype(dtype), np.zeros(1, dtype))
 
 
-def _derived(compute: Callable[[Batch], Array]) -> Slot:
-    return Slot(np.dtype(np.int64), compute)
-
-
-# Workgroups and warps are numbered within the batch; RANK is a thread's number in its workgroup.
-GROUP = _derived(lambda batch: np.repeat(np.arange(batch.groups), batch.group_size))
-RANK = _derived(lambda batch: np.tile(np.arange(batch.group_size), batch.groups))
-LANE = _derived(lambda batch: batch.threads[RANK] & (WARP_SIZE - 1))
+_derived = partial(Slot, np.dtype(np.int64))
+# Workgroups (CTAs) and warps are numbered within the batch; TID is a thread's linear number in its CTA.
+CTA = _derived(lambda batch: np.repeat(np.arange(batch.ctas), batch.cta_size))
+TID = _derived(lambda batch: np.tile(np.arange(batch.cta_size), batch.ctas))
+LANE = _derived(lambda batch: batch.threads[TID] & (WARP_SIZE - 1))
 LANE_BIT = _derived(lambda batch: 1 << batch.threads[LANE])
-WARP = _derived(lambda batch: batch.threads[GROUP] * batch.group_warps + (batch.threads[RANK] >> 5))
+WARP = _derived(lambda batch: batch.threads[CTA] * batch.cta_warps + (batch.threads[TID] >> 5))
 FRAME = counter(np.uint64)
 
 
@@ -141,7 +138,7 @@ Reader: TypeAlias = Callable[[Threads], Array]
 class Grid:
     """What all the batches of one launch have in common."""
 
-    groups: Dim3
+    ctas: Dim3
     block: Dim3
     addresses: dict[Hashable, int]
     shared_size: int
@@ -155,14 +152,14 @@ class Grid:
 class Batch:
     """Consecutive workgroups that are resident together."""
 
-    def __init__(self, grid: Grid, first_group: int, groups: int, spaces: dict[str, Space]) -> None:
+    def __init__(self, grid: Grid, first_cta: int, ctas: int, spaces: dict[str, Space]) -> None:
         self.grid = grid
-        self.first_group = first_group
-        self.groups: int = groups
+        self.first_cta = first_cta
+        self.ctas: int = ctas
         self.spaces = spaces
-        self.group_size: int = prod(grid.block)
-        self.group_warps: int = -(-self.group_size // WARP_SIZE)
-        self.size = self.running = groups * self.group_size
+        self.cta_size: int = prod(grid.block)
+        self.cta_warps: int = -(-self.cta_size // WARP_SIZE)
+        self.size = self.running = ctas * self.cta_size
         self.threads: Threads = Threads(self, np.arange(self.size))
         self.at_end: list[Callable[[], None]] = []
         self._states: dict[Hashable, Any] = {}
@@ -170,8 +167,8 @@ class Batch:
     @cached_property
     def live_lanes(self) -> Array:
         """For each warp, a bit for each lane that exists and has not exited."""
-        lanes = np.minimum(self.group_size - WARP_SIZE * np.arange(self.group_warps), WARP_SIZE)
-        return np.tile((1 << lanes) - 1, self.groups)
+        lanes = np.minimum(self.cta_size - WARP_SIZE * np.arange(self.cta_warps), WARP_SIZE)
+        return np.tile((1 << lanes) - 1, self.ctas)
 
     def retire(self, index: Array) -> None:
         self.running -= len(index)
@@ -194,9 +191,9 @@ class Batch:
         del self.threads
 
     def global_id(self, thread: int) -> Dim3:
-        group, rank = divmod(thread, self.group_size)
+        cta, rank = divmod(thread, self.cta_size)
         x, y, z = (
-            coordinate(self.first_group + group, self.grid.groups, axis) * self.grid.block[axis]
+            coordinate(self.first_cta + cta, self.grid.ctas, axis) * self.grid.block[axis]
             + coordinate(rank, self.grid.block, axis)
             for axis in range(3)
         )

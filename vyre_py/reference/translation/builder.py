@@ -13,11 +13,11 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import Number
 from vyre_py.ir.types import ValueType
 from vyre_py.reference.kernel.code import BATCH, DISCARD, Block, Code, Loop, Region, Scope, plan_lifetimes
-from vyre_py.reference.scheduling.batch import Batch, Obstacle
+from vyre_py.reference.scheduling.batch import Batch, Blocker
 from vyre_py.reference.values import Function, bits_of
 
 
-class Assembler:
+class CodeBuilder:
     """Steps go to `block`. A block falls through to the next one unless it is given another target."""
 
     def __init__(self) -> None:
@@ -59,9 +59,7 @@ class Assembler:
 
     def compute(self, size: int, function: Function, *operands: int, cost: int = 1) -> int:
         """Adds a step whose result, of `size` bytes a thread, goes to a new slot."""
-        self.block.steps.append((function, result := self.slot(size), operands, ()))
-        self.block.cost += cost
-        return result
+        return self.assign(self.slot(size), function, *operands, cost=cost)
 
     def perform(self, function: Function, *operands: int, cost: int = 5) -> None:
         self.assign(DISCARD, function, BATCH, *operands, cost=cost)
@@ -75,17 +73,17 @@ class Assembler:
         return position
 
     def fresh_block(self) -> Block:
-        if self.block.steps or self.block.obstacle:
+        if self.block.steps or self.block.blocker:
             self.next_block()
         return self.block
 
-    def meet(self, scope: Scope, span: Span | None) -> None:
+    def sync(self, scope: Scope, span: Span | None) -> None:
         block = self.fresh_block()
-        block.meets, block.span = scope, span
+        block.syncs, block.span = scope, span
 
-    def hold(self, obstacle: Callable[[Batch], Obstacle], span: Span | None) -> None:
+    def hold(self, blocker: Callable[[Batch], Blocker], span: Span | None) -> None:
         self.next_block()
-        self.block.obstacle, self.block.span = obstacle, span
+        self.block.blocker, self.block.span = blocker, span
 
     def branch(self, condition: int) -> Block:
         """Goes on where `condition` holds. The caller sets `otherwise` of the block returned."""

@@ -9,7 +9,7 @@ import numpy as np
 from vyre_py.simulator.decoding.errors import malformed
 from vyre_py.simulator.decoding.literals import integer
 from vyre_py.simulator.decoding.opcodes import Opcode, instruction
-from vyre_py.simulator.decoding.operands import Site
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.instructions.movement import PREFETCH_SIZES
 from vyre_py.simulator.machine import access
 from vyre_py.simulator.machine.state import Batch, Slot, Step, Threads, counter
@@ -52,30 +52,30 @@ def _fetch(threads: Threads, address: Array, size: int, wanted: Array) -> Array:
 
 
 @instruction("cp.async")
-def _copy(op: Opcode, site: Site) -> Step:
+def _copy(op: Opcode, inst: Instruction) -> Step:
     sizes = (4, 8, 16) if op.need("ca", "cg") == "ca" else (16,)
     op.need("shared", "shared::cta")
     op.need("global")
     op.take(*PREFETCH_SIZES)
     hinted = op.flag("L2::cache_hint")
-    texts = list(site.operands(3 + hinted, 4 + hinted))
+    texts = list(inst.operands(3 + hinted, 4 + hinted))
     if hinted:
-        site.source(texts.pop(), B64)
-    target, source = site.address(texts[0], "shared"), site.address(texts[1], "global")
+        inst.source(texts.pop(), B64)
+    target, source = inst.address(texts[0], "shared"), inst.address(texts[1], "global")
     size = integer(texts[2])
     if size not in sizes:
         raise malformed(f"this copy cannot move {size} bytes", f"use a size from {sizes}")
     amount_text = texts[3] if len(texts) == 4 else texts[2]
-    named = site.scope.find(amount_text.lstrip("! "))
+    named = inst.scope.find(amount_text.lstrip("! "))
     is_switch = isinstance(named, Slot) and named.dtype == PRED.storage
-    amount = site.source(amount_text, PRED if is_switch else U32)
+    amount = inst.source(amount_text, PRED if is_switch else U32)
     row = np.dtype(f"V{size}")
 
     def source_bytes(threads: Threads) -> Array:
         return threads.each(np.where(threads[amount], 0, size) if is_switch else threads[amount])
 
-    site.touch("copy", source, size, lambda threads: source_bytes(threads) > 0)
-    site.touch("copy", target, size)
+    inst.touch("copy", source, size, lambda threads: source_bytes(threads) > 0)
+    inst.touch("copy", target, size)
 
     def step(threads: Threads) -> None:
         wanted = source_bytes(threads)
@@ -111,25 +111,25 @@ def commit(groups: Slot, threads: Threads) -> None:
 
 
 @instruction("cp.async.commit_group", "cp.async.wait_all")
-def _commit_group(op: Opcode, site: Site) -> Step:
+def _commit_group(op: Opcode, inst: Instruction) -> Step:
     def step(threads: Threads) -> None:
         commit(_COMMITS, threads)
         if op.name == "cp.async.wait_all":
             _land(threads, 0)
 
-    site.operands(0)
+    inst.operands(0)
     return step
 
 
-def groups_left_pending(site: Site) -> int:
+def groups_left_pending(inst: Instruction) -> int:
     """The operand of any `wait_group`."""
-    count = integer(site.operands(1)[0])
+    count = integer(inst.operands(1)[0])
     if not 0 <= count < 2**32:
         raise malformed(f"{count} is not a number of groups")
     return count
 
 
 @instruction("cp.async.wait_group")
-def _wait_group(op: Opcode, site: Site) -> Step:
-    still_pending = groups_left_pending(site)
+def _wait_group(op: Opcode, inst: Instruction) -> Step:
+    still_pending = groups_left_pending(inst)
     return lambda threads: _land(threads, still_pending)

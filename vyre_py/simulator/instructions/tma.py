@@ -13,8 +13,8 @@ import numpy as np
 
 from vyre_py.simulator.decoding.errors import malformed, quoted
 from vyre_py.simulator.decoding.opcodes import Binder, Opcode, family, instruction
-from vyre_py.simulator.decoding.operands import Site, split
-from vyre_py.simulator.instructions.async_copy import commit, groups_left_pending
+from vyre_py.simulator.decoding.operands import Instruction, split
+from vyre_py.simulator.instructions.cp_async import commit, groups_left_pending
 from vyre_py.simulator.instructions.mbarrier import find_barriers
 from vyre_py.simulator.instructions.movement import SHARED, without_cache_policy
 from vyre_py.simulator.machine import access
@@ -88,15 +88,15 @@ def _find_box(thread: Threads, tensor: TensorMap, corner: list[int], address: in
 
 
 def _bind_boxes(
-    site: Site, shared_text: str, tensor_text: str, rank: int, storing: bool
+    inst: Instruction, shared_text: str, tensor_text: str, rank: int, storing: bool
 ) -> Callable[[Threads], Iterator[_Box]]:
     """Gives the box of each thread in turn."""
     parts = split(tensor_text[1:-1]) if tensor_text[:1] + tensor_text[-1:] == "[]" else []
     if len(parts) != 2:
         raise malformed(f"{quoted(tensor_text)} is not a place in a tensor", "write it as [map, {x, y}]")
-    space, map_address = site.address(f"[{parts[0]}]", "generic")
-    coordinates = site.sources(parts[1], U32, rank)
-    shared_address = site.address(shared_text, "shared").value
+    space, map_address = inst.address(f"[{parts[0]}]", "generic")
+    coordinates = inst.sources(parts[1], U32, rank)
+    shared_address = inst.address(shared_text, "shared").value
 
     def boxes(threads: Threads) -> Iterator[_Box]:
         for position in range(threads.count):
@@ -148,10 +148,10 @@ def _copy(op: Opcode) -> Binder:
     op.flag("tile")
     hinted = op.flag("L2::cache_hint")
 
-    def bind_load(site: Site) -> Step:
-        target, source, barrier_text = without_cache_policy(site, 3, hinted)
-        boxes = _bind_boxes(site, target, source, rank, storing)
-        barrier = site.address(barrier_text, "shared")
+    def bind_load(inst: Instruction) -> Step:
+        target, source, barrier_text = without_cache_policy(inst, 3, hinted)
+        boxes = _bind_boxes(inst, target, source, rank, storing)
+        barrier = inst.address(barrier_text, "shared")
 
         def step(threads: Threads) -> None:
             barriers, which = find_barriers(threads, barrier)
@@ -164,9 +164,9 @@ def _copy(op: Opcode) -> Binder:
 
         return step
 
-    def bind_store(site: Site) -> Step:
-        target, source = without_cache_policy(site, 2, hinted)
-        boxes = _bind_boxes(site, source, target, rank, storing)
+    def bind_store(inst: Instruction) -> Step:
+        target, source = without_cache_policy(inst, 2, hinted)
+        boxes = _bind_boxes(inst, source, target, rank, storing)
 
         def step(threads: Threads) -> None:
             groups = threads.each(threads[_COMMITS]).tolist()
@@ -179,15 +179,15 @@ def _copy(op: Opcode) -> Binder:
 
 
 @instruction("cp.async.bulk.commit_group")
-def _commit_group(op: Opcode, site: Site) -> Step:
-    site.operands(0)
+def _commit_group(op: Opcode, inst: Instruction) -> Step:
+    inst.operands(0)
     return partial(commit, _COMMITS)
 
 
 @instruction("cp.async.bulk.wait_group")
-def _wait_group(op: Opcode, site: Site) -> Step:
+def _wait_group(op: Opcode, inst: Instruction) -> Step:
     only_reads = op.flag("read")
-    still_pending = groups_left_pending(site)
+    still_pending = groups_left_pending(inst)
 
     def step(threads: Threads) -> None:
         stores = threads.batch.state(_stores)

@@ -19,11 +19,11 @@ from vyre_py.simulator.arithmetic.tensor_core import multiply_accumulate
 from vyre_py.simulator.decoding.errors import malformed, quoted
 from vyre_py.simulator.decoding.literals import integer
 from vyre_py.simulator.decoding.opcodes import Opcode, instruction, nothing
-from vyre_py.simulator.decoding.operands import Site
-from vyre_py.simulator.instructions.async_copy import commit, groups_left_pending
+from vyre_py.simulator.decoding.operands import Instruction
 from vyre_py.simulator.instructions.collectives import aligned
+from vyre_py.simulator.instructions.cp_async import commit, groups_left_pending
 from vyre_py.simulator.machine import access
-from vyre_py.simulator.machine.state import GROUP, RANK, WARP, Batch, Slot, Step, Threads, counter
+from vyre_py.simulator.machine.state import CTA, TID, WARP, Batch, Slot, Step, Threads, counter
 from vyre_py.simulator.machine.tensor_map import CHUNK, swizzled
 from vyre_py.simulator.scalars import B32, B64, F32, PRED, WARP_SIZE, Array
 
@@ -52,7 +52,7 @@ class _Matrices(NamedTuple):
 
 
 @attrs.define(eq=False)
-class _Product:
+class _Wgmma:
     """One instruction of some warps. `pending` says for which of them it has yet to land."""
 
     ticket: int
@@ -78,19 +78,19 @@ class _Product:
 
 class _InFlight:
     def __init__(self, batch: Batch) -> None:
-        self._warps = batch.groups * batch.group_warps
+        self._warps = batch.ctas * batch.cta_warps
         self._issued = 0
-        self.products: list[_Product] = []
+        self.products: list[_Wgmma] = []
 
     def new_ticket(self) -> int:
         self._issued += 1
         return _FIRST_TICKET + self._issued % _TICKETS
 
-    def land(self, warps: Array, groups: Array) -> dict[int, _Product]:
+    def land(self, warps: Array, groups: Array) -> dict[int, _Wgmma]:
         """Lands what each of `warps` committed before its entry in `groups`, and returns that by ticket."""
         complete = np.zeros(self._warps, np.int64)
         complete[warps] = groups
-        landed: dict[int, _Product] = {}
+        landed: dict[int, _Wgmma] = {}
         for product in self.products:
             _redeem(product.sums, product.warps, landed)
             due = np.flatnonzero(product.pending & (product.groups < complete[product.warps]))
@@ -101,7 +101,7 @@ class _InFlight:
         return landed
 
 
-def _redeem(values: Array, warps: Array, landed: dict[int, _Product]) -> None:
+def _redeem(values: Array, warps: Array, landed: dict[int, _Wgmma]) -> None:
     """Puts results in the place of their tickets, in `values` of [register, warp, lane]."""
     tickets, registers = np.divmod(values[:, :, 0], 1 << _REGISTER_BITS)
     for ticket in landed.keys() & set(tickets[tickets >= _FIRST_TICKET].tolist()):
@@ -141,8 +141,7 @@ def _chunk_addresses(descriptors: Array, first_rows: Array, rows: int, transpose
         offsets = row // 8 * stride + row % 8 * width + np.arange(2) * np.where(swizzle, CHUNK, leading)
     # The base offset says at which 128-byte line the pattern starts.
     base = (fields >> 49 & 7) * 128
-    addresses: Array = swizzled(start + offsets - base, swizzle) + base
-    return addresses
+    return swizzled(start + offsets - base, swizzle) + base
 
 
 def _in_shared(
@@ -176,26 +175,26 @@ def _choice(text: str, no: int, yes: int) -> bool:
 
 
 @instruction("wgmma.mma_async")
-def _multiply(op: Opcode, site: Site) -> Step:
+def _multiply(op: Opcode, inst: Instruction) -> Step:
     op.need_all("sync", "aligned")
     shape, *types = op.modifiers or [""]
     if shape not in _SHAPES or types not in (["f32", name, name] for name in ("f16", "bf16")):
         raise op.refuse()
     columns, format = _SHAPES[shape], FORMATS[types[1]]
     op.modifiers.clear()
-    a_is_shared = len(site.elements(site.operands(7, 8)[1])) == 1
-    d_text, a_text, b_text, keeps_text, *constants = site.operands(7 + a_is_shared)
+    a_is_shared = len(inst.elements(inst.operands(7, 8)[1])) == 1
+    d_text, a_text, b_text, keeps_text, *constants = inst.operands(7 + a_is_shared)
     a_negated, b_negated = (_choice(text, 1, -1) for text in constants[:2])
     a_transposed, b_transposed = (_choice(text, 0, 1) for text in ["0", *constants[2:]][-2:])
-    a_slots = [site.source(a_text, B64)] if a_is_shared else site.sources(a_text, B32, 4)
-    b_slot, keeps = site.source(b_text, B64), site.source(keeps_text, PRED)
-    site.sources(d_text, F32, columns // 2)
-    accumulators = site.destinations(d_text, F32, columns // 2)
-    site.usage.accumulators.update(accumulators)
+    a_slots = [inst.source(a_text, B64)] if a_is_shared else inst.sources(a_text, B32, 4)
+    b_slot, keeps = inst.source(b_text, B64), inst.source(keeps_text, PRED)
+    inst.sources(d_text, F32, columns // 2)
+    accumulators = inst.destinations(d_text, F32, columns // 2)
+    inst.usage.accumulators.update(accumulators)
     positions = np.arange(len(accumulators), dtype=np.uint32)[:, None]
 
     def issue(threads: Threads) -> None:
-        first_rows = _of_warps(threads, RANK) // WARP_SIZE % _WARPS * 16
+        first_rows = _of_warps(threads, TID) // WARP_SIZE % _WARPS * 16
         if a_is_shared:
             a = _in_shared(threads, a_slots[0], first_rows, 16, a_transposed, a_negated)
         else:
@@ -206,25 +205,25 @@ def _multiply(op: Opcode, site: Site) -> Step:
         in_flight = threads.batch.state(_InFlight)
         ticket, pending = in_flight.new_ticket(), np.ones(len(first_rows), bool)
         warps, groups = _of_warps(threads, WARP), _of_warps(threads, _COMMITS).copy()
-        in_flight.products.append(_Product(ticket, format, warps, groups, pending, a, b, sums))
+        in_flight.products.append(_Wgmma(ticket, format, warps, groups, pending, a, b, sums))
         threads.update(zip(accumulators, positions + (ticket << _REGISTER_BITS), strict=True))
 
-    return aligned(site, issue, _WARPS)
+    return aligned(inst, issue, _WARPS)
 
 
 @instruction("wgmma.fence", "wgmma.commit_group")
-def _fence_or_commit(op: Opcode, site: Site) -> Step:
+def _fence_or_commit(op: Opcode, inst: Instruction) -> Step:
     op.need_all("sync", "aligned")
-    site.operands(0)
-    return aligned(site, nothing if op.name == "wgmma.fence" else partial(commit, _COMMITS), _WARPS)
+    inst.operands(0)
+    return aligned(inst, nothing if op.name == "wgmma.fence" else partial(commit, _COMMITS), _WARPS)
 
 
 @instruction("wgmma.wait_group")
-def _wait_group(op: Opcode, site: Site) -> Step:
+def _wait_group(op: Opcode, inst: Instruction) -> Step:
     op.need_all("sync", "aligned")
-    still_pending = groups_left_pending(site)
+    still_pending = groups_left_pending(inst)
     # Asked for at the first wait, when the whole function has been read.
-    holders: Callable[[], list[Slot]] = cache(site.usage.accumulators_and_copies)
+    holders: Callable[[], list[Slot]] = cache(inst.usage.accumulators_and_copies)
 
     def wait(threads: Threads) -> None:
         warps = _of_warps(threads, WARP)
@@ -234,23 +233,23 @@ def _wait_group(op: Opcode, site: Site) -> Step:
             _redeem(values, warps, landed)
             threads.update(zip(holders(), values.reshape(len(values), -1), strict=True))
 
-    return aligned(site, wait, _WARPS)
+    return aligned(inst, wait, _WARPS)
 
 
 class _RegisterPools:
     """Registers a thread: what each warp has, and what the warps of each workgroup have given up."""
 
     def __init__(self, batch: Batch) -> None:
-        self.held = [batch.grid.registers or 0] * (batch.groups * batch.group_warps)
-        self.free = [0] * batch.groups
+        self.held = [batch.grid.registers or 0] * (batch.ctas * batch.cta_warps)
+        self.free = [0] * batch.ctas
 
 
 @instruction("setmaxnreg")
-def _set_registers(op: Opcode, site: Site) -> Step:
+def _set_registers(op: Opcode, inst: Instruction) -> Step:
     claims = op.need("inc", "dec") == "inc"
     op.need_all("sync", "aligned")
     op.type("u32")
-    wanted = integer(site.operands(1)[0])
+    wanted = integer(inst.operands(1)[0])
     if wanted not in range(24, 257, 8):
         raise malformed(f"a thread cannot have {wanted} registers", "use a multiple of 8 from 24 to 256")
 
@@ -258,7 +257,7 @@ def _set_registers(op: Opcode, site: Site) -> Step:
         if threads.batch.grid.registers is None:
             return None
         pools, waiting = threads.batch.state(_RegisterPools), []
-        for warp, group in zip(_of_warps(threads, WARP), _of_warps(threads, GROUP), strict=True):
+        for warp, group in zip(_of_warps(threads, WARP), _of_warps(threads, CTA), strict=True):
             more = wanted - pools.held[warp]
             if more < 0 if claims else more > 0:
                 message = f"goes from {pools.held[warp]} registers to {wanted} with {quoted(op.text)}"
@@ -270,4 +269,4 @@ def _set_registers(op: Opcode, site: Site) -> Step:
                 pools.free[group] -= more
         return np.repeat(waiting, WARP_SIZE)
 
-    return aligned(site, change, _WARPS)
+    return aligned(inst, change, _WARPS)
