@@ -204,7 +204,11 @@ def _extreme(name: str, cx: Context, node: ast.Call) -> n.Expr:
 
 
 def _same(name: str, cx: Context, node: ast.Call) -> n.Expr:
-    args, span = operands(cx, node.args), cx.span(node)
+    span, table = cx.span(node), cx.captured(node.args[0]) if name == "len" and len(node.args) == 1 else None
+    if table and isinstance(table.value, (tuple, list)) and not table.value:  # No table can be empty.
+        cx.unit.captures.watch(table.value)
+        return cx.number(name, 0, span)
+    args = operands(cx, node.args)
     return operators.overloaded(cx, name, args[:1], span) or _applied(cx, name, args, span)
 
 

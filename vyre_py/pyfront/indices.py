@@ -58,16 +58,33 @@ def _first_row(base: n.Expr) -> n.Expr:
 
 def _negative_names(cx: Context) -> set[str]:
     """The variables that are given a negative value, and are never added to."""
-    assignments, rising = list(flow.assignments(cx.definition.tree.body)), set[str]()
+    tree = cx.definition.tree
+    assignments, rising = list(flow.assignments(tree.body)), set[str]()
+    # One that starts at 0 and is only subtracted from is negative too.
+    others = {name for name, value in assignments if not _is_zero(value) and not _subtracts_from(name, value)}
+    others |= {parameter.arg for parameter in flow.parameters(tree)}
     # Twice, since in a loop a variable may be read before the statement that adds to it.
     for _ in range(2):
         negative: set[str] = set()
         for name, value in assignments:
-            if _is_negative(cx, value, negative - rising):
+            falling = {name} - others if _subtracts_from(name, value) else set()
+            if _is_negative(cx, value, (negative | falling) - rising):
                 negative.add(name)
             elif name in negative and name in flow.read([value]):
                 rising.add(name)
     return negative - rising
+
+
+def _is_zero(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value == 0
+
+
+def _subtracts_from(name: str, node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.BinOp)
+        and isinstance(node.op, ast.Sub)
+        and getattr(node.left, "id", None) == name
+    )
 
 
 def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
@@ -79,12 +96,14 @@ def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
             return name in names
         case ast.UnaryOp(ast.USub() | ast.Invert(), operand) | ast.BinOp(ast.Constant(0), ast.Sub(), operand):
             return not negative(operand)
-        case ast.BinOp(left, ast.Add() | ast.Sub() as op, right):
-            return negative(left) and negative(right) == isinstance(op, ast.Add)
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.BitAnd() as op, right):
+            return negative(left) and negative(right) != isinstance(op, ast.Sub)
         case ast.BinOp(left, ast.Mult() | ast.FloorDiv() | ast.BitXor(), right):
             return negative(left) != negative(right)
-        case ast.UnaryOp(ast.UAdd(), operand):
+        case ast.UnaryOp(ast.UAdd(), operand) | ast.Call(ast.Name("round"), [operand]):
             return negative(operand)
+        case ast.BinOp(base, ast.Pow(), ast.Constant(int(exponent))):
+            return negative(base) and exponent % 2 == 1
         case ast.BinOp(signed, ast.LShift() | ast.RShift(), _) | ast.BinOp(_, ast.Mod(), signed):
             return negative(signed)
         case ast.IfExp(_, chosen, other) | ast.BinOp(chosen, ast.BitOr(), other):
@@ -92,7 +111,7 @@ def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
         case ast.Call(ast.Name("min" | "max") | ast.Attribute(attr="min" | "max"), args):
             return any(map(negative, args))
         case ast.Call(ast.Name("range"), [start, stop, *step]):
-            ends_by_zero = negative(stop) or (isinstance(stop, ast.Constant) and stop.value == 0)
+            ends_by_zero = negative(stop) or _is_zero(stop)
             return negative(start) and (ends_by_zero or any(map(negative, step)))
     with suppress(ValidationError):  # It is reported where it is translated.
         if outer := cx.captured(node):

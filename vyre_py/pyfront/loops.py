@@ -12,7 +12,7 @@ from vyre_py.ir.types import I64, U64
 from vyre_py.pyfront import integers
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, operands
-from vyre_py.pyfront.origins import Facts, Origin
+from vyre_py.pyfront.origins import SMALL, Facts, Origin
 
 
 class Loop(NamedTuple):
@@ -87,9 +87,8 @@ def _any_step(cx: Context, start: n.Expr, stop: n.Expr, step: n.Expr, span: Span
 
     def item(counter: n.Expr) -> n.Expr:
         value = n.Binary("+", first, n.Binary("*", counter, direction, span), span)
-        return cx.origins.mark(
-            n.Call(type.name, (value,), span), Facts(origin, reach=cx.origins.of(start).reach)
-        )
+        reach = cx.origins.of(start).reach or min(SMALL, abs(cx.known(start).constant or 0))
+        return cx.origins.mark(n.Call(type.name, (value,), span), Facts(origin, reach=reach))
 
     distance = n.Binary("*", n.Binary("-", end, first, span), direction, span)
     return Loop(n.Literal(0, None, span), distance, n.Call("abs", (stride,), span), item)

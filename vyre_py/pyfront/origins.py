@@ -17,6 +17,8 @@ from vyre_py.pyfront.checker import Checker
 _KEEP_ORIGIN = {name for name, op in NAMED_OPS.items() if op.group == "number"}
 _LARGEST_SIZE = 1 << 42
 """No id or length reaches it."""
+SMALL = 31
+"""What is lost while ids, lengths and loop variables are no greater is refused."""
 _BOUNDS: dict[str, Callable[[float, float], float]] = {
     **dict.fromkeys("+|^", operator.add),
     **dict.fromkeys("%&", min),
@@ -45,11 +47,11 @@ class Facts(NamedTuple):
     instance: Any = None
     """The object, or one like it, if in Python this is of a subclass of `int` or `float`."""
     reach: float = 0
-    """How far ids below 32 take it. Past `i64.MAX`, an `i64` has lost its sign; infinite, other bits too."""
+    """How far `SMALL` inputs take it. Past `i64.MAX`, an `i64` has lost its sign; infinite, more bits."""
 
 
 TYPED = Facts()
-_ID = Facts(Origin.ID, _LARGEST_SIZE, reach=31)
+_ID = Facts(Origin.ID, _LARGEST_SIZE, reach=SMALL)
 
 
 def plain_facts(value: Any) -> Facts:
@@ -84,7 +86,7 @@ class Origins:
     def _derived(self, node: n.Expr) -> Facts:
         match node:
             case n.Literal(suffix=None) | n.Call("len"):
-                return Facts(Origin.PLAIN, _LARGEST_SIZE)
+                return Facts(Origin.PLAIN, _LARGEST_SIZE, reach=SMALL)
             case n.Name() | n.Index() if not self._is_row(node):
                 return self.names.get(_root(node), TYPED)
             case n.Member(owner) if owner in AXIS_BUILTINS:

@@ -12,7 +12,7 @@ from vyre_py.pyfront import assignments, flow, hints, integers, loops
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context, Variable, type_name
 from vyre_py.pyfront.expressions import condition, expression, operands
-from vyre_py.pyfront.origins import TYPED, Facts
+from vyre_py.pyfront.origins import SMALL, TYPED, Facts
 
 _INSTEAD: dict[type[ast.AST], str] = {
     ast.FunctionDef: "define it outside, under @vy.function",
@@ -197,7 +197,9 @@ class Statements:
             counter = assignments.introduce(cx, target.id) if is_direct else cx.fresh("iteration")
             type = cx.checker.common([loop.start, loop.stop, *([loop.step] if loop.step else [])])
             cx.checker.define(n.Parameter(counter, None, type_name(type, span), (), span))
-            cx.origins.names[counter] = Facts(cx.origin(loop.start), cx.origins.of(loop.stop).largest)
+            largest = cx.origins.of(loop.stop).largest
+            reach = min(SMALL, max(0, largest - 1))
+            cx.origins.names[counter] = Facts(cx.origin(loop.start), largest, reach=reach)
             if not is_direct:
                 counted = n.Name(counter, span)
                 assignments.store(cx, target, loop.item(counted) if loop.item else counted, changed)
