@@ -16,8 +16,8 @@ from vyre_py.testing.fuzzing.programs import seeded_case
 ROOT = Path(__file__).parents[2]
 
 
-def counted(text):
-    return len(list(size.node_starts(text)))
+def counts_more_than(text, nodes):
+    return size.node_start(text, nodes) is not None
 
 
 def parsed(text):
@@ -36,7 +36,8 @@ def parsed(text):
 )
 def test_statements_and_expressions_are_counted_exactly(body):
     text = f"kernel k() workgroup(1) {{ {body} }}"
-    assert counted(text) == parsed(text)
+    assert counts_more_than(text, parsed(text) - 1)
+    assert not counts_more_than(text, parsed(text))
 
 
 @pytest.mark.parametrize(
@@ -49,13 +50,15 @@ def test_statements_and_expressions_are_counted_exactly(body):
     ],
 )
 def test_the_brackets_of_a_type_are_no_nodes(text):
-    assert counted(text) <= parsed(text)
+    assert not counts_more_than(text, parsed(text))
 
 
 def test_real_programs_are_counted_closely():
     texts = [path.read_text() for path in (ROOT / "examples").glob("*.vyre")]
     for text in [*texts, *(seeded_case(seed).source for seed in range(20))]:
-        assert 0.7 * parsed(text) <= counted(text) <= parsed(text)
+        nodes = parsed(text)
+        assert counts_more_than(text, nodes * 7 // 10 - 1)
+        assert not counts_more_than(text, nodes)
 
 
 def test_the_limit_is_exact_and_comes_before_parsing(monkeypatch):

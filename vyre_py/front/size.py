@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from itertools import islice
 
 from vyre_py.errors import ParseError, Source, Span
 from vyre_py.ir.limits import MAX_NODES
@@ -28,15 +26,16 @@ _NODE = rf"""
 """
 
 
-def node_starts(text: str) -> Iterator[int]:
-    """The offsets of tokens that each make a syntax node. Types and parameters make a few nodes more."""
-    matches = re.finditer(rf"(?x) (?: {_NO_NODE} )*+ (?: ({_NODE}) | \Z )", text)
-    return (match.start(1) for match in matches if match.lastindex)
+def node_start(text: str, position: int) -> int | None:
+    """Where the token is that makes that node. Types and parameters make a few nodes more."""
+    skip = f"(?: {_NO_NODE} )*+"
+    match = re.match(rf"(?x) (?> {skip} (?: {_NODE} ) ){{{position}}}+ {skip} (?=.)", text)
+    return match.end() if match else None
 
 
 def check_nodes(source: Source) -> None:
     text = source.text
-    if len(text) > MAX_NODES and (start := next(islice(node_starts(text), MAX_NODES, None), None)):
+    if len(text) > MAX_NODES and (start := node_start(text, MAX_NODES)):
         span = Span(source, text.count("\n", 0, start) + 1, start - text.rfind("\n", 0, start))
         message = f"the program has more than {MAX_NODES:,} nodes"
         raise ParseError(message, "name repeated parts with `let`, or split the program", span)

@@ -47,6 +47,7 @@ class Checker(Expressions):
         self.scope = _Latest(outer)
         # By identity, since hashing a node walks it. Holding each keeps its identity its own.
         self._checked: dict[int, tuple[n.Expr, Checked]] = {}
+        self._known: dict[int, Known] = {}
 
     def check(self, node: n.Expr) -> Checked:
         if id(node) not in self._checked:
@@ -64,10 +65,14 @@ class Checker(Expressions):
             self.scope.declare(node.name, declarations.header(self, node), node.span)
 
     def known(self, node: n.Expr) -> Known:
-        value = self.value(node)
-        if isinstance(value, t.Expr):
-            return Known(value.type, False, folding.evaluate(value))
-        return Known(value.default, True, value.value if isinstance(value, Untyped) else None)
+        if id(node) not in self._known:
+            value = self.value(node)
+            if isinstance(value, t.Expr):
+                known = Known(value.type, False, folding.evaluate(value))
+            else:
+                known = Known(value.default, True, value.value if isinstance(value, Untyped) else None)
+            self._known[id(node)] = known
+        return self._known[id(node)]
 
     def memory(self, node: n.Expr) -> MemoryType | None:
         checked = self.check(node)

@@ -16,15 +16,18 @@ class _Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _names(root: ast.AST) -> _Names:
-    names, pending = _Names(set(), set(), set()), [root]
+    names = _Names(set(), set(), set())
+    pending: list[Any] = [root]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Name):
             (names.bound if isinstance(node.ctx, ast.Store) else names.read).add(node.id)
-            continue
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            names.changed.update([node.value.id] if isinstance(node.value, ast.Name) else [])
-        pending += ast.iter_child_nodes(node)
+        elif isinstance(node, list):
+            pending += node
+        elif isinstance(node, ast.AST):
+            if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+                names.changed.update([node.value.id] if isinstance(node.value, ast.Name) else [])
+            pending += [getattr(node, field, None) for field in node._fields]
     names.changed.update(names.bound)
     return names
 

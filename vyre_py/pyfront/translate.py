@@ -36,7 +36,7 @@ def link_attributes(definition: Definition, given: Mapping[str, Any]) -> dict[st
     decorators = [decorator for decorator in tree.decorator_list if isinstance(decorator, ast.Call)]
     for keyword in (keyword for call in decorators for keyword in call.keywords if keyword.arg in given):
         parts = list(ast.walk(keyword.value))
-        if all(isinstance(part, _ARITHMETIC) for part in parts):
+        if flow.read(parts[:1]) and all(isinstance(part, _ARITHMETIC) for part in parts):
             names = {part.id: definition.reader(part.id)() for part in parts if isinstance(part, ast.Name)}
             try:
                 value = eval(compile(ast.Expression(keyword.value), "<decorator>", "eval"), names)

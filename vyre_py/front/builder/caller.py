@@ -47,9 +47,8 @@ class Spans:
 
 def span_at(source: Source, line: int, offset: int) -> Span:
     """Python gives a column as an offset in UTF-8 bytes."""
-    text = source.line(line)
-    if not text.isascii():
-        offset = len(text.encode(errors="replace")[:offset].decode(errors="ignore"))
+    if not source.text.isascii():
+        offset = len(source.line(line).encode(errors="replace")[:offset].decode(errors="ignore"))
     return Span(source, line, offset + 1)
 
 
