@@ -1,5 +1,6 @@
 """A kernel runs the code that Python loaded, with the values that Python would read now."""
 
+import os
 import runpy
 import types
 
@@ -64,6 +65,14 @@ def test_an_unedited_file_is_taken_wherever_it_imports(start, tmp_path):
     first, rest = FACTORY.replace("value() * 1", "vy.max(value(), 1)").split("\n", 1)
     path.write_text(f"{start.format(first)}\n{rest}")
     assert stored(runpy.run_path(str(path))["make"]()) == 11
+
+
+def test_a_reload_follows_an_edit_that_keeps_the_size_and_time_stamp(tmp_path):
+    path = tmp_path / "user.py"
+    for added in (0, 9):
+        path.write_text(FACTORY.replace("+ 0", f"+ {added}"))
+        os.utime(path, (1e9, 1e9))
+        assert stored(runpy.run_path(str(path))["make"]()) == 11 + added
 
 
 def test_follows_all_that_it_captures():

@@ -9,6 +9,7 @@ import copy
 import dis
 import inspect
 import linecache
+import os
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -106,7 +107,8 @@ def _parsed(name: str, text: str) -> tuple[Source, tuple[ast.stmt, ...]]:
 
 def _find(function: FunctionType) -> tuple[Source, ast.FunctionDef]:
     code = function.__code__
-    linecache.checkcache(code.co_filename)
+    if os.path.isfile(code.co_filename):  # An edit may keep its size and time stamp.
+        linecache.updatecache(code.co_filename)
     lines = linecache.getlines(code.co_filename, function.__globals__)
     if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
         lines = sys.orig_argv[-len(sys.argv)].splitlines()
