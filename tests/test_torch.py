@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import weakref
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -168,14 +169,15 @@ def test_a_traced_layer_computes_for_other_inputs(trace):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     layer = Linear(4, 4)
+    model = torch.nn.Sequential(OrderedDict(linear1=layer))
     example, x, layer.weight.data, layer.bias.data = leaves(
         "cpu", torch.float32, (2, 4), (2, 4), (4, 4), (4,)
     )
     traced = {
-        "export": lambda: torch.export.export(layer, (example,)).module(),
-        "jit": lambda: torch.jit.trace(layer, example, check_trace=False),
-        "fx": lambda: torch.fx.symbolic_trace(layer),
-        "make_fx": lambda: make_fx(layer)(example),
+        "export": lambda: torch.export.export(model, (example,)).module(),
+        "jit": lambda: torch.jit.trace(model, example, check_trace=False),
+        "fx": lambda: torch.fx.symbolic_trace(model),
+        "make_fx": lambda: make_fx(model)(example),
     }[trace]()
     found, expected = traced(x), F.linear(x, layer.weight, layer.bias)
     assert_all_equal(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in (found, expected)))
@@ -306,11 +308,12 @@ def test_it_runs_in_a_transformer_that_pytorch_would_fuse(where, padded):
     assert forward.called
 
 
-def test_a_layer_that_was_pickled_without_its_hook_gets_one():
-    layer = Linear(4, 4)
-    assert len(pickle.loads(pickle.dumps(layer))._forward_pre_hooks) == 1
-    layer._forward_pre_hooks.clear()
-    assert len(pickle.loads(pickle.dumps(layer))._forward_pre_hooks) == 1
+def test_a_layer_has_no_hook_or_child_of_its_own():
+    model = torch.nn.ModuleDict({"linear1": Linear(4, 4)})
+    layer = pickle.loads(pickle.dumps(model)).linear1
+    assert not (layer._forward_pre_hooks or layer._forward_hooks) and list(layer.modules()) == [layer]
+    assert list(model.state_dict()) == ["linear1.weight", "linear1.bias"]
+    assert all(model.get_submodule(name) is module for name, module in model.named_modules())
 
 
 def test_a_layer_that_attention_would_skip_is_reported(caplog):

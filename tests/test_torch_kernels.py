@@ -160,11 +160,12 @@ def test_a_kernel_is_the_forward_and_backward_of_a_compiled_function(where, devi
 
 def test_the_rest_runs_between_graphs(where, device, compiled, capsys):
     show, increment = build(SHOW, device), kernel(INCREMENT, device)
+    host_ones = np.ones(16, np.float32)
 
     def step(x):
         y = gemm.forward(x + 1, x + 2, device=device)
         increment.bind(y)()
-        with vy.DeviceArray(np.ones(16, np.float32), device) as ones:
+        with vy.DeviceArray(host_ones, device) as ones:
             saxpy(2.0, ones, y, device=device)
         show["show"](y, grid=1)
         show.synchronize()

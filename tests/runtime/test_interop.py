@@ -226,6 +226,7 @@ def test_a_device_array_exports_the_interface(gpu):
 
 def test_a_repeated_launch_is_not_mistaken_for_another(gpu, library, monkeypatch):
     monkeypatch.setattr(fast_path, "_BLOCKS_KEPT", 4)
+    monkeypatch.setattr(fast_path, "_MISSES_TO_FORGET", 3)
     fill = kernel("kernel fill(a: f32, y: out f32[]) workgroup(1) { y[global_id.x] = a; }", "cuda")
     y = library.make(gpu, floats(9, 9, 9))
     values = [1.0, 1.0, 0.0, 0.0, -0.0, 0.0, np.float32(-0.0), *range(6), 5, 0, 4]

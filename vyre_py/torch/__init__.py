@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -102,22 +103,24 @@ def _unusual(input: Tensor, weight: Tensor, bias: Tensor | None, tensor_cores: b
 class Linear(torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear`, with the same parameters and state, computed by `linear`."""
 
+    _unfused = torch.nn.Module()
+    _unfused.register_forward_pre_hook(lambda *_: None)
+
     def __init__(self, *args: Any, tensor_cores: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.tensor_cores = tensor_cores
-        self.register_forward_pre_hook(_prevent_fusion)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not self._forward_pre_hooks:  # Pickled by release 0.1.
-            self.register_forward_pre_hook(_prevent_fusion)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias, tensor_cores=self.tensor_cores)
 
-
-def _prevent_fusion(_module: Linear, _inputs: object) -> None:
-    """`TransformerEncoderLayer` passes its layers' weights to a fused kernel, unless one has a hook."""
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[Any]:
+        # TransformerEncoderLayer gives these two layers' weights to a fused kernel, unless it finds a module
+        # with a hook. A hook on the layer itself would slow it, and make_graphed_callables would refuse it.
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if prefix in ("linear1", "linear2"):
+            yield f"{prefix}._unfused", self._unfused
 
 
 @torch.nn.modules.module.register_module_module_registration_hook  # type: ignore[untyped-decorator]

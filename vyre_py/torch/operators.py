@@ -27,6 +27,8 @@ Derivatives: Any = _SingleLevelFunction
 
 _library = torch.library.Library("vyre", "FRAGMENT")
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
+_count_modes, _in_jit_trace = _C._len_torch_dispatch_stack, _C._is_tracing
+_in_torch_func = _C._are_functorch_transforms_active
 
 
 def define(name: str, compute: Compute, fake: Compute, derivatives: Any, batched: Any) -> Compute:
@@ -59,28 +61,27 @@ def define(name: str, compute: Compute, fake: Compute, derivatives: Any, batched
 
     def call(*arguments: Any) -> Any:
         """Without the dispatcher where it would add nothing, since it costs more than the launch."""
-        if is_dynamo_compiling() or _is_watched():
+        if is_dynamo_compiling() or _count_modes() or _in_torch_func() or _in_jit_trace():
             return operator(*arguments)
         needs_gradient = False
-        for argument in arguments[:tensors]:
-            if argument is not None:
-                if type(argument) not in _PLAIN_TYPES or argument.is_meta or not _C._has_storage(argument):
+        for tensor in arguments[:tensors]:
+            if tensor is not None:
+                try:
+                    is_plain = type(tensor) in _PLAIN_TYPES and tensor.data_ptr()
+                except RuntimeError:  # A wrapper left over from torch.func.
+                    is_plain = False
+                if not is_plain:
                     return operator(*arguments)
-                needs_gradient = needs_gradient or argument.requires_grad
+                needs_gradient = needs_gradient or tensor.requires_grad
         try:
             if (needs_gradient and _C.is_grad_enabled()) or forward_ad._current_level >= 0:
                 return derivatives.apply(compute, *arguments)
             return compute(*arguments)
         except LaunchError:
-            pass  # The dispatcher resolves a negated view, and tensors of zeros that have no memory.
+            pass  # The dispatcher resolves a negated view. Any other error comes again.
         return operator(*arguments)
 
     return call
-
-
-def _is_watched() -> Any:
-    """Whether a transform, a mode or a tracer must see every operator."""
-    return _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing()
 
 
 def _on_one_device(function: Compute) -> Compute:

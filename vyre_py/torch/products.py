@@ -72,9 +72,10 @@ def _dgemm(a: Tensor, b: Tensor, bias: Tensor | None, batch: tuple[int, ...]) ->
 def _save(ctx: Any, a: Tensor, b: Tensor) -> None:
     # As in PyTorch's own products, a factor that no gradient needs may be overwritten afterwards.
     needs = ctx.needs_input_grad
-    ctx.save_for_backward(a if needs[2] else None, b if needs[1] else None)
-    ctx.save_for_forward(a, b)
-    ctx.set_materialize_grads(False)  # Zeros times an infinite factor would be NaN.
+    # The attributes behind save_for_backward and its like, which would take a microsecond more.
+    ctx.to_save = a if needs[2] else None, b if needs[1] else None
+    ctx.saved_for_forward = a, b
+    ctx.materialize_grads = False  # Zeros times an infinite factor would be NaN.
 
 
 def _total(*terms: Tensor | None) -> Tensor:

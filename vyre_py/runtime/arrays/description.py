@@ -61,6 +61,8 @@ class Inline(NamedTuple):
     size: str
     constants: dict[str, Any]
     """What the expressions call `{a}_name`, by name."""
+    once: str = "True"
+    """The rest of `matches`, which need not be asked again about an address."""
 
 
 class Library:

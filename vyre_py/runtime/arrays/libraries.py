@@ -198,13 +198,13 @@ class _Torch(Library):
         tensor = sample.value
         # Exact types: a subclass may mean anything by these attributes.
         matches = (
-            "type({a}) in {a}_types and {a}.dtype is {a}_dtype and {a}.is_cuda"
-            " and {a}.get_device() == ordinal and {a}.is_contiguous() and not {a}.is_neg()"
+            "type({a}) in {a}_types and {a}.dtype is {a}_dtype and {a}.get_device() == ordinal"
+            " and {a}.is_contiguous() and not {a}.is_neg()"
         )
         if sample.dtype.startswith("complex"):
             matches += " and not {a}.is_conj()"
         constants = {"types": self._plain_types, "dtype": tensor.dtype}
-        return Inline(matches, "{a}.data_ptr()", "{a}.numel()", constants)
+        return Inline(matches, "{a}.data_ptr()", "{a}.numel()", constants, "{a}.is_cuda")
 
 
 class _CuPy(Library):

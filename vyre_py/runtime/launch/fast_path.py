@@ -6,6 +6,7 @@ What is checked and passed comes from the `LaunchSpec`, and how an array is read
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import struct
@@ -27,6 +28,8 @@ from vyre_py.runtime.launch.checks import Launch
 from vyre_py.runtime.torch_compile import is_traced
 
 _BLOCKS_KEPT = 256
+_MISSES_TO_FORGET = 1 << 15
+"""So that a program's new loop takes the place of its old one."""
 _STRUCT_CODES = {"bool": "?", "f16": "e", "f32": "f", "f64": "d"} | {
     f"{sign}{bits}": code.upper() if sign == "u" else code
     for sign in "ius"
@@ -40,9 +43,7 @@ def fast_path(arguments, grid, block, shared, stream):
         if not (alive and {matches}):
             return False
         {reads}
-        if grid is None:
-            x, y, z = {covering}, 1, 1
-        elif type(grid) is int:
+        if grid is None or type(grid) is int:
             x, y, z = grid, 1, 1
         elif type(grid) is tuple:
             x, y, z = grid + (1,) * (3 - len(grid))
@@ -51,20 +52,28 @@ def fast_path(arguments, grid, block, shared, stream):
         else:
             return False
         {choose_stream}
-        # A loop meets the same numbers again. Taking a block out keeps other threads from it.
+        # A loop meets the same numbers again. A block in `checked` is never written, so threads share it.
         numbers = {numbers}, x, y, z, handle
-        memory = checked.pop(numbers, None)
-        if memory is None:
+        memory = known = checked.get(numbers)
+        if known is None:
+            if x is None:
+                x = {covering}
             if not (x > 0 and {rules}):
                 return False
-            memory = checked.pop(next(iter(checked))) if len(checked) >= {kept} else new_block()
+            memory = idle.pop() if idle else new_block()
             pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {fields})
     except Exception:
         return False
     {mark_written}
     if {lacks_context} memory.try_launch():
         memory.launch()
-    checked[numbers] = memory
+    if known is None:
+        if len(checked) < {kept}:
+            checked[numbers] = memory
+        else:
+            idle.append(memory)
+            if not next(misses) % {forget}:
+                checked.clear()
     return True
 """
 _OWN_STREAM = "handle = 0 if stream is None else stream_handle(stream)"
@@ -188,7 +197,7 @@ def generate(
                 if name in used or read is inline.address:
                     reads.append(f"{name} = {read.format(a=f'a{k}')}")
                     numbers.append(name)
-            rules.append(f"address{k}")
+            rules.append(f"address{k} and " + inline.once.format(a=f"a{k}"))
             packed_as[f"bits{k}"] = f"address{k}", "Q"
         else:
             types = _scalar_types(parameter, type(given))
@@ -211,6 +220,7 @@ def generate(
         reads="; ".join(reads),
         numbers=", ".join(numbers),
         kept=_BLOCKS_KEPT,
+        forget=_MISSES_TO_FORGET,
         covering=spec.covering_grid or 0,
         rules=" and ".join(rules),
         choose_stream=_LIBRARY_STREAM if current_stream else _OWN_STREAM,
@@ -228,6 +238,8 @@ def generate(
         "current_stream": current_stream,
         "gpu": gpu,
         "checked": {},
+        "idle": [],
+        "misses": itertools.count(1),
         "new_block": partial(LaunchBlock, gpu, function, bytes(CONFIG.size), blank),
         "ordinal": gpu.ordinal,
         "pack": struct.Struct(CONFIG.format + "".join(codes)).pack_into,
