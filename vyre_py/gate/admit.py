@@ -11,7 +11,7 @@ from vyre_py.gate.kernels import check_kernel
 from vyre_py.gate.program import ProgramChecker, library_function
 from vyre_py.gate.uniformity import check_uniformity
 from vyre_py.gate.usage import Usages
-from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.ir.config import DispatchConfig, as_integer, bad_option
 from vyre_py.ir.limits import deep_recursion
 from vyre_py.ir.nodes import Program
 from vyre_py.stages import stage, without_collection
@@ -77,7 +77,7 @@ def _target(sm: int | str, findings: Findings) -> targets.Target:
 
 
 def _width(subgroup_size: int, findings: Findings) -> int:
-    width = targets.as_integer(subgroup_size)
+    width = as_integer(subgroup_size)
     if width is not None and width in targets.SUBGROUP_SIZES:
         return width
     message = f"a subgroup cannot have {shown(subgroup_size)} lanes"

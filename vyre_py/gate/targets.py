@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any
-
 import attrs
 
 from vyre_py.errors import Finding, ValidationError, shown
+from vyre_py.ir.config import as_integer
 from vyre_py.ir.intrinsics import WARP
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.registers import MOST_REGISTERS, registers_that_fit
@@ -100,14 +98,6 @@ TARGETS = {
     for sm, versions, shared, threads, workgroups in _ROWS
     for suffix, version in versions.items()
 }
-
-
-def as_integer(value: Any) -> int | None:
-    """`value` if it is a Python or NumPy integer."""
-    try:
-        return None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        return None
 
 
 def find_target(sm: int | str) -> Target:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import numbers
+import operator
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +20,23 @@ ConstantValue = bool | int | float | str | tuple["ConstantValue", ...]
 
 def bad_option(message: str, fix: str) -> ValidationError:
     return ValidationError([Finding("bad-option", message, fix)])
+
+
+def as_integer(value: Any) -> int | None:
+    """`value` if it is a Python or NumPy integer."""
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
+def whole_number(name: str, given: Any, least: int, most: int | None = None) -> int:
+    """The value of an option, which is refused unless it is an integer in this range."""
+    number = as_integer(given)
+    if number is None or number < least or (most is not None and number > most):
+        limits = f"from {least} " + ("up" if most is None else f"to {most}")
+        raise bad_option(f"{name} is {shown(given)}", f"give a whole number {limits}")
+    return number
 
 
 def _constant(name: str, value: Any) -> ConstantValue:
@@ -47,11 +64,7 @@ def _constants(given: Mapping[str, Any] | None) -> Mapping[str, ConstantValue]:
 
 
 def _budget(given: int | None) -> int | None:
-    if given is None:
-        return None
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or given < 0:
-        raise bad_option(f"ulp_budget is {shown(given)}", "give a whole number of ULP from 0 up, or None")
-    return int(given)
+    return None if given is None else whole_number("ulp_budget", given, 0)
 
 
 def _bounds(given: str) -> str:

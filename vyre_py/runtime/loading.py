@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from vyre_py.errors import DeviceError
 from vyre_py.forks import delaying_forks
-from vyre_py.gate.targets import as_integer
-from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.ir.config import DispatchConfig, bad_option, whole_number
 from vyre_py.ptx.entries import Entry, ptx_text, read_entries
 from vyre_py.runtime.backends.gpu import GpuBackend
 from vyre_py.runtime.backends.interpreters import ReferenceBackend, SimulatorBackend
@@ -174,5 +173,5 @@ def _ptx_device(name: str) -> Device:
 
 
 def _check_step_limit(limit: object) -> None:
-    if limit is not None and (as_integer(limit) or 0) < 1:
-        raise bad_option("step_limit is not a positive integer", "give a number of steps from 1 up, or None")
+    if limit is not None:
+        whole_number("step_limit", limit, 1)

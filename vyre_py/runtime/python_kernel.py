@@ -13,8 +13,8 @@ import attrs
 
 from vyre_py.errors import shown
 from vyre_py.forks import Lock
-from vyre_py.gate.targets import SUBGROUP_SIZES, as_integer
-from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.gate.targets import SUBGROUP_SIZES
+from vyre_py.ir.config import DispatchConfig, as_integer, bad_option
 from vyre_py.ir.nodes import Kernel as KernelNode
 from vyre_py.ir.nodes import Program, walk
 from vyre_py.pyfront.source import Definition

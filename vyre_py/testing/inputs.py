@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from vyre_py.errors import LaunchError
 from vyre_py.gate.descriptor import KernelDescriptor
-from vyre_py.gate.targets import as_integer
-from vyre_py.ir.config import bad_option
+from vyre_py.ir.config import whole_number
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.types import ValueType
@@ -39,8 +38,7 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
     Integer scalars are small, as sizes are. An integer buffer that decides an index or a loop holds each
     index once. Counters and flags start at zero. Every stated fact holds.
     """
-    if as_integer(seed) is None or seed < 0:
-        raise bad_option(f"seed is {seed!r}", "give a whole number from 0 up")
+    seed = whole_number("seed", seed, 0)
     checked = descriptor.kernels[kernel]
     signature, flow, random = checked.signature, Flow(checked.function), np.random.default_rng(seed)
     atomics = flow.atomics_on()
@@ -113,7 +111,7 @@ def _scalar(parameter: Parameter, signature: Signature, random: np.random.Genera
 
 def _lengths(signature: Signature, grid: Dimensions, sizes: list[int], *, ragged: bool) -> tuple[int, int]:
     """For written buffers and for the others: enough to keep most accesses in range."""
-    width, workgroups = math.prod(signature.workgroup), _count(grid)
+    width, workgroups = signature.threads, _count(grid)
     threads = width * workgroups
     # Where the language allows it, the last workgroup runs past the end.
     spare = width // 3 if ragged else 0

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vyre_py.errors import VyreError
-from vyre_py.gate.targets import as_integer, find_target
-from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.gate.targets import find_target
+from vyre_py.ir.config import DispatchConfig, bad_option, whole_number
 from vyre_py.ir.types import SCALARS, VALUE_TYPES, ValueType
 from vyre_py.pyfront.builtins import type_named_by
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
@@ -41,9 +41,7 @@ def programs(size: int = DEFAULT_SIZE) -> st.SearchStrategy[Case]:
 
     A program's length grows with `size`.
     """
-    if as_integer(size) is None or not 1 <= size <= _LARGEST_SIZE:
-        raise bad_option(f"size is {size!r}", f"give a whole number from 1 to {_LARGEST_SIZE}")
-    return _programs(int(size))
+    return _programs(whole_number("size", size, 1, _LARGEST_SIZE))
 
 
 @st.composite

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from vyre_py.errors import KernelFault, ParseError
-from vyre_py.gate.targets import as_integer, find_target
-from vyre_py.ir.config import bad_option
+from vyre_py.gate.targets import find_target
+from vyre_py.ir.config import whole_number
 from vyre_py.ir.numbers import ceil_div
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.ptx.entries import Entry, Extent, read_entries, up_to_first_body
@@ -35,15 +35,13 @@ class ChunkedKernel(Loaded, Kernel):
 
 
 def load_plan(plan: PlanContents, device: str, scratch_bytes: int) -> ChunkedKernel:
-    limit = as_integer(scratch_bytes)
-    if limit is None or limit < 0:
-        raise bad_option("scratch_bytes is not a whole number from 0 up", "give a number of bytes")
+    limit = whole_number("scratch_bytes", scratch_bytes, 0)
     backend = _PlanBackend(plan, find_device(device), limit)
     return ChunkedKernel(backend, backend.specs[plan.signature.name])
 
 
 def _load_chunk(plan: PlanContents, chunk: Chunk, device: Device) -> Module:
-    if device.kind == "reference":
+    if device.kind not in ("cuda", "sim"):  # Only these run PTX.
         config = chunk.config(plan.config)
         return loading.compile(chunk.program, config, device.name, plan.signature.subgroup_size)
     if chunk.cubin and device.gpu and device.gpu.sm == find_target(plan.sm).sm:

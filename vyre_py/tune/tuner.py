@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from vyre_py.errors import DeviceError, Finding, ValidationError, nearest
-from vyre_py.gate.targets import Target, as_integer, find_target
-from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.gate.targets import Target, find_target
+from vyre_py.ir.config import DispatchConfig, bad_option, whole_number
 from vyre_py.runtime.compiling import assembler, cache
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.stages import logger, stage, without_collection
@@ -71,8 +71,8 @@ def tune(
 ) -> Plan:
     """As `tune_chunks`. It calls `meanwhile` whenever it has handed out chunks and would only wait."""
     target = find_target(sm)
-    chunk = _number("chunk", chunk, 1, 2**63 - 1)
-    max_registers = _number("max_registers", max_registers, 24, 255)
+    chunk = None if chunk is None else whole_number("chunk", chunk, 1, 2**63 - 1)
+    max_registers = None if max_registers is None else whole_number("max_registers", max_registers, 24, 255)
     if executor is not None and not isinstance(executor, Executor):
         fix = "pass a concurrent.futures.Executor; for Dask, client.get_executor()"
         raise bad_option(f"executor is a {type(executor).__name__}", fix)
@@ -111,14 +111,6 @@ def tune(
     if cache.is_on():
         cache.store(key, storage.pack(plan))
     return plan
-
-
-def _number(name: str, given: int | None, least: int, most: int) -> int | None:
-    number = None if given is None else as_integer(given)
-    if given is not None and (number is None or not least <= number <= most):
-        limits = f"from {least} " + ("up" if most > 255 else f"to {most}")
-        raise bad_option(f"{name} is not a whole number {limits}", "give such a number, or leave it out")
-    return number
 
 
 def _assembler(target: Target, is_needed: bool) -> object:

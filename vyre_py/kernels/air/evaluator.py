@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import vyre_py as vy
-from vyre_py.ir.config import bad_option
+from vyre_py.ir.config import whole_number
 from vyre_py.kernels.air import source
 from vyre_py.kernels.air.expression import INPUTS, Expression, FilePath, read_expression
 from vyre_py.kernels.air.table import ENTRY_WORDS, Table
@@ -72,9 +71,9 @@ class Air:
 
         `chunk` and `executor` are those of `tune_chunks`. Without `algebra` the code runs as it is written.
         """
-        n_bits = _bits("n_bits", self.n_bits if n_bits is None else n_bits, _MOST_BITS)
+        n_bits = whole_number("n_bits", self.n_bits if n_bits is None else n_bits, 0, _MOST_BITS)
         blowup_bits = self.blowup_bits if blowup_bits is None else blowup_bits
-        blowup_bits = _bits("blowup_bits", blowup_bits, _MOST_BITS - n_bits)
+        blowup_bits = whole_number("blowup_bits", blowup_bits, 0, _MOST_BITS - n_bits)
         return Evaluator(self._expression, n_bits, blowup_bits, device, chunk, algebra, executor)
 
     def __repr__(self) -> str:
@@ -211,13 +210,6 @@ class Evaluator:
 
     def __repr__(self) -> str:
         return f"<Evaluator of {self.rows} rows on {self.device}>"
-
-
-def _bits(name: str, given: Any, most: int) -> int:
-    with suppress(TypeError):
-        if not isinstance(given, bool) and 0 <= operator.index(given) <= most:
-            return operator.index(given)
-    raise bad_option(f"{name} is {given!r:.40}", f"give a whole number from 0 to {most}")
 
 
 def _shape(array: Any, name: str) -> tuple[int, ...]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from vyre_py.errors import DeviceError
 from vyre_py.forks import delaying_forks
-from vyre_py.gate.targets import Target, as_integer, find_target
-from vyre_py.ir.config import bad_option
+from vyre_py.gate.targets import Target, find_target
+from vyre_py.ir.config import whole_number
 from vyre_py.ptx.entries import (
     ascii_bytes,
     has_line_table,
@@ -92,9 +92,7 @@ def assemble(ptx: str, sm: int | str, max_registers: int | None = None) -> Assem
     if has_line_table(ptx):
         options.append("-lineinfo")
     if max_registers is not None:
-        most = as_integer(max_registers)
-        if most is None or not 16 <= most <= 255:
-            raise bad_option("max_registers is out of range", "give a whole number from 16 to 255, or None")
+        most = whole_number("max_registers", max_registers, 16, 255)
         options.append(f"-maxrregcount={most}")
         ptx = with_register_limit(ptx, most)
     entries = read_entries(ptx)

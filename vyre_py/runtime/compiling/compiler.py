@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from vyre_py.errors import Source, Span, shown
 from vyre_py.forks import cached_property, delaying_forks
 from vyre_py.front.files import read_text
-from vyre_py.gate.targets import Target, as_integer, find_target
-from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.gate.targets import Target, find_target
+from vyre_py.ir.config import DispatchConfig, as_integer, bad_option
 from vyre_py.runtime.compiling import cache, versions
 from vyre_py.stages import TRACE
 
