@@ -93,6 +93,8 @@ def test_the_unknown_is_refused_by_name(body, named):
         (".reg .b32 a b;", "commas"),
         (".reg .b32 a,;", "commas"),
         (".reg .b32 a", "not PTX"),
+        ('.pragma "nounroll" trap;', "not PTX"),
+        (".loc 1 2 trap;", "not PTX"),
         ("ret", "ends in `;`"),
         ("#include <x>", "not PTX"),
     ],

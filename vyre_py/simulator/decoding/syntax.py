@@ -17,10 +17,12 @@ _VARIABLES = re.compile(rf"(?s){_LINKAGE}{_SPACE}((?:\s*(?:{_ATTRIBUTE}))++)(.*)
 _RUN, _DIMENSIONS, _INITIALISER = r"<\s*\w+\s*>", r"(?:\s*\[[^\[\]]*\])*+", r"=\s*\{[^=]*\}|=[^,]+"
 _DECLARATOR = re.compile(rf"\s*({IDENTIFIER})\s*({_RUN})?({_DIMENSIONS})\s*({_INITIALISER})?\s*(?![^,])")
 _LIST = r"\s*(?:\(([^()]*)\))?\s*"
-_TUNING = r"\.\w+(?:\s+[0-9]\w*(?:\s*,\s*[0-9]\w*)*)?|[^\s\";,]+"
-_FUNCTION = re.compile(rf"(?s){_LINKAGE}\.(entry|func)\b{_LIST}({IDENTIFIER}){_LIST}(.*)")
+_PRAGMA = r'\.pragma\s*" *"(?:\s*,\s*" *")*\s*;'
+_TUNING = r"\.(?!pragma)\w+(?:\s+[0-9]\w*(?:\s*,\s*[0-9]\w*)*)?"
+_TAIL = rf"((?:\s*(?:{_PRAGMA}|{_TUNING}))*+)\s*(;?)"
+_FUNCTION = re.compile(rf"{_LINKAGE}\.(entry|func)\b{_LIST}({IDENTIFIER}){_LIST}{_TAIL}")
 TABLES = (".branchtargets", ".calltargets", ".callprototype")
-_NO_EFFECT = (".loc", ".file", ".pragma")
+_NO_EFFECT = re.compile(rf"(?s)\.loc(\s+\w+){{3}}.*|\.file\s+[0-9].*|{_PRAGMA}")
 _MOST_NESTING = 100
 
 
@@ -79,7 +81,7 @@ def parse(source: Source) -> Module:
     while (statement := next(statements)).text:
         if re.fullmatch(r"\.address_size\s+\w+|\.alias\s+[\w$%]+\s*,\s*[\w$%]+\s*;", statement.text):
             module.directives.append(statement)
-        elif statement.opcode == ".section":
+        elif re.fullmatch(r"\.section\s+[\w.]+\s*", statement.text):
             while (statement := next(statements)).text not in ("}", ""):
                 pass
             _expect(statement, "}", "`}`")
@@ -97,7 +99,7 @@ def _statements(source: Source) -> Iterator[Statement]:
     for lead, text, label, guard, opcode, rest in read_statements(code):
         line += lead.count("\n")
         column = len(lead) - lead.rfind("\n") if "\n" in lead else column + len(lead)
-        if opcode not in _NO_EFFECT:
+        if not (opcode.startswith(".") and _NO_EFFECT.fullmatch(text)):
             yield Statement(Span(source, line, column), text, label, guard, opcode, rest)
         line += text.count("\n")
         column = len(text) - text.rfind("\n") if "\n" in text else column + len(text)
@@ -115,14 +117,13 @@ def _expect(statement: Statement, pattern: str, expected: str) -> Statement:
 
 
 def _function(statement: Statement, header: re.Match[str], following: Iterator[Statement]) -> Definition:
-    _, kind, result_list, name, parameter_list, tail = header.groups("")
+    _, kind, result_list, name, parameter_list, tail, semicolon = header.groups("")
     results, parameters = _parameters(statement, result_list), _parameters(statement, parameter_list)
     body = None
-    if not tail.endswith(";") or tail.endswith('";'):
+    if not semicolon:
         _expect(next(following), "{", "`{` or `;`")
         body = _body(following, 0)
-    tuning = [directive for directive in re.findall(_TUNING, tail) if directive not in _NO_EFFECT]
-    return Definition(statement, kind == "entry", name, results, parameters, tuning, body)
+    return Definition(statement, kind == "entry", name, results, parameters, re.findall(_TUNING, tail), body)
 
 
 def _parameters(header: Statement, text: str) -> list[Declaration]:
