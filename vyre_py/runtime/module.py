@@ -80,7 +80,7 @@ class Kernel:
             from vyre_py.runtime.torch_operator import trace_launch
 
             options = {"grid": grid, "block": block, "shared": shared, "stream": stream, "wait": wait}
-            return trace_launch(self, arguments, named | options)
+            return trace_launch(self, arguments, {**named, **options})  # PyTorch 2.6 cannot trace `|`.
         if named:
             arguments = in_order(self._spec, arguments, named)
         fast_path = self._fast_path

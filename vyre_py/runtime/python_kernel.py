@@ -87,7 +87,7 @@ class PythonKernel:
             from vyre_py.runtime.torch_operator import trace_launch
 
             options = {"grid": grid, "stream": stream, "wait": wait, "device": device}
-            return trace_launch(self, arguments, named | options)
+            return trace_launch(self, arguments, {**named, **options})  # PyTorch 2.6 cannot trace `|`.
         kernel, named = self._find(arguments, named, device)
         kernel(*arguments, grid=grid, stream=stream, wait=wait, **named)
 

@@ -31,7 +31,7 @@ Arguments = dict[str, Value]
 class ChunkedKernel(Loaded, Kernel):
     """A plan on a device. `close`, `with` or collection unloads it."""
 
-    __slots__ = ()
+    __slots__ = ("_key",)  # PyTorch 2.6 traces only the slots that the class itself lists.
 
 
 def load_plan(plan: PlanContents, device: str, scratch_bytes: int) -> ChunkedKernel:
