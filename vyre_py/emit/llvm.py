@@ -15,6 +15,8 @@ from vyre_py.stages import stage
 
 _MOST_TEXT_FOR_THIS_THREAD = 100_000
 """LLVM is done with less in a moment, and starting a thread would only add to that."""
+_DISABLED_PASSES = "slsr,nary-reassociate"
+"""Their time grows with the square of a kernel or worse. This holds for the process, but only GPUs run them."""
 
 _Result = TypeVar("_Result")
 _lock = Lock()
@@ -27,6 +29,8 @@ class Machine(NamedTuple):
     cpu: str
     features: str
     level: int
+    flags: tuple[str, ...] = ()
+    """Options of `llc` that are off by default, and on while this code is generated."""
 
 
 def generate(text: str, passes: Sequence[str], machine: Machine, as_object: bool = False) -> Any:
@@ -55,6 +59,7 @@ def _target_machine(machine: Machine) -> Any:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.set_option("vyre", f"--opt-disable={_DISABLED_PASSES}")
     options = {"cpu": machine.cpu, "features": machine.features, "opt": machine.level}
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         **options, reloc="pic", codemodel="default"
@@ -66,6 +71,9 @@ def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: boo
         import llvmlite.binding as llvm
 
         generator = _target_machine(machine)
+        for flag in machine.flags:
+            owned.callback(llvm.set_option, "vyre", f"--{flag}=false")
+            llvm.set_option("vyre", f"--{flag}")
         # A context of its own keeps one compilation from changing the names in the next.
         context = owned.enter_context(llvm.create_context())
         with stage("llvm passes"):
