@@ -63,16 +63,17 @@ def program_to_llvm(
 
 def descriptor_to_ptx(descriptor: KernelDescriptor) -> str:
     _warn_of_large_kernels(descriptor)
-    written = _write_llvm(descriptor)
-    _warn_of_many_branches(written)
-    ptx = llvm_to_ptx(written)
+    with without_collection():
+        written = _write_llvm(descriptor)
+        _warn_of_many_branches(written)
+        ptx = llvm_to_ptx(written)
     if descriptor.config.lineinfo:
         ptx = only_line_tables(ptx)
     return "".join(kernel.signature.comment() + "\n" for kernel in descriptor.kernels.values()) + ptx
 
 
 def _write_llvm(descriptor: KernelDescriptor) -> GpuModule:
-    with stage("emit") as sizes, deep_recursion(), without_collection():
+    with stage("emit") as sizes, deep_recursion():
         module = write_module(descriptor)
         sizes["kernels"] = len(descriptor.kernels)
     return module

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import attrs
@@ -19,6 +20,11 @@ from vyre_py.mir.ranges import Facts
 
 Rule = Callable[[Any, Instruction], Sequence[Value] | Value | None]
 """Given the builder and an instruction, emits others in its place and returns its results, or else None."""
+
+
+@cache
+def _result_types(name: str, type: ValueType) -> Sequence[ValueType]:
+    return operation(name).result_types(type)
 
 
 @attrs.define(eq=False)
@@ -98,7 +104,7 @@ class Builder:
     def op(self, name: str, first: Value, *others: Value | float) -> Value:
         """An operation of the language with one result. A number takes the type of `first`."""
         args = [first, *[x if isinstance(x, Value) else constant(first.type, x) for x in others]]
-        return self.emit(name, args, operation(name).result_types(first.type))[0]
+        return self.emit(name, args, _result_types(name, first.type))[0]
 
     def select(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
         return self.emit("select", (condition, chosen, otherwise), (chosen.type,))[0]

@@ -75,10 +75,15 @@ class Memory:
         self.b = b
         self._kernel = kernel
         self._is_gpu = is_gpu
+        self._known: dict[object, View] = {}
+        """Views made of constants. Unrolled loops name the same few elements thousands of times."""
 
     def whole(self, storage: t.Storage) -> View:
+        if view := self._known.get(storage):
+            return view
         axes = range(storage.type.rank)
-        return View(storage, tuple([extent_of(self.b, self._kernel, storage, axis) for axis in axes]))
+        view = View(storage, tuple([extent_of(self.b, self._kernel, storage, axis) for axis in axes]))
+        return self._known.setdefault(storage, view) if storage.type.shape else view
 
     def view(self, reference: Reference, open_indices: int = 0) -> View:
         """What all but the last `open_indices` of a reference select."""
@@ -90,6 +95,8 @@ class Memory:
 
     def part(self, view: View, index: Value, guarded: bool) -> View:
         """`view[index]`: a row, or with no axis left, an element. A negative index is a huge one."""
+        if part := self._known.get(key := (view, index, guarded)):
+            return part
         b, inner = self.b, view.extents[1:]
         at, swizzle = b.convert(index, U64), ZERO
         if self._is_gpu and view.storage.type.layout == "tile" and len(inner) < 2:
@@ -97,7 +104,10 @@ class Memory:
         else:
             step = b.op("mul", at, math.prod(view.shape[1:])) if inner else at
         in_range = b.all_of(view.in_range, b.op("lt", at, view.extents[0])) if guarded else view.in_range
-        return View(view.storage, inner, b.op("add", view.offset, step), in_range, swizzle)
+        part = View(view.storage, inner, b.op("add", view.offset, step), in_range, swizzle)
+        if not (part.offset.number or in_range.number or swizzle.number):
+            self._known[key] = part
+        return part
 
     def _step_in_tile(self, view: View, at: Value) -> tuple[Value, Value]:
         """In a panel, the 16-byte pieces of each row are permuted by the row's number modulo 8."""

@@ -82,16 +82,16 @@ def _read(b: GpuRewriter, read: Instruction) -> Sequence[Value]:
         for is_chosen, at in candidates:
             result = b.select(is_chosen, b.emit("read", (at, TRUE, *fills), types, storage)[0], result)
         return (result,)
-    with b.block(types) as done:
-        b.exit_unless(guard, done, fills)
-        loaded = b.emit(
-            "target_read", (pointer(b, storage, offset),), types, Load(storage.type.access == "in")
-        )
-        if storage.type.layout == "accumulator":
-            # To LLVM a product is done when it starts. This keeps every use of it after the wait.
-            loaded = asm(b, "", *loaded, types=types, in_place=1)
-        b.exit(done, loaded)
-    return done.results
+    if guard is not TRUE:
+        with b.block(types) as done:
+            b.exit_unless(guard, done, fills)
+            b.exit(done, b.emit("read", (offset, TRUE, *fills), types, storage))
+        return done.results
+    loaded = b.emit("target_read", (pointer(b, storage, offset),), types, Load(storage.type.access == "in"))
+    if storage.type.layout == "accumulator":
+        # To LLVM a product is done when it starts. This keeps every use of it after the wait.
+        return asm(b, "", *loaded, types=types, in_place=1)
+    return loaded
 
 
 def _write(b: GpuRewriter, write: Instruction) -> Sequence[Value]:
