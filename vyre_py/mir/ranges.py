@@ -103,6 +103,8 @@ def _quotient(a: Facts, b: Facts) -> Facts | None:
 def _remainder(a: Facts, b: Facts) -> Facts | None:
     if a.low < 0 or b.low < 1:
         return None
+    if b.low == b.high and a.multiple % b.low == 0:
+        return exactly(0)
     if b.low == b.high and a.low // b.low == a.high // b.low:
         return Facts(a.low % b.low, a.high % b.low, min(a.multiple, b.multiple))
     return Facts(0, min(a.high, b.high - 1), min(a.multiple, b.multiple))

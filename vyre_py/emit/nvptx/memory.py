@@ -60,6 +60,17 @@ def _scaled(form: _Linear, factor: int) -> _Linear:
     return tuple([(value, times * factor) for value, times in form[0]]), form[1] * factor
 
 
+def _divide_apart(b: GpuRewriter, division: Instruction) -> Value | None:
+    """Keeps a constant apart in `(x + 5) / 4` and `(x + 5) % 4`, if 4 divides `x`."""
+    (total, divisor), addition = division.args, division.args[0].made_by("add")
+    if not (divisor.known and addition and total.type.kind == "unsigned" and never_wraps(addition)):
+        return None
+    varying, fixed = addition.args
+    if fixed.known is None or varying.facts.multiple % divisor.known:
+        return None
+    return b.op("add", b.op(division.op, varying, divisor), b.op(division.op, fixed, divisor))
+
+
 def _address(b: GpuRewriter, address: Instruction) -> Value:
     element = pointer(b, address.data, address.args[0])
     return b.emit("target_value", (element,), (U64,), Llvm("ptrtoint {0} to i64"))[0]
@@ -105,4 +116,9 @@ def _write(b: GpuRewriter, write: Instruction) -> Sequence[Value]:
         return b.emit("target_effect", (pointer(b, storage, offset), *values), data=Store)
 
 
-RULES: Rules = {"read": _read, "write": _write, "address": _address}
+RULES: Rules = {
+    "read": _read,
+    "write": _write,
+    "address": _address,
+    **dict.fromkeys(("div", "rem"), _divide_apart),
+}
