@@ -34,6 +34,15 @@ def test_launches_as_a_kernel_too_large_to_simplify(name, device, monkeypatch):
     TESTS[name].run(device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LAUNCHED)
+def test_launches_simplified_however_tiny(name, monkeypatch):
+    """LLVM's passes make some of the instructions that ptxas gets wrong."""
+    monkeypatch.setenv("VYRE_CACHE", "0")
+    monkeypatch.setattr("vyre_py.emit.nvptx.writer._MOST_LINES_IF_TINY", 0)
+    TESTS[name].run("cuda")
+
+
 @pytest.mark.parametrize("name", [name for name, test in TESTS.items() if test.refusals])
 def test_refusals(name):
     TESTS[name].check_refusals()

@@ -178,3 +178,27 @@ def test_only_arrays_take_stack_slots():
 
     assert slots(40) == 0
     assert slots(40, "var a: u32[4]; a[x[0]] = 1;") == 1
+
+
+def test_the_rows_of_a_folded_tile_share_an_address():
+    ptx = ptx_of(
+        "n: u32 multiple_of(8), y: out u32[]",
+        "shared tile: u32[64][17]; tile[local_id.x][n % 17] = n; barrier();"
+        "unroll for j in 0..8 { let at = n % 128 + u32(j); y[j] = tile[at / 4][at % 4]; }",
+    )
+    loads = re.findall(r"ld\.shared\S+\s+%r\d+, \[(%rd?\d+)\+?(\d*)\]", ptx)
+    assert len({register for register, _ in loads}) == 1
+    assert sorted(int(offset or 0) for _, offset in loads) == [0, 4, 8, 12, 68, 72, 76, 80]
+
+
+@pytest.mark.parametrize(
+    ("type", "value", "inline"),
+    [
+        ("i64", "mul_hi(-4294967296, a)", "mul.hi.s64"),
+        ("f32", "min(a, -0.0)", "min.f32"),
+        ("f64", "max(a, 0.0)", "max.f64"),
+    ],
+)
+def test_what_llvm_would_rewrite_is_inline_ptx(type, value, inline):
+    program = vy.parse(f"kernel k(a: {type}, y: out {type}[]) workgroup(1) {{ y[0] = {value}; }}")
+    assert f'asm "{inline} ' in program_to_llvm(program, None, 80, 32)

@@ -63,14 +63,16 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
         ("low_bits_of_float", r"(?s)f(?:16|32|64)\s+(%r\w+),(?:(?!\.entry).)*st\.global\.b\d+\s+\S+, \1;"),
         ("huge_step", r"setp\.\w+\.u\d+\s[^;]*(1431655765|6148914691236517205);"),
         ("negation_in_nested_max", r"(min|max)\.s32[^;]*, %\w+;(?! prmt)"),
-        ("least_float_from_a_bool", r"\tcvt\.[\w.]+\.f(16|32)\s"),
+        ("least_float_from_a_bool", r"(?s)selp\.[bf]\d+\s+(%r\w+),.*\tcvt\.[\w.]+\.f(16|32)\s+%\w+, \1;"),
         ("choice_after_its_predicate_changed", r"selp\.b16[^;]*, 1, 0, %p\d+;\n"),
         ("joined_choices", r"or\.b32\s+%r\d+, %r\d+, %r\d+;\n"),
         ("long_signed_range", r"(?s)\$L__BB\w+:.*setp\.[lg][te]\.s32"),
     ],
 )
-def test_what_ptxas_gets_wrong_is_not_emitted(name, miscompiled):
+@pytest.mark.parametrize("tiny", [0, 10_000], ids=["simplified", "as_written"])
+def test_what_ptxas_gets_wrong_is_not_emitted(name, miscompiled, tiny, monkeypatch):
     """Only a GPU fails these file tests, since the simulator runs the PTX as it is meant."""
+    monkeypatch.setattr("vyre_py.emit.nvptx.writer._MOST_LINES_IF_TINY", tiny)
     assert not re.search(miscompiled, vy.program_to_ptx(vy.load(FOUND / f"{name}.vyre")))
 
 

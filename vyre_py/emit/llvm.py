@@ -16,7 +16,7 @@ from vyre_py.stages import stage
 _MOST_TEXT_FOR_THIS_THREAD = 100_000
 """LLVM is done with less in a moment, and starting a thread would only add to that."""
 _DISABLED_PASSES = "slsr,nary-reassociate"
-"""Their time grows with the square of a kernel or worse. This holds for the process, but only GPUs run them."""
+"""They take quadratic time or worse. They stay off for the whole process, but only GPU targets run them."""
 
 _Result = TypeVar("_Result")
 _lock = Lock()
@@ -82,7 +82,8 @@ def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: boo
                 module.verify()
             except RuntimeError as error:
                 raise CompilerBug(f"LLVM refused the emitted IR: {str(error)[:2000]}") from None
-            _run_passes(module, passes, generator)
+            if passes:
+                _run_passes(module, passes, generator)
         with stage("llvm codegen") as sizes:
             code = generator.emit_object(module) if as_object else generator.emit_assembly(module)
             sizes["bytes of machine code" if as_object else "bytes of PTX"] = len(code)

@@ -42,8 +42,9 @@ class Builder:
 
     reuses_values = True
 
-    def __init__(self, rules: Mapping[str, Sequence[Rule]] | None = None) -> None:
-        self.rules = rules or {}
+    def __init__(self, *tables: Mapping[str, Rule]) -> None:
+        """Rules also apply to what rules emit. Of those for one opcode, the first to act wins."""
+        self._rules = cache(lambda op: [table[op] for table in tables if op in table])
         self.span: Span | None = None
         self.is_reachable = True
         self.body: list[Instruction] = []
@@ -86,7 +87,7 @@ class Builder:
         instruction.results = results
         if facts:
             results[0].facts = facts
-        for rule in () if final else self.rules.get(op, ()):
+        for rule in () if final else self._rules(op):
             if (replaced := rule(self, instruction)) is not None:
                 results = (replaced,) if isinstance(replaced, Value) else replaced
                 break

@@ -19,17 +19,10 @@ def on_arguments(function: Callable[..., Sequence[Value] | Value | None], *first
 
 
 class Rewriter(Builder):
-    """Rules also apply to what rules emit. Where several tables have an opcode, the first rule to act wins.
-
-    The copy is folded as it is made, so a pass needs no clean-up but for dead code.
-    """
+    """The copy is folded as it is made, so a pass needs no clean-up but for dead code."""
 
     def __init__(self, *tables: Rules) -> None:
-        rules: dict[str, list[Rule]] = {}
-        for table in tables:
-            for op, rule in table.items():
-                rules.setdefault(op, []).append(rule)
-        super().__init__(rules)
+        super().__init__(*tables)
         self.copies: dict[Value, Value] = {}
         self.labels: dict[Instruction, Label] = {}
 

@@ -22,7 +22,8 @@ def llvm_to_ptx(module: GpuModule) -> str:
     # Several passes, the code generator's too, are quadratic in branches, so such kernels are left to ptxas.
     branches = max(module.branches.values())
     passes = ("always_inliner",) * module.has_calls + ("sroa",) * module.has_private_arrays
-    if branches <= MOST_SIMPLIFIED_BRANCHES:
+    # A tiny kernel would spend a fifth of its compile time to lose, at times, an instruction or two.
+    if branches <= MOST_SIMPLIFIED_BRANCHES and not module.is_tiny:
         passes += _SIMPLIFY + _FOR_ROLLED_ARRAYS * module.has_rolled_private_access
     level = 0 if branches > LARGE_KERNEL_BRANCHES else _CODEGEN_LEVEL
     wanted = module.target.name, module.ptx_version

@@ -23,6 +23,7 @@ from vyre_py.mir.views import as_stored
 
 _CLASSIC_PARAMETER_BYTES = 4096
 _LARGE_PARAMETERS_PTX = (8, 1)
+_MOST_LINES_IF_TINY = 48
 
 
 class GpuModule(ModuleWriter):
@@ -35,6 +36,8 @@ class GpuModule(ModuleWriter):
         self.has_private_arrays = False
         self.has_rolled_private_access = False
         """Whether some `var` array is indexed by a run-time value, which more passes may make constant."""
+        self.is_tiny = True
+        """Whether each kernel is a few instructions, with no loop."""
         self.branches: dict[str, int] = {}
         """The conditional branches in each kernel."""
 
@@ -71,6 +74,7 @@ class KernelWriter(_GpuWriter):
         self.do("ret void")
         if parameter_bytes(kernel.signature) > _CLASSIC_PARAMETER_BYTES:
             module.ptx_version = max(module.ptx_version, _LARGE_PARAMETERS_PTX)
+        module.is_tiny &= len(self.lines) <= _MOST_LINES_IF_TINY and function.ops.isdisjoint(("loop", "call"))
         module.branches[function.name] = self.branches
         module.declare(self.text(f"{header} !dbg {self._scope}" if self._scope else header))
 
