@@ -185,6 +185,7 @@ EDITS = {
     "mir.passes.loops:_may_be_miscounted": [
         (" or may_overflow", "", LOWERING),
         (" or step.known > _MOST_PLAIN_STEP", "", GENERAL),
+        ("may_wrap or may_overflow or step.known > _MOST_PLAIN_STEP", "may_overflow", LOWERING),
     ],
     "mir.passes.bounds:_check_index": [("index, count, extent", "index, 1, extent", GENERAL)],
     "mir.passes.bounds:_atomic": [("element.in_range", "TRUE", GENERAL)],
@@ -271,20 +272,25 @@ EDITS = {
     "emit.nvptx.arithmetic:_round_to_odd": [('("rm", "rp")', '("rn", "rn")', "convert")],
     "emit.nvptx.arithmetic:_convert": [("type.bits == 32", "type.bits >= 32", "convert")],
     "emit.nvptx.arithmetic:_fma": [('"fma.{}.f32', '"fma.rn.f32', "fma")],
-    "emit.nvptx.arithmetic:convert_pair": [("[::-1]", "", GENERAL)],
-    "emit.nvptx.carries:_Chainer._holds": [
+    "emit.nvptx.arithmetic:_convert_pair": [("[::-1]", "", GENERAL)],
+    "emit.nvptx.carries:Chainer._holds": [
         ("self._flag[:2] != (carry, name)", "self._flag[0] is not carry", GENERAL),
         ("self._flag[:2] != (carry, name)", "self._flag[1] != name", GENERAL),
         (" or self._flag[2] is not self.body", "", GENERAL),
         (' and later.op != "call"', "", GENERAL),
     ],
-    "emit.nvptx.carries:_Chainer._with_carry": [(" or may_be_fused", "", LOWERING)],
+    "emit.nvptx.carries:Chainer.with_carry": [(" or may_be_fused", "", LOWERING)],
+    "emit.nvptx.carries:Chainer._arithmetic": [("a.type.bits == 64", "False", LOWERING)],
     "mir.passes.inline:range_of_sum": [("total.within(0, a.type.max)", "total.high <= a.type.max", GENERAL)],
     "emit.nvptx.carries:_statement": [("writes_early=True", "writes_early=False", GENERAL)],
     "emit.nvptx.memory:_combined": [
         ("_scaled(second, -1)", "second", GENERAL),
         (" or not never_wraps(source)", ' or source.op not in ("add", "sub", "mul", "shl")', GENERAL),
         (" and given.facts.within(type.min, type.max)", "", GENERAL),
+    ],
+    "emit.nvptx.memory:_divide_apart": [
+        (" and never_wraps(addition)", "", FILES),
+        (" or varying.facts.multiple % divisor.known", "", FILES),
     ],
     "emit.nvptx.memory:_candidates": [('"eq", offset, k', '"ge", offset, k', TILES)],
     "emit.nvptx.memory:_read": [('storage.type.access == "in"', "True", LOWERING)],

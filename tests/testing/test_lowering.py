@@ -64,7 +64,7 @@ def test_a_buffer_shorter_than_a_vector_is_not_overrun(length, device):
         ("huge_step", r"setp\.\w+\.u\d+\s[^;]*(1431655765|6148914691236517205);"),
         ("negation_in_nested_max", r"(min|max)\.s32[^;]*, %\w+;(?! prmt)"),
         ("least_float_from_a_bool", r"(?s)selp\.[bf]\d+\s+(%r\w+),.*\tcvt\.[\w.]+\.f(16|32)\s+%\w+, \1;"),
-        ("choice_after_its_predicate_changed", r"selp\.b16[^;]*, 1, 0, %p\d+;\n"),
+        ("choice_after_its_predicate_changed", r"selp\.b\d+[^;]*, 1, 0, %p\d+;\n"),
         ("joined_choices", r"or\.b32\s+%r\d+, %r\d+, %r\d+;\n"),
         ("long_signed_range", r"(?s)\$L__BB\w+:.*setp\.[lg][te]\.s32"),
     ],
