@@ -189,9 +189,9 @@ def test_other_tracers_record_a_kernel_or_refuse_it(where, device):
     step, example, x = Step(), torch.zeros(4, device=where), torch.ones(4, device=where)
     for _ in range(3):
         step(example)
-    exported = torch.export.export(step, (example,)).module()
+    exports = [torch.export.export(step, (example,), strict=strict).module() for strict in (False, True)]
     for traced in (
-        exported,
+        *exports,
         *(make_fx(lambda x: step(x), tracing_mode=m)(example) for m in ("real", "symbolic")),
     ):
         assert traced(x).tolist() == [4] * 4
@@ -201,11 +201,10 @@ def test_other_tracers_record_a_kernel_or_refuse_it(where, device):
         make_fx(lambda x: step(x, 0))(example)
     with pytest.raises(vy.LaunchError, match=r"torch\.jit"):
         torch.jit.trace(lambda x: kernel(INCREMENT, device)(x), example)
-    with (
-        mock.patch("vyre_py.runtime.torch_operator._THIS_PROCESS", "another"),
-        pytest.raises(vy.LaunchError, match="is gone"),
-    ):
-        exported(x)
+    with mock.patch("vyre_py.runtime.torch_operator._THIS_PROCESS", "another"):
+        for exported in exports:
+            with pytest.raises(vy.LaunchError, match="is gone"):
+                exported(x)
 
 
 def test_a_compiled_launch_is_checked(where, device, compiled):

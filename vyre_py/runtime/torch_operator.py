@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.symbolic_convert import tls
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -58,7 +59,8 @@ def _written_parameters(key: str) -> tuple[int | str, ...]:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _text(*layout: object) -> str:
     # Another process has other kernels under these keys. Only torch.compile traces anew in each.
-    may_be_saved = get_proxy_mode() or getattr(torch.compiler, "_is_exporting_flag", False)
+    tracer = getattr(tls, "current_tx", None)  # PyTorch 2.6 has no `is_exporting`.
+    may_be_saved = get_proxy_mode() or (tracer is not None and tracer.export)
     return repr((_THIS_PROCESS if may_be_saved else None, layout))
 
 
