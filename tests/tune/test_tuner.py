@@ -202,6 +202,15 @@ def test_collection_is_paused_only_until_the_chunks_are_handed_out():
     assert enabled == [True]
 
 
+def test_only_a_whole_kernel_is_advised_to_be_cut(monkeypatch, caplog):
+    monkeypatch.setattr("vyre_py.emit.pipeline.LARGE_KERNEL_OPERATIONS", 4)
+    program = vy.parse(squarings(8, 77))
+    vy.tune_chunks(program, chunk=8)
+    assert "vyre-ptx tune" not in caplog.text
+    vy.program_to_ptx(program)
+    assert "vyre-ptx tune" in caplog.text
+
+
 def test_a_worker_that_dies_is_reported():
     with Workers(1) as workers:
         assert workers.submit(os.getpid).result() != os.getpid()

@@ -61,8 +61,9 @@ def program_to_llvm(
     return _write_llvm(check(program, config, sm, subgroup_size)).text()
 
 
-def descriptor_to_ptx(descriptor: KernelDescriptor) -> str:
-    _warn_of_large_kernels(descriptor)
+def descriptor_to_ptx(descriptor: KernelDescriptor, is_chunk: bool = False) -> str:
+    if not is_chunk:  # The advice is to cut it.
+        _warn_of_large_kernels(descriptor)
     with without_collection():
         written = _write_llvm(descriptor)
         _warn_of_many_branches(written)

@@ -41,10 +41,11 @@ def warm_up(sm: str, assembles: bool) -> None:
 @without_collection()
 def build_chunk(chunk: Chunk, options: Options) -> Built:
     """Runs in a worker, which may be on another machine."""
-    from vyre_py.emit.pipeline import program_to_ptx_for_sm_and_subgroup
+    from vyre_py.emit.pipeline import descriptor_to_ptx
+    from vyre_py.gate import check
 
-    config = chunk.config(options.config)
-    ptx = program_to_ptx_for_sm_and_subgroup(chunk.program, config, options.sm, options.subgroup_size)
+    descriptor = check(chunk.program, chunk.config(options.config), options.sm, options.subgroup_size)
+    ptx = descriptor_to_ptx(descriptor, is_chunk=True)
     # With no budget in the text, ptxas and the driver choose a smaller one than nvJitLink, and may spill.
     ptx = with_register_limit(ptx, options.max_registers or MOST_REGISTERS)
     return _assembled(ptx, chunk.name, options.sm) if options.assembles else Built(ptx)
