@@ -1,4 +1,4 @@
-"""The CPU time from text to PTX, by stage, for kernels of five shapes at one size and at ten times that.
+"""The CPU time from text to PTX, by stage, for kernels of six shapes at one size and at ten times that.
 
 A ratio of 10 is growth in line with the kernel. It needs no GPU.
 """
@@ -15,6 +15,7 @@ STATEMENTS = {
     "long chain": ["w = w * w + n;"],
     "many variables": ["var a{k} = v + {k}.0; v *= c;", "v += a{k} * c;"],
     "checked loads": ["v += x[i * {k} + n];"],
+    "trapping loads": ["v += x[i * {k} + n];"],
     "branches": ["if v > {k}.0 {{ y[i] = v; v *= c; }}"],
     "barriers": ["tile[local_id.x] = v; barrier(); v += tile[(local_id.x + {k}) % 64]; barrier();"],
 }
@@ -50,21 +51,22 @@ def stage_times(shape, size):
     text, logger, times = KERNEL.format("\n".join(lines)), logging.getLogger("vyre_py"), StageTimes()
     logger.setLevel(logging.INFO)
     logger.addHandler(times)
-    vy.program_to_ptx(vy.parse(text))
+    vy.program_to_ptx(vy.parse(text), vy.DispatchConfig(bounds="trap" if "trap" in shape else "zero"))
     logger.removeHandler(times)
     times.charge("the rest")
     return {**times.seconds, "total": times.seconds.total()}
 
 
-def best_times(workers, shape, size, rounds):
-    runs = [workers.submit(stage_times, shape, size).result() for _ in range(rounds)]
-    return {stage: min(run[stage] for run in runs) for stage in runs[0]}
+def best_times(workers, shape, sizes, rounds):
+    """The sizes take turns, so that a busy moment slows both."""
+    runs = [[workers.submit(stage_times, shape, size).result() for size in sizes] for _ in range(rounds)]
+    return [min(times, key=lambda run: run["total"]) for times in zip(*runs, strict=True)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", action="append", choices=STATEMENTS, help="may be repeated (default: all)")
-    parser.add_argument("--size", type=int, default=200, help="repeats of the shape in the smaller kernel")
+    parser.add_argument("--size", type=int, default=100, help="repeats of the shape in the smaller kernel")
     parser.add_argument("--rounds", type=int, default=3, help="of which the quickest counts")
     parser.add_argument("--patience", type=float, default=60, help="seconds until a compilation is given up")
     options = parser.parse_args()
@@ -73,8 +75,8 @@ def main():
         for shape in options.shape or STATEMENTS:
             print(f"{shape:16} {sizes[0]:>11,} {sizes[1]:>11,}  ratio", flush=True)
             try:
-                best_times(workers, shape, 1, 1)  # Loads the compiler.
-                small, large = (best_times(workers, shape, size, options.rounds) for size in sizes)
+                best_times(workers, shape, [1], 1)  # Loads the compiler.
+                small, large = best_times(workers, shape, sizes, options.rounds)
             except TimeoutError:
                 print(f"  not finished in {options.patience:g} s")
                 continue

@@ -12,10 +12,9 @@ import pytest
 import vyre_py as vy
 
 
-def ptx_of(body):
-    return vy.program_to_ptx(
-        vy.parse(f"kernel k(n: u32, c: u32, x: in f32[], y: inout u32[]) workgroup(32) {{ {body} }}")
-    )
+def ptx_of(body, **options):
+    text = f"kernel k(n: u32, c: u32, x: in f32[], y: inout u32[]) workgroup(32) {{ {body} }}"
+    return vy.program_to_ptx(vy.parse(text), vy.DispatchConfig(**options))
 
 
 def test_strength_reduction_is_off():
@@ -29,12 +28,14 @@ def test_reassociation_is_off():
     assert ptx.count("add.s32") == 3
 
 
-def test_sums_sink_past_a_few_branches_only():
-    def sums_before_the_last_load(loads):
-        ptx = ptx_of(f"var v = 1.0; unroll for j in 0..{loads} {{ v += x[j]; }} y[0] = u32(v);")
-        return ptx.rpartition("ld.global")[0].count("add.rn.f32")
+@pytest.mark.parametrize("bounds", ["zero", "trap"])
+def test_sums_sink_past_a_few_branches_only(bounds):
+    def sinks(loads):
+        body = f"var v = 1.0; unroll for j in 0..{loads} {{ v += x[u32(j) * c + n]; }} y[0] = u32(v);"
+        before_third_sum = ptx_of(body, bounds=bounds).split("add.rn.f32")[:3]
+        return "".join(before_third_sum).count("bra") >= loads
 
-    assert [sums_before_the_last_load(loads) for loads in (20, 400, 20)] == [1, 399, 1]
+    assert [sinks(loads) for loads in (20, 400, 20)] == [True, False, True]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a signal")

@@ -29,8 +29,8 @@ class Machine(NamedTuple):
     cpu: str
     features: str
     level: int
-    flags: tuple[str, ...] = ()
-    """Options of `llc` that are off by default, and on while this code is generated."""
+    sinks: bool = True
+    """Whether instructions move down to their uses, past one branch at a time, which takes quadratic time."""
 
 
 def generate(text: str, passes: Sequence[str], machine: Machine, as_object: bool = False) -> Any:
@@ -71,9 +71,9 @@ def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: boo
         import llvmlite.binding as llvm
 
         generator = _target_machine(machine)
-        for flag in machine.flags:
-            owned.callback(llvm.set_option, "vyre", f"--{flag}=false")
-            llvm.set_option("vyre", f"--{flag}")
+        if not machine.sinks:
+            owned.callback(_set_sinking, True)
+            _set_sinking(False)
         # A context of its own keeps one compilation from changing the names in the next.
         context = owned.enter_context(llvm.create_context())
         with stage("llvm passes"):
@@ -88,6 +88,13 @@ def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: boo
             code = generator.emit_object(module) if as_object else generator.emit_assembly(module)
             sizes["bytes of machine code" if as_object else "bytes of PTX"] = len(code)
         return code
+
+
+def _set_sinking(is_on: bool) -> None:
+    import llvmlite.binding as llvm
+
+    llvm.set_option("vyre", f"--instcombine-code-sinking={is_on}")
+    llvm.set_option("vyre", f"--disable-machine-sink={not is_on}")
 
 
 def _run_passes(module: Any, passes: Sequence[str], generator: Any) -> None:

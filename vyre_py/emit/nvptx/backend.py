@@ -12,8 +12,7 @@ _SIMPLIFY = ("instruction_combine", "simplify_cfg")
 _FOR_ROLLED_ARRAYS = ("loop_rotate", "loop_unroll", *_SIMPLIFY, "sroa", *_SIMPLIFY)
 """Unrolls short loops, after which the arrays that they index can live in registers."""
 _CODEGEN_LEVEL = 2
-_MOST_BRANCHES_FOR_SINKING = 300
-"""Machine sinking moves each instruction past one branch at a time."""
+_MOST_BRANCHES_FOR_SINKING = 200
 _UNKNOWN_TO_LLVM = {107: ("sm_103", (8, 8))}
 """The target, and its PTX version, whose code is given the header of a newer one."""
 
@@ -28,8 +27,8 @@ def llvm_to_ptx(module: GpuModule) -> str:
     level = 0 if branches > LARGE_KERNEL_BRANCHES else _CODEGEN_LEVEL
     wanted = module.target.name, module.ptx_version
     name, version = known = _UNKNOWN_TO_LLVM.get(module.target.sm, wanted)
-    flags = ("disable-machine-sink",) * (branches > _MOST_BRANCHES_FOR_SINKING)
-    machine = llvm.Machine(module.triple, name, "+ptx{}{}".format(*version), level, flags)
+    sinks = branches <= _MOST_BRANCHES_FOR_SINKING
+    machine = llvm.Machine(module.triple, name, "+ptx{}{}".format(*version), level, sinks)
     ptx = llvm.generate(module.text(), passes, machine)
     # In code made of carry chains these comments are half of the text.
     ptx = ptx.replace("\t// begin inline asm\n", "").replace("\t// end inline asm\n", "")

@@ -17,7 +17,7 @@ from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.kernels import ARRAY_ALIGNMENT, TILE_ALIGNMENT, parameter_bytes
 from vyre_py.gate.targets import Target
 from vyre_py.ir import typed as t
-from vyre_py.ir.types import BOOL
+from vyre_py.ir.types import BOOL, I64, U64
 from vyre_py.mir.nodes import Function, Instruction
 from vyre_py.mir.views import as_stored
 
@@ -85,6 +85,8 @@ class KernelWriter(_GpuWriter):
     def write(self, instruction: Instruction) -> None:
         if self._scope:
             self._move_to(instruction.span)
+        if instruction.op in ("div", "rem") and instruction.args[1].constant is None:
+            self.branches += instruction.result.type in (U64, I64)  # LLVM tests whether 32 bits would do.
         super().write(instruction)
 
     def write_iteration(self, body: Sequence[Instruction]) -> None:
