@@ -1,0 +1,156 @@
+"""Matrix products with the rounding of Hopper's tensor cores (`docs/tensor-cores.md`), 16 columns at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from vyre_py.emit.host import arithmetic
+from vyre_py.emit.host.arithmetic import truncate
+from vyre_py.emit.host.instructions import element_at, lane_index, load, store
+from vyre_py.emit.host.vectorise import vectorise
+from vyre_py.ir.intrinsics import FRAGMENT
+from vyre_py.ir.types import F32, F64, I16, I32, I64, U32, U64, ValueType
+from vyre_py.mir.bits import bits_of, from_bits
+from vyre_py.mir.builder import Builder
+from vyre_py.mir.nodes import Function, Value, constant
+from vyre_py.mir.passes.dead_code import remove_dead_code
+from vyre_py.mir.rewriter import Rewriter
+
+_KEPT_BITS = 25
+_LEAST_EXPONENT = -133
+_OF_ZERO, _OF_SPECIAL = -1000, 4000
+"""Exponents such that a zero never leads, and an infinity or a NaN shows whatever it is multiplied by."""
+_MODERATE = range(-101, 101)
+"""With such a leading exponent f32 holds the scale, and exactly each product that is not cut to zero."""
+
+Position = Callable[[Builder, Value, Value], Value]
+"""Gives the offset of the element at a row and a column."""
+
+
+class Product(NamedTuple):
+    """`c += a @ b`, of a `rows` x `depth` and a `depth` x `cols` matrix."""
+
+    type: ValueType
+    rows: int
+    cols: int
+    depth: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For each factor as an `f32`, and its exponent."""
+        return (self.rows + self.cols) * self.depth * (F32.size + I16.size)
+
+
+class _Unpacked(NamedTuple):
+    values: Value
+    exponents: Value
+
+
+@contextmanager
+def _counting(b: Builder, stop: int, step: int = 1) -> Iterator[Value]:
+    with b.block() as done, b.loop([constant(U64, 0)]) as (index,):
+        yield index
+        following = b.op("add", index, step)
+        b.exit_unless(b.op("lt", following, stop), done)
+        b.next([following])
+
+
+def product_routine(product: Product, in_a: Position, in_b: Position, in_c: Position) -> Function:
+    """Takes the addresses of a, b, c and the scratch memory."""
+    b, (type, rows, cols, depth) = Rewriter(*arithmetic.RULES), product
+    parameters = left, right, sums, scratch = [b.new_value(U64) for _ in range(4)]
+    lane, count = b.convert(lane_index(b, FRAGMENT), U64), (rows + cols) * depth
+    whole = _Unpacked(scratch, element_at(b, scratch, count, F32))
+
+    def unpack(address: Value, to: Value) -> None:
+        value = b.convert(load(b, address, type), F32)
+        store(b, element_at(b, whole.values, to, F32), value)
+        store(b, element_at(b, whole.exponents, to, I16), _exponent(b, value, type))
+
+    def from_on(first: Value) -> _Unpacked:
+        return _Unpacked(element_at(b, whole.values, first, F32), element_at(b, whole.exponents, first, I16))
+
+    def start_of_b(block: Value, k: Value) -> Value:
+        """After all of a, each block of columns lies in one piece."""
+        return b.op("add", b.op("add", b.op("mul", block, depth), b.op("mul", k, FRAGMENT)), b.op("add", lane, rows * depth))
+
+    with _counting(b, rows) as row, _counting(b, depth, FRAGMENT) as first:
+        k = b.op("add", first, lane)
+        unpack(element_at(b, left, in_a(b, row, k), type), b.op("add", b.op("mul", row, depth), k))
+    with _counting(b, cols, FRAGMENT) as block:
+        col = b.op("add", block, lane)
+        with _counting(b, depth) as k:
+            unpack(element_at(b, right, in_b(b, k, col), type), start_of_b(block, k))
+        with _counting(b, rows) as row:
+            address = element_at(b, sums, in_c(b, row, col), F32)
+            with b.block() as done, b.loop([constant(U64, 0), load(b, address, F32)]) as (k, total):
+                total = _step(b, from_on(b.op("add", b.op("mul", row, depth), k)), from_on(start_of_b(block, k)), total)
+                following = b.op("add", k, FRAGMENT)
+                with b.when(b.op("ge", following, depth)):
+                    store(b, address, total)
+                    b.exit(done)
+                b.next([following, total])
+    return remove_dead_code(vectorise(remove_dead_code(b.finish("product", parameters, ())), FRAGMENT))
+
+
+def _exponent(b: Builder, value: Value, type: ValueType) -> Value:
+    stored = b.convert(b.op("and", b.op("shr", bits_of(b, value), 23), 0xFF), I32)
+    exponent = b.op("max", b.op("sub", stored, 127), 1 - type.max_exponent)
+    exponent = b.select(b.op("eq", stored, 0xFF), constant(I32, _OF_SPECIAL), exponent)
+    return b.convert(b.select(b.op("eq", value, 0.0), constant(I32, _OF_ZERO), exponent), I16)
+
+
+def _power_of_two(b: Builder, exponent: Value, type: ValueType) -> Value:
+    biased = b.convert(b.op("add", exponent, type.max_exponent), type.unsigned)
+    return from_bits(b, b.op("shl", biased, type.precision - 1), type)
+
+
+def _step(b: Builder, left: _Unpacked, right: _Unpacked, addend: Value) -> Value:
+    def pairs(which: int, type: ValueType) -> list[list[Value]]:
+        return [
+            [load(b, element_at(b, left[which], k, type), type), load(b, element_at(b, right[which], k * FRAGMENT, type), type)]
+            for k in range(FRAGMENT)
+        ]
+
+    exponents = [b.op("add", *pair) for pair in pairs(1, I16)]
+    while len(exponents) > 1:
+        exponents = [b.op("max", *pair) for pair in zip(exponents[::2], exponents[1::2], strict=True)]
+    leading = b.convert(b.op("max", exponents[0], _exponent(b, addend, F32)), I32)
+    with b.block([F32]) as done:
+        # If every term is zero, any scale will do.
+        moderate = b.select(b.op("lt", leading, _OF_ZERO // 2), constant(I32, 0), leading)
+        scale = _power_of_two(b, b.op("sub", constant(I32, _KEPT_BITS), moderate), F32)
+        total = constant(I32, 0)
+        for x, y in pairs(0, F32):
+            total = b.op("add", total, truncate(b, b.op("mul", b.op("mul", x, y), scale), I32))
+        # 16 products below 2^27 fit, but the addend may not fit as well.
+        fits = b.op("lt", b.op("abs", total), 2**31 - 2**27)
+        is_moderate = b.op("lt", b.convert(b.op("sub", moderate, _MODERATE.start), U32), len(_MODERATE))
+        total = b.op("add", total, truncate(b, b.op("mul", addend, scale), I32))
+        nearest = b.convert(total, F32)
+        overshot = b.op("gt", b.op("abs", truncate(b, nearest, I32)), b.op("abs", total))
+        cut = from_bits(b, b.op("sub", bits_of(b, nearest), b.convert(overshot, U32)), F32)
+        result = b.op("mul", cut, _power_of_two(b, b.op("sub", moderate, _KEPT_BITS), F32))
+        with b.when(b.op("not", b.all_of(fits, is_moderate))):
+            b.exit(done, [_extreme_step(b, pairs(0, F32), addend, leading)])
+        b.exit(done, [result])
+    return done.results[0]
+
+
+def _extreme_step(b: Builder, factors: list[list[Value]], addend: Value, leading: Value) -> Value:
+    """In f64, which holds every product."""
+    terms = [b.convert(addend, F64), *[b.op("mul", b.convert(x, F64), b.convert(y, F64)) for x, y in factors]]
+    exponent = b.convert(b.op("clamp", leading, _LEAST_EXPONENT, 256), I64)
+    scale = _power_of_two(b, b.op("sub", constant(I64, _KEPT_BITS), exponent), F64)
+    ieee = total = constant(F64, 0.0)
+    for term in terms:
+        ieee, total = b.op("add", ieee, term), b.op("add", total, b.op("trunc", b.op("mul", term, scale)))
+    exact = b.op("div", total, scale)
+    nearest, size = b.convert(exact, F32), b.op("abs", exact)
+    overshot = b.all_of(b.op("gt", b.op("abs", b.convert(nearest, F64)), size), b.op("lt", size, 2.0**128))
+    cut = from_bits(b, b.op("sub", bits_of(b, nearest), b.convert(overshot, U32)), F32)
+    cut = b.select(b.op("eq", cut, 0.0), constant(F32, 0.0), cut)
+    special = b.select(b.op("is_nan", ieee), from_bits(b, constant(U32, 0x7FFFFFFF), F32), b.convert(ieee, F32))
+    return b.select(b.op("is_finite", ieee), cut, special)

@@ -1,0 +1,117 @@
+"""Fragments and accumulators. One thread computes a whole product, where the others keep their parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from vyre_py.emit.host.instructions import Routine, element_at, first_lane, load, store
+from vyre_py.emit.host.products import Product, product_routine
+from vyre_py.emit.host.rewriter import HostRewriter
+from vyre_py.emit.host.tiles import start_of
+from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, WARP, WARPGROUP
+from vyre_py.ir.types import F32, U32, U64
+from vyre_py.mir.builder import Builder
+from vyre_py.mir.fragments import Block
+from vyre_py.mir.nodes import Instruction, Value, constant
+from vyre_py.mir.rewriter import Rules
+from vyre_py.mir.views import operands_of
+
+_COSTS = {"mma": 4000, "mma_async": 20_000}
+_WORDS_OF_MMA = 16
+"""A thread's parts of a, b and c."""
+
+
+def cost(instruction: Instruction) -> int:
+    """About how many operations of a gang it takes."""
+    return _COSTS.get(instruction.op, 1)
+
+
+class _Strided(NamedTuple):
+    """Where a matrix has its elements."""
+
+    down: int
+    across: int
+
+    def __call__(self, b: Builder, row: Value, col: Value) -> Value:
+        return b.op("add", b.op("mul", row, self.down), b.op("mul", col, self.across))
+
+
+class _Fragments(NamedTuple):
+    """The same for a matrix that threads hold. Each field is a stride."""
+
+    thread: int
+    odd: int
+    """From `v[0]` to `v[1]`."""
+    pair: int
+    """From `v[0]` to `v[2]`."""
+    is_b: bool = False
+
+    def __call__(self, b: Builder, row: Value, col: Value) -> Value:
+        def bits(value: Value, first: int, count: int, stride: int) -> Value:
+            return b.op("mul", b.op("and", b.op("shr", value, first), (1 << count) - 1), stride)
+
+        group, paired = (col, row) if self.is_b else (row, col)
+        offset = constant(U64, 0)
+        for part in (
+            bits(group, 0, 3, 4 * self.thread),
+            bits(paired, 1, 2, self.thread),
+            bits(paired, 0, 1, self.odd),
+            bits(row, 3, 1, self.pair),
+            bits(col, 3, 8, 2 * self.pair),
+            bits(row, 4, 2, WARP * self.thread),
+        ):
+            offset = b.op("add", offset, part)
+        return offset
+
+
+_routine = lru_cache(maxsize=64)(product_routine)
+
+
+def _multiply(b: HostRewriter, product: Product, layouts: Sequence[_Strided | _Fragments], matrices: Sequence[Value]) -> None:
+    args = [*matrices, b.reserve(product, product.scratch_bytes)]
+    b.emit("target_effect", [first_lane(b, arg) for arg in args], data=Routine(_routine(product, *layouts)))
+
+
+def _mma(b: HostRewriter, mma: Instruction) -> Sequence[Value]:
+    words, lane = b.reserve("mma", U32.size * _WORDS_OF_MMA * b.signature.threads), b.op("and", b.thread, WARP - 1)
+    words = element_at(b, words, b.op("mul", b.op("sub", b.thread, lane), _WORDS_OF_MMA), U32)
+    slots = [element_at(b, words, b.op("add", lane, k * WARP), U32) for k in range(_WORDS_OF_MMA)]
+    for slot, part in zip(slots, mma.args, strict=True):
+        store(b, slot, part)
+    layouts = _Fragments(2, 1, 2 * WARP), _Fragments(2, 1, 2 * WARP, is_b=True), _Fragments(1, WARP, 2 * WARP)
+    product = Product(mma.data.layout[0].element, FRAGMENT, FRAGMENT, FRAGMENT)
+    with b.once_for(WARP):
+        _multiply(b, product, layouts, [element_at(b, words, k * WARP, U32) for k in (0, 4, 8)])
+    return [load(b, slot, F32) for slot in slots[-FRAGMENT_LANES:]]
+
+
+def _mma_async(b: HostRewriter, mma: Instruction) -> Sequence[Value]:
+    """Its kernel has gangs of one thread, so each thread's accumulator lies in one piece."""
+    sums, left, right = map(b.memory.view, operands_of(mma))
+    (_, *flipped), tiles = mma.data.node.transposed, (left, right)
+    layouts = [_Strided(*(tile.shape[1], 1)[:: -1 if flip else 1]) for tile, flip in zip(tiles, flipped, strict=True)]
+    product = Product(left.element, WARPGROUP // 2, sums.shape[0] * FRAGMENT, left.shape[not flipped[0]])
+    with b.once_for(WARPGROUP):
+        in_c = _Fragments(sums.storage.type.size // F32.size, 1, 2)
+        _multiply(b, product, [*layouts, in_c], [start_of(b, view) for view in (left, right, sums)])
+    return ()
+
+
+def _load_fragment(b: HostRewriter, load: Instruction) -> Sequence[Value]:
+    return Block(b, *operands_of(load)).load(load.op.endswith("b"), *load.data.node.transposed)
+
+
+def _store_fragment(b: HostRewriter, store: Instruction) -> Sequence[Value]:
+    reference, parts = operands_of(store)
+    return Block(b, reference).store(parts)
+
+
+RULES: Rules = {
+    "load_fragment_a": _load_fragment,
+    "load_fragment_b": _load_fragment,
+    "store_fragment": _store_fragment,
+    "mma": _mma,
+    "mma_async": _mma_async,
+}
