@@ -272,7 +272,7 @@ class FunctionWriter:
         self._cast("bitcast", instruction)
 
     def write_convert(self, instruction: Instruction) -> None:
-        source, type = instruction.args[0].type, instruction.result.type
+        source, type = instruction.args[0].type.element, instruction.result.type.element
         if source.is_float and type.is_integer:
             name = "fptosi" if type.is_signed else "fptoui"
             self.define_all(

@@ -35,7 +35,7 @@ class ValueType:
         return self if self.lanes == 1 else VALUE_TYPES[self.name.partition("x")[0]]
 
     def with_lanes(self, lanes: int) -> ValueType:
-        return self.element if lanes == 1 else VALUE_TYPES[f"{self.element.name}x{lanes}"]
+        return self.element if lanes == 1 else _VECTORS[self.element, lanes]
 
     @property
     def size(self) -> int:
@@ -115,10 +115,14 @@ INTEGERS = tuple(scalar for scalar in SCALARS if scalar.is_integer)
 FLOATS = tuple(scalar for scalar in SCALARS if scalar.is_float)
 NUMBERS = INTEGERS + FLOATS
 
-VALUE_TYPES: dict[str, ValueType] = {scalar.name: scalar for scalar in SCALARS} | {
-    f"{scalar}x{lanes}": attrs.evolve(scalar, name=f"{scalar}x{lanes}", lanes=lanes)
+# The language has no vector of 32 lanes, but the host's code keeps a subgroup's values in one.
+_VECTORS = {
+    (scalar, lanes): attrs.evolve(scalar, name=f"{scalar}x{lanes}", lanes=lanes)
     for scalar in SCALARS
-    for lanes in LANE_COUNTS
+    for lanes in (*LANE_COUNTS, 32)
+}
+VALUE_TYPES: dict[str, ValueType] = {
+    type.name: type for type in (*SCALARS, *_VECTORS.values()) if type.lanes <= LANE_COUNTS[-1]
 }
 
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import logging
 import re
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from vyre_py.errors import DeviceError
 from vyre_py.gate.targets import TARGETS, Target, find_target
 from vyre_py.runtime.cuda import driver
 
+Kind = Literal["cuda", "cpu", "sim", "reference"]
+
 
 class Device(NamedTuple):
     name: str
-    """With nothing left to choose: "cuda:0", "sim", "sim:sm_80" or "reference"."""
-    kind: Literal["cuda", "sim", "reference"]
+    """With nothing left to choose: "cuda:0", "cpu", "sim", "sim:sm_80" or "reference"."""
+    kind: Kind
     target: Target
     gpu: driver.Gpu | None = None
     """None on the CPU, and in a forked child, which can compile for a GPU but not use it."""
@@ -34,7 +36,7 @@ class Device(NamedTuple):
 
 
 def find_device(name: str = "auto") -> Device:
-    """The device called "auto", "cuda", "cuda:1", "sim", "sim:sm_80", "reference" or "reference:sm_90a"."""
+    """The device called "auto", "cuda", "cuda:1", "cpu", "sim" or "reference". The last three take ":sm_80"."""
     text = str(name)  # A torch.device spells itself the same way.
     if text == "auto":
         reason = driver.gpu_unavailable_reason()
@@ -44,13 +46,13 @@ def find_device(name: str = "auto") -> Device:
         text = "sim:sm_90a"  # So that what runs on Hopper runs here too.
     if match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", text):
         return _cuda(int(match[1]) if match[1] else None)
-    if match := re.fullmatch(r"(sim|reference)(?::(\w+))?", text):
-        kind: Literal["sim", "reference"] = "sim" if match[1] == "sim" else "reference"
+    if match := re.fullmatch(r"(cpu|sim|reference)(?::(\w+))?", text):
+        kind = cast(Kind, match[1])
         if match[2] is None:
             return Device(kind, kind, find_target("sm_90" if kind == "sim" else "sm_90a"))
         target = find_target(match[2])
         return Device(f"{kind}:{target.name}", kind, target)
-    fix = 'choose "auto", "cuda", "cuda:1", "sim", "sim:sm_80" or "reference"'
+    fix = 'choose "auto", "cuda", "cuda:1", "cpu", "sim", "sim:sm_80" or "reference"'
     raise DeviceError(f"there is no device called {text[:80]!r}", fix)
 
 

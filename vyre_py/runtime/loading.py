@@ -34,12 +34,16 @@ def compile(
 ) -> Module:
     """Compiles a program, or the `.vyre` file at a path, and loads its kernels on a device.
 
-    `checks` has the reference look for races and other faults. `step_limit` stops an endless loop on the
-    reference and the simulator; None is their default.
+    `checks` has the reference look for races and other faults. `step_limit` stops an endless loop on any
+    device but a GPU; None is the device's default.
     """
     _check_step_limit(step_limit)
     found = find_device(device)
     compilation = Compilation(program, config, found.target, subgroup_size)
+    if found.kind == "cpu":
+        from vyre_py.runtime.backends.cpu import CpuBackend
+
+        return Module(CpuBackend(found, compilation.for_host(), step_limit), compilation.ptx)
     if found.kind == "reference":
         return Module(ReferenceBackend(found, compilation.descriptor, checks, step_limit), compilation.ptx)
     return _load(compilation.ptx(), found, spans=compilation.site_span, step_limit=step_limit)
@@ -167,8 +171,10 @@ def _sizes(entries: Mapping[str, Entry]) -> dict[str, list[int]]:
 
 def _ptx_device(name: str) -> Device:
     device = find_device(name)
-    if device.kind == "reference":
-        raise DeviceError("the reference runs vyre programs only", 'use device="sim", which runs PTX')
+    if device.kind in ("reference", "cpu"):
+        raise DeviceError(
+            f'device "{device.kind}" runs vyre programs only', 'use device="sim", which runs PTX'
+        )
     return device
 
 

@@ -26,7 +26,9 @@ def _runs(elements: Sequence[int]) -> tuple[int, Sequence[int]]:
     """Ascending positions as runs of neighbours that are equally long: their length and their starts."""
     for length in range(len(elements), 1, -1):
         starts, ends = elements[::length], elements[length - 1 :: length]
-        if len(starts) == len(ends) and all(end - start < length for start, end in zip(starts, ends, strict=True)):
+        if len(starts) == len(ends) and all(
+            end - start < length for start, end in zip(starts, ends, strict=True)
+        ):
             return length, starts
     return 1, elements
 
@@ -111,6 +113,8 @@ class LaneByLane:
             (vector, source), lambda name: _LANE_BY_LANE.format(name=name, width=type.lanes, **fields)
         )
         for k, value in enumerate(values):
-            moved = w.assign(f"call {vector} {routine}({w.typed(addresses, mask, value)}, i64 {k * type.element.size})")
+            moved = w.assign(
+                f"call {vector} {routine}({w.typed(addresses, mask, value)}, i64 {k * type.element.size})"
+            )
             if access.results:
                 w.names[access.results[k]] = moved

@@ -39,7 +39,9 @@ def _to_f16(b: Builder, value: Value) -> Value:
     rounded = b.select(b.op("lt", size, _F16_LEAST_NORMAL), subnormal, normal)
     rounded = b.select(b.op("ge", size, _F16_OVERFLOW), constant(U32, 0x7C00), rounded)
     signed = b.op("or", rounded, b.op("and", b.op("shr", bits, 16), 0x8000))
-    return from_bits(b, b.convert(b.select(b.op("gt", size, _INFINITY), constant(U32, 0x7FFF), signed), U16), F16)
+    return from_bits(
+        b, b.convert(b.select(b.op("gt", size, _INFINITY), constant(U32, 0x7FFF), signed), U16), F16
+    )
 
 
 def _to_odd(b: Builder, nearest: Value, is_inexact: Value, overshot: Value) -> Value:
@@ -51,7 +53,9 @@ def _to_odd(b: Builder, nearest: Value, is_inexact: Value, overshot: Value) -> V
 
 def _to_odd_f32(b: Builder, value: Value) -> Value:
     if value.type.is_integer and value.type.bits == 64:
-        sticky = b.op("and", b.op("or", value, b.op("add", b.op("and", value, 0x7FF), 0x7FF)), wrap(value.type, -0x800))
+        sticky = b.op(
+            "and", b.op("or", value, b.op("add", b.op("and", value, 0x7FF), 0x7FF)), wrap(value.type, -0x800)
+        )
         is_long = b.op("gt", bits_of(b, b.op("abs", value)), 1 << 53)
         value = b.select(is_long, sticky, value)
     exact = b.convert(value, F64)
@@ -68,7 +72,9 @@ def truncate(b: Builder, value: Value, type: ValueType) -> Value:
 
 def _saturated(b: Builder, value: Value, type: ValueType) -> Value:
     """LLVM's own saturating conversion takes a vector apart."""
-    result = b.select(b.op("ge", value, float(type.max + 1)), constant(type, type.max), truncate(b, value, type))
+    result = b.select(
+        b.op("ge", value, float(type.max + 1)), constant(type, type.max), truncate(b, value, type)
+    )
     result = b.select(b.op("le", value, float(type.min)), constant(type, type.min), result)
     return b.select(b.op("is_nan", value), constant(type, 0), result)
 

@@ -27,7 +27,9 @@ def _update(b: HostRewriter, address: Value, type: ValueType, change: Callable[[
     """Swaps until no other worker came between, and gives the old value."""
     with b.block([type]) as done, b.loop([_load(b, address, type.unsigned)]) as (expected,):
         old = from_bits(b, expected, type)
-        (found,) = b.emit("target_effect", (address, expected, bits_of(b, change(old))), (expected.type,), _SWAP)
+        (found,) = b.emit(
+            "target_effect", (address, expected, bits_of(b, change(old))), (expected.type,), _SWAP
+        )
         b.exit_unless(b.op("ne", found, expected), done, [old])
         b.next([found])
     return done.results[0]

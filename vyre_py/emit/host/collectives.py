@@ -37,7 +37,9 @@ def _shuffle(b: HostRewriter, value: Value, lane: Value) -> Value:
 
 
 def _shuffle_xor(b: HostRewriter, value: Value, mask: Value | int) -> Value:
-    return _shuffle(b, value, b.op("xor", _lane(b), b.convert(mask, U32) if isinstance(mask, Value) else mask))
+    return _shuffle(
+        b, value, b.op("xor", _lane(b), b.convert(mask, U32) if isinstance(mask, Value) else mask)
+    )
 
 
 def _shift(b: HostRewriter, name: str, value: Value, distance: Value) -> Value:

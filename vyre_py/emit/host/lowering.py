@@ -104,7 +104,12 @@ class _Lowering(HostRewriter):
 
 
 def lower(
-    function: Function, kernel: CheckedKernel, arena: Arena, width: int, spin_loops: set[Instruction], counts_steps: bool
+    function: Function,
+    kernel: CheckedKernel,
+    arena: Arena,
+    width: int,
+    spin_loops: set[Instruction],
+    counts_steps: bool,
 ) -> Function:
     b = _Lowering(kernel, arena, width, BOUNDS, IDS, RULES, *arithmetic.RULES)
     b.spin_loops, b.counts_steps = spin_loops, counts_steps

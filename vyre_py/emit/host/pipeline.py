@@ -58,23 +58,32 @@ def _gang_width(kernel: CheckedKernel, function: Function, spins: bool) -> int:
     if spins or any(INTRINSICS[name].needs == "sm_90a" for name in kernel.intrinsics):
         return 1
     ops = [instruction.op for instruction in walk(function.body)]
-    has_subgroups = any(Effect.COLLECTIVE in OPCODES[op].effects and "workgroup" not in op for op in {*ops} - {"barrier"})
+    has_subgroups = any(
+        Effect.COLLECTIVE in OPCODES[op].effects and "workgroup" not in op for op in {*ops} - {"barrier"}
+    )
     width = math.gcd(max(_WIDTH, kernel.signature.subgroup_size * has_subgroups), kernel.signature.threads)
     while width > 1 and width * len(ops) > _MOST_LANE_OPERATIONS:
         width //= 2
     return width
 
 
-def _write_kernel(module: ModuleWriter, kernel: CheckedKernel, function: Function, symbol: str, counts_steps: bool) -> HostKernel:
+def _write_kernel(
+    module: ModuleWriter, kernel: CheckedKernel, function: Function, symbol: str, counts_steps: bool
+) -> HostKernel:
     common = common_passes(kernel, is_gpu=False, keep_chains=False)
     del common["bounds"]  # `lower` has its rules.
     function = run_passes(function, common)
     arena, spin_loops = scheduler.new_arena(), _spin_loops(function)
     width = _gang_width(kernel, function, bool(spin_loops))
-    gangs, has_loops = kernel.signature.threads // width, any(step.op == "loop" for step in walk(function.body))
+    gangs, has_loops = (
+        kernel.signature.threads // width,
+        any(step.op == "loop" for step in walk(function.body)),
+    )
     work = gangs * (1 + sum(map(cost, walk(function.body))))
     passes: dict[str, Pass] = {
-        "host": partial(lower, kernel=kernel, arena=arena, width=width, spin_loops=spin_loops, counts_steps=counts_steps),
+        "host": partial(
+            lower, kernel=kernel, arena=arena, width=width, spin_loops=spin_loops, counts_steps=counts_steps
+        ),
         "dead code": remove_dead_code,
         "vectorise": partial(vectorise, width=width),
         "dead vectors": remove_dead_code,
@@ -83,5 +92,9 @@ def _write_kernel(module: ModuleWriter, kernel: CheckedKernel, function: Functio
     writer = GangWriter(module, function)
     writer.write_gang(f"@{symbol}.gang")
     suspends = any(step.data is Leave.SUSPEND for step in walk(function.body))
-    module.declare(scheduler.kernel_text(symbol, module.triple, arena, gangs, writer.frame_bytes, suspends, work))
-    return HostKernel(kernel.signature, symbol, round_up(arena.zeroed_bytes, CACHE_LINE), arena.bytes, work, has_loops)
+    module.declare(
+        scheduler.kernel_text(symbol, module.triple, arena, gangs, writer.frame_bytes, suspends, work)
+    )
+    return HostKernel(
+        kernel.signature, symbol, round_up(arena.zeroed_bytes, CACHE_LINE), arena.bytes, work, has_loops
+    )

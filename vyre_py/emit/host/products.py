@@ -74,7 +74,11 @@ def product_routine(product: Product, in_a: Position, in_b: Position, in_c: Posi
 
     def start_of_b(block: Value, k: Value) -> Value:
         """After all of a, each block of columns lies in one piece."""
-        return b.op("add", b.op("add", b.op("mul", block, depth), b.op("mul", k, FRAGMENT)), b.op("add", lane, rows * depth))
+        return b.op(
+            "add",
+            b.op("add", b.op("mul", block, depth), b.op("mul", k, FRAGMENT)),
+            b.op("add", lane, rows * depth),
+        )
 
     with _counting(b, rows) as row, _counting(b, depth, FRAGMENT) as first:
         k = b.op("add", first, lane)
@@ -86,7 +90,9 @@ def product_routine(product: Product, in_a: Position, in_b: Position, in_c: Posi
         with _counting(b, rows) as row:
             address = element_at(b, sums, in_c(b, row, col), F32)
             with b.block() as done, b.loop([constant(U64, 0), load(b, address, F32)]) as (k, total):
-                total = _step(b, from_on(b.op("add", b.op("mul", row, depth), k)), from_on(start_of_b(block, k)), total)
+                total = _step(
+                    b, from_on(b.op("add", b.op("mul", row, depth), k)), from_on(start_of_b(block, k)), total
+                )
                 following = b.op("add", k, FRAGMENT)
                 with b.when(b.op("ge", following, depth)):
                     store(b, address, total)
@@ -110,7 +116,10 @@ def _power_of_two(b: Builder, exponent: Value, type: ValueType) -> Value:
 def _step(b: Builder, left: _Unpacked, right: _Unpacked, addend: Value) -> Value:
     def pairs(which: int, type: ValueType) -> list[list[Value]]:
         return [
-            [load(b, element_at(b, left[which], k, type), type), load(b, element_at(b, right[which], k * FRAGMENT, type), type)]
+            [
+                load(b, element_at(b, left[which], k, type), type),
+                load(b, element_at(b, right[which], k * FRAGMENT, type), type),
+            ]
             for k in range(FRAGMENT)
         ]
 
@@ -152,5 +161,7 @@ def _extreme_step(b: Builder, factors: list[list[Value]], addend: Value, leading
     overshot = b.all_of(b.op("gt", b.op("abs", b.convert(nearest, F64)), size), b.op("lt", size, 2.0**128))
     cut = from_bits(b, b.op("sub", bits_of(b, nearest), b.convert(overshot, U32)), F32)
     cut = b.select(b.op("eq", cut, 0.0), constant(F32, 0.0), cut)
-    special = b.select(b.op("is_nan", ieee), from_bits(b, constant(U32, 0x7FFFFFFF), F32), b.convert(ieee, F32))
+    special = b.select(
+        b.op("is_nan", ieee), from_bits(b, constant(U32, 0x7FFFFFFF), F32), b.convert(ieee, F32)
+    )
     return b.select(b.op("is_finite", ieee), cut, special)

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from vyre_py.emit.host.instructions import Gang, Leave, ambient, element_at, first_lane, lane_index, load, store
+from vyre_py.emit.host.instructions import (
+    Gang,
+    Leave,
+    ambient,
+    element_at,
+    first_lane,
+    lane_index,
+    load,
+    store,
+)
 from vyre_py.emit.host.layout import WORD, Arena, ArenaWord, LaunchWord
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
@@ -46,7 +55,9 @@ class HostRewriter(KernelRewriter):
         """The address of some of the workgroup's memory."""
         return self._in_arena(self.arena.reserve(key, size, zeroed))
 
-    def parameter(self, declared: t.Storage | t.Variable, type: ValueType, facts: Facts | None = None, word: int = 0) -> Value:
+    def parameter(
+        self, declared: t.Storage | t.Variable, type: ValueType, facts: Facts | None = None, word: int = 0
+    ) -> Value:
         position = self.kernel.function.parameters.index(declared)
         return ambient(self, LaunchWord.PARAMETERS + 2 * position + word, type, facts)
 

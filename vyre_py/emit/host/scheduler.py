@@ -219,10 +219,14 @@ def shared_text() -> str:
     return _SHARED.substitute(_CONSTANTS)
 
 
-def kernel_text(symbol: str, triple: str, arena: Arena, gangs: int, frame_bytes: int, suspends: bool, work: int) -> str:
+def kernel_text(
+    symbol: str, triple: str, arena: Arena, gangs: int, frame_bytes: int, suspends: bool, work: int
+) -> str:
     """Defines `symbol`, given `symbol.gang`. Completes the arena."""
     if (architecture := triple.partition("-")[0]) not in _FLOAT_MODES:
-        raise DeviceError(f'device "cpu" needs x86-64 or 64-bit Arm, and this is {architecture}', 'use device="sim"')
+        raise DeviceError(
+            f'device "cpu" needs x86-64 or 64-bit Arm, and this is {architecture}', 'use device="sim"'
+        )
     frame_bytes = round_up(frame_bytes, CACHE_LINE)
     return _KERNEL.substitute(
         _CONSTANTS,

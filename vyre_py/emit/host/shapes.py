@@ -37,7 +37,9 @@ def _shape(type: ValueType, modulus: int, lanes: Sequence[int]) -> Shape:
     """Below the sign bit, so that no lanes that agree in their higher bits can wrap round."""
     half = 1 << type.bits - 1
     modulus = min(modulus, half)
-    return Shape(tuple([(lane - lanes[0] + half) % (2 * half) - half for lane in lanes]), modulus, lanes[0] % modulus)
+    return Shape(
+        tuple([(lane - lanes[0] + half) % (2 * half) - half for lane in lanes]), modulus, lanes[0] % modulus
+    )
 
 
 def _lanes(shape: Shape) -> list[int]:
@@ -109,7 +111,9 @@ class Shapes:
     def is_uniform(self, value: Value) -> bool:
         return (shape := self._shapes.get(value, self._uniform)) is not None and shape.is_uniform
 
-    def _merge(self, targets: Sequence[Value], shape_of: Callable[[Value], Shape | None], args: Sequence[Value]) -> None:
+    def _merge(
+        self, targets: Sequence[Value], shape_of: Callable[[Value], Shape | None], args: Sequence[Value]
+    ) -> None:
         for target, arg in zip(targets, args, strict=True):
             shape = shape_of(arg)
             if target in self._shapes:
@@ -127,7 +131,11 @@ class Shapes:
             if instruction.op == "exit":
                 block = instruction.data
                 escapes[block] = None
-                self._merge(block.results, (lambda _: None) if block in self.divergent else self.__getitem__, instruction.args)
+                self._merge(
+                    block.results,
+                    (lambda _: None) if block in self.divergent else self.__getitem__,
+                    instruction.args,
+                )
             elif instruction.op == "next" and loop:
                 self._merge(loop.parameters, self.__getitem__, instruction.args)
             elif instruction.body is not None:

@@ -69,13 +69,18 @@ class _Fragments(NamedTuple):
 _routine = lru_cache(maxsize=64)(product_routine)
 
 
-def _multiply(b: HostRewriter, product: Product, layouts: Sequence[_Strided | _Fragments], matrices: Sequence[Value]) -> None:
+def _multiply(
+    b: HostRewriter, product: Product, layouts: Sequence[_Strided | _Fragments], matrices: Sequence[Value]
+) -> None:
     args = [*matrices, b.reserve(product, product.scratch_bytes)]
     b.emit("target_effect", [first_lane(b, arg) for arg in args], data=Routine(_routine(product, *layouts)))
 
 
 def _mma(b: HostRewriter, mma: Instruction) -> Sequence[Value]:
-    words, lane = b.reserve("mma", U32.size * _WORDS_OF_MMA * b.signature.threads), b.op("and", b.thread, WARP - 1)
+    words, lane = (
+        b.reserve("mma", U32.size * _WORDS_OF_MMA * b.signature.threads),
+        b.op("and", b.thread, WARP - 1),
+    )
     words = element_at(b, words, b.op("mul", b.op("sub", b.thread, lane), _WORDS_OF_MMA), U32)
     slots = [element_at(b, words, b.op("add", lane, k * WARP), U32) for k in range(_WORDS_OF_MMA)]
     for slot, part in zip(slots, mma.args, strict=True):
@@ -91,7 +96,9 @@ def _mma_async(b: HostRewriter, mma: Instruction) -> Sequence[Value]:
     """Its kernel has gangs of one thread, so each thread's accumulator lies in one piece."""
     sums, left, right = map(b.memory.view, operands_of(mma))
     (_, *flipped), tiles = mma.data.node.transposed, (left, right)
-    layouts = [_Strided(*(tile.shape[1], 1)[:: -1 if flip else 1]) for tile, flip in zip(tiles, flipped, strict=True)]
+    layouts = [
+        _Strided(*(tile.shape[1], 1)[:: -1 if flip else 1]) for tile, flip in zip(tiles, flipped, strict=True)
+    ]
     product = Product(left.element, WARPGROUP // 2, sums.shape[0] * FRAGMENT, left.shape[not flipped[0]])
     with b.once_for(WARPGROUP):
         in_c = _Fragments(sums.storage.type.size // F32.size, 1, 2)

@@ -36,7 +36,10 @@ def _arrive(b: HostRewriter, arrive: Instruction) -> Sequence[Value]:
 
 def _wait(b: HostRewriter, wait: Instruction) -> Sequence[Value]:
     barrier, (phases,) = operands_of(wait)
-    b.wait(_counter(b, barrier), b.op("mul", b.convert(b.op("max", phases, 0), U64), barrier.place.storage.type.arrivals))
+    b.wait(
+        _counter(b, barrier),
+        b.op("mul", b.convert(b.op("max", phases, 0), U64), barrier.place.storage.type.arrivals),
+    )
     return ()
 
 
@@ -47,7 +50,9 @@ def _extent(b: HostRewriter, extent: int | str) -> Value:
     return b.parameter(declared, U64)
 
 
-def _copy_tile(b: HostRewriter, tile: View, tensor: Reference, corner: Sequence[Value], is_load: bool) -> None:
+def _copy_tile(
+    b: HostRewriter, tile: View, tensor: Reference, corner: Sequence[Value], is_load: bool
+) -> None:
     """Row by row, as far as the tensor goes."""
     storage, (height, width), type = tensor.place.storage, tile.shape, tile.element
     rows, cols = (_extent(b, extent) for extent in b.kernel.buffers[storage].tensor)

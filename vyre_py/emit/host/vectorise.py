@@ -60,7 +60,9 @@ class _Lanes(VariableBuilder):
         if first.constant is not None:
             vector = constant(type, first.constant)
         else:
-            everywhere = f"shufflevector {{type}} {{last}}, {{type}} poison, <{self.width} x i32> zeroinitializer"
+            everywhere = (
+                f"shufflevector {{type}} {{last}}, {{type}} poison, <{self.width} x i32> zeroinitializer"
+            )
             vector = self.llvm("insertelement {type} poison, {0}, i32 0\n" + everywhere, type, first)
         if not any(steps):
             return vector
@@ -80,7 +82,9 @@ class _Lanes(VariableBuilder):
     def active(self) -> Value:
         """The mask as a vector."""
         narrow = f"trunc {{0}} to i{self.width}\nbitcast i{self.width} {{last}} to {{type}}"
-        return self.llvm(narrow if self.width < 32 else "bitcast {0} to {type}", BOOL.with_lanes(self.width), self.mask)
+        return self.llvm(
+            narrow if self.width < 32 else "bitcast {0} to {type}", BOOL.with_lanes(self.width), self.mask
+        )
 
     def pack(self, truths: Value) -> Value:
         widen = f"\nzext i{self.width} {{last}} to i32" * (self.width < 32)
@@ -107,14 +111,20 @@ class _Lanes(VariableBuilder):
         if op == "not":
             return self.surely(args[0], not truth)
         if op in ("and", "or"):
-            return self.op("and" if (op == "and") == truth else "or", *[self.surely(arg, truth) for arg in args])
+            return self.op(
+                "and" if (op == "and") == truth else "or", *[self.surely(arg, truth) for arg in args]
+            )
         op = op if truth else _OPPOSITES[op]
         (x_low, x_high), (y_low, y_high) = map(self._range, args)
         if op == "ne":
             holds = self.op("or", self.op("lt", x_high, y_low), self.op("gt", x_low, y_high))
         else:
-            holds = FALSE if op == "eq" else self.op(op, *((x_high, y_low) if op[0] == "l" else (x_low, y_high)))
-        unwrapped = [self.op("le", *ends) for ends in ((x_low, x_high), (y_low, y_high)) if ends[0] is not ends[1]]
+            holds = (
+                FALSE if op == "eq" else self.op(op, *((x_high, y_low) if op[0] == "l" else (x_low, y_high)))
+            )
+        unwrapped = [
+            self.op("le", *ends) for ends in ((x_low, x_high), (y_low, y_high)) if ends[0] is not ends[1]
+        ]
         return self.all_of(holds, *unwrapped)
 
     def _range(self, old: Value) -> list[Value]:
@@ -158,7 +168,11 @@ class _Vectoriser(_Lanes):
             self.deferred[old.result] = size
         else:
             args = [self.vector(arg) for arg in old.args]
-            if old.op in ("div", "rem", "shl", "shr") and args[1].type.is_integer and not self.shapes.is_uniform(old.args[1]):
+            if (
+                old.op in ("div", "rem", "shl", "shr")
+                and args[1].type.is_integer
+                and not self.shapes.is_uniform(old.args[1])
+            ):
                 # What an inactive lane holds must not make the instruction undefined.
                 is_shift = old.op[0] == "s"
                 safe = self.op("and", args[1], args[1].type.bits - 1) if is_shift else None
@@ -168,7 +182,9 @@ class _Vectoriser(_Lanes):
     def _deferred_size(self, old: Instruction) -> int:
         if old.op in COMPARISONS:
             return old.args[0].type.is_integer and all(self.shapes[arg] for arg in old.args)
-        if old.op not in ("and", "or", "not") or not all(arg in self.deferred or self.shapes[arg] for arg in old.args):
+        if old.op not in ("and", "or", "not") or not all(
+            arg in self.deferred or self.shapes[arg] for arg in old.args
+        ):
             return 0
         size = 1 + sum(self.deferred.get(arg, 0) for arg in old.args)
         return size if old.result.type is BOOL and size <= _MOST_DEFERRED else 0
@@ -198,7 +214,9 @@ class _Vectoriser(_Lanes):
             return self.either(
                 self.scalar(guard),
                 types,
-                lambda: self.emit(old.op, [self.scalar(address), *given * (not types)], types, Pattern((0,), size)),
+                lambda: self.emit(
+                    old.op, [self.scalar(address), *given * (not types)], types, Pattern((0,), size)
+                ),
                 lambda: given[: len(types)],
             )
         is_whole = self.op("eq", self.mask, self.all_lanes)

@@ -56,7 +56,9 @@ class _VectorWriter(FunctionWriter):
         return ""
 
     def routine(self, function: Function) -> str:
-        return self.module.global_for(function, lambda name: _VectorWriter(self.module)._routine(name, function))
+        return self.module.global_for(
+            function, lambda name: _VectorWriter(self.module)._routine(name, function)
+        )
 
     def _routine(self, name: str, function: Function) -> str:
         self.names.update({parameter: self.new_name() for parameter in function.parameters})
@@ -82,7 +84,9 @@ class GangWriter(_VectorWriter):
         self.do(f"ret i32 {FINISHED}")
         cases = " ".join(f"i32 {k}, label %{label}" for k, label in enumerate(self._resumptions, 1))
         self.prologue.append(f"  switch i32 %state, label %start [{cases}]")
-        parameters = "ptr %launch, i64 %arena, ptr noalias %frame, i32 %state, i32 %gang, i32 %x, i32 %y, i32 %z"
+        parameters = (
+            "ptr %launch, i64 %arena, ptr noalias %frame, i32 %state, i32 %gang, i32 %x, i32 %y, i32 %z"
+        )
         self.module.declare(self.text(f"define internal i32 {name}({parameters}) alwaysinline nounwind"))
 
     def leave(self, how: Leave) -> None:

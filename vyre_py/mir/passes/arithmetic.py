@@ -179,8 +179,5 @@ _GUARDS: dict[str, Rule] = {
     "convert": _convert,
     "convert_pair": _convert_pair,
 }
-ARITHMETIC: tuple[Rules, ...] = (
-    dict.fromkeys(_HALVES, _in_f32),
-    dict.fromkeys(("div", "rem", *COMPARISONS), _in_a_word),
-    _GUARDS,
-)
+IN_A_WORD: Rules = dict.fromkeys(("div", "rem", *COMPARISONS), _in_a_word)
+ARITHMETIC: tuple[Rules, ...] = (dict.fromkeys(_HALVES, _in_f32), IN_A_WORD, _GUARDS)

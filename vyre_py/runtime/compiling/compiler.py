@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import pickle
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
+
+import attrs
 
 from vyre_py.errors import Source, Span, shown
 from vyre_py.forks import cached_property, delaying_forks
@@ -59,24 +63,21 @@ class Compilation:
     def site_span(self, kernel: str, position: int) -> Span | None:
         return self.descriptor.kernels[kernel].site_span(position)
 
-    def key(self) -> str:
-        """Changes with anything that decides the PTX."""
+    def key(self, *host: object) -> str:
+        """Changes with anything that decides the PTX, or with `host` the machine code."""
         tools = versions.compiler_fingerprint(), versions.llvm_fingerprint()
         options = pickle.dumps(self._config), self._target.name, hex(self._subgroup_size)
-        return cache.make_key("ptx", *tools, *options, *self._identity())
+        return cache.make_key(host or "ptx", *tools, *options, *self._identity())
 
-    @delaying_forks()
+    def for_host(self) -> Compilation:
+        """The host has none of the instructions that an `ulp_budget` allows, and meets any without them."""
+        other = copy.copy(self)
+        if self._config.ulp_budget:
+            other._config = attrs.evolve(self._config, ulp_budget=None)
+        return other
+
     def ptx(self) -> str:
-        # The passes can only be shown if they run.
-        if not cache.is_on() or _log.isEnabledFor(TRACE):
-            return self._emit()
-        key = self.key()
-        if (stored := cache.fetch(key)) is not None:
-            _log.debug("cache: PTX found, %d bytes", len(stored))
-            return stored.decode()
-        ptx = self._emit()
-        cache.store(key, ptx.encode())
-        return ptx
+        return cached(self.key, lambda: self._emit().encode()).decode()
 
     def _emit(self) -> str:
         program = self.program
@@ -99,6 +100,18 @@ class Compilation:
         if self._config.lineinfo:
             return "nodes", str(given), [str(span) for span in spans]
         return "nodes", str(given), [span and span.line for span in spans]
+
+
+@delaying_forks()
+def cached(key: Callable[[], str], emit: Callable[[], bytes]) -> bytes:
+    # The passes can only be shown if they run.
+    if not cache.is_on() or _log.isEnabledFor(TRACE):
+        return emit()
+    if (stored := cache.fetch(name := key())) is not None:
+        _log.debug("cache: code found, %d bytes", len(stored))
+        return stored
+    cache.store(name, code := emit())
+    return code
 
 
 def _read(path: str | os.PathLike[str]) -> Source:

@@ -1,0 +1,179 @@
+"""The host's cores as a device: each takes whole workgroups, and runs them as machine code."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vyre_py.emit.host.layout import (
+    CACHE_LINE,
+    FUEL_PER_POLL,
+    WORD,
+    ArenaWord,
+    Halt,
+    HostKernel,
+    LaunchWord,
+)
+from vyre_py.errors import DeviceError, KernelFault, LaunchError
+from vyre_py.ir.status import site_fault
+from vyre_py.ir.types import U64
+from vyre_py.ptx.entries import Entry, raw_parameters
+from vyre_py.runtime.backends.interpreters import aligned_copy
+from vyre_py.runtime.compiling.compiler import Compilation
+from vyre_py.runtime.compiling.host import host_code, link
+from vyre_py.runtime.devices import Device
+from vyre_py.runtime.launch import status_record
+from vyre_py.runtime.launch.backend import Backend
+from vyre_py.runtime.launch.checks import Launch
+from vyre_py.workers import usable_cores
+
+DEFAULT_WORK_LIMIT = 1 << 35
+"""The operations of one workgroup's loops, where there is no step limit."""
+_WORK_FOR_A_THREAD = 1 << 18
+"""With less to do, a launch is over before another thread has woken."""
+_CHUNKS_FOR_A_THREAD = 16
+
+_Entry = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int)
+_PYTHON_FUNCTIONS = [
+    ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+    for name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
+]
+
+Words = NDArray[np.uint64]
+
+
+def thread_count() -> int:
+    setting = os.environ.get("VYRE_CPU_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and 1 <= int(setting[:9]) <= 4096):
+        raise DeviceError(
+            f"VYRE_CPU_THREADS is {setting[:40]!r}", "set it to a number from 1 to 4096, or unset it"
+        )
+    return int(setting) if setting else usable_cores()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    """It starts a thread only when none is idle."""
+    return ThreadPoolExecutor(4096, "vyre-cpu")
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _new_arena(kernel: HostKernel) -> Words:
+    """What lies before the result belongs to the arena too."""
+    room = np.zeros((kernel.arena_start + kernel.arena_bytes + CACHE_LINE) // WORD, np.uint64)
+    return room[(kernel.arena_start + -room.ctypes.data % CACHE_LINE) // WORD :]
+
+
+class CpuBackend(Backend):
+    def __init__(self, device: Device, compilation: Compilation, step_limit: int | None) -> None:
+        code = host_code(compilation, counts_steps=step_limit is not None)
+        signatures = [kernel.signature for kernel in code.kernels.values()]
+        super().__init__(device, {s.name: Entry(s.name, raw_parameters(s), s) for s in signatures})
+        self._kernels, self._library = code.kernels, link(code)
+        self._entries = {name: _Entry(self._library[kernel.symbol]) for name, kernel in code.kernels.items()}
+        self._compilation = compilation
+        self._step_limit = step_limit
+
+    def _run(self, launch: Launch) -> KernelFault | None:
+        kernel = self._kernels[launch.entry.name]
+        signature, workgroups = kernel.signature, math.prod(launch.grid)
+        # Atomics need aligned elements.
+        copies = {
+            place: (array, aligned_copy(array.host))
+            for place, array in launch.host_buffers().items()
+            if array.address % array.itemsize
+        }
+        if copies:
+            launch = launch.relocated({place: copy.ctypes.data for place, (_, copy) in copies.items()}, "cpu")
+        record = None
+        if any(site.kind == "print" for site in signature.sites):
+            record = np.zeros(status_record.record_bytes(signature), np.uint8)
+            record[: (header := status_record.fresh_header(signature)).size] = header
+        wanted = workgroups if kernel.has_loops else workgroups * kernel.work // _WORK_FOR_A_THREAD
+        threads = min(thread_count(), wanted) if wanted > 1 else 1
+        words = self._words(launch, max(1, workgroups // (threads * _CHUNKS_FOR_A_THREAD)), record)
+        try:
+            arenas = [_new_arena(kernel) for _ in range(threads)]
+        except MemoryError:
+            message = f"{signature.name} needs {kernel.arena_bytes:,} bytes for each of {threads} threads"
+            raise LaunchError(message, "use smaller `var` arrays, or set VYRE_CPU_THREADS lower") from None
+        try:
+            self._work(signature.name, words, arenas)
+        finally:
+            for array, copy in copies.values():
+                if array.writable:
+                    array.host[:] = copy
+        if record is not None:
+            status_record.deliver(signature, record, None)
+        halts = [arena for arena in arenas if arena[ArenaWord.HALT] not in (0, Halt.STOPPED % 2**64)]
+        return self._fault(signature.name, min(halts, key=_thread_order)) if halts else None
+
+    def _words(self, launch: Launch, chunk: int, record: status_record.Bytes | None) -> Words:
+        words: list[int | None] = [0] * LaunchWord.PARAMETERS
+        words[LaunchWord.CHUNK] = chunk
+        words[LaunchWord.GRID : LaunchWord.GRID + 3] = launch.grid
+        words[LaunchWord.STEP_LIMIT] = min(self._step_limit or 0, U64.max)
+        words[LaunchWord.MOST_POLLS] = U64.max if self._step_limit else DEFAULT_WORK_LIMIT // FUEL_PER_POLL
+        words[LaunchWord.STATUS] = 0 if record is None else record.ctypes.data
+        words[LaunchWord.SAVE_THREAD : LaunchWord.PARAMETERS] = _PYTHON_FUNCTIONS
+        for value in launch.values:
+            words += (
+                (int.from_bytes(value, "little"), 0)
+                if isinstance(value, bytes)
+                else (value.address, value.size)
+            )
+        return np.array(words, np.uint64)
+
+    def _work(self, name: str, words: Words, arenas: list[Words]) -> None:
+        """The caller is a worker too, and the one that listens for Ctrl-C."""
+        entry, address = self._entries[name], words.ctypes.data
+        helpers = []
+        try:
+            for arena in arenas[1:]:
+                helpers.append(_pool().submit(_help, entry, words, arena, self))
+            entry(address, arenas[0].ctypes.data, True)
+            wait([helper for helper in helpers if not helper.cancel()])
+        except BaseException:
+            words[LaunchWord.STOP] = 1
+            wait([helper for helper in helpers if not helper.cancel()])
+            raise
+
+    def _fault(self, name: str, arena: Words) -> KernelFault:
+        kernel, reason = self._compilation.descriptor.kernels[name], int(arena.view(np.int64)[ArenaWord.HALT])
+        index, extent, x, y, z = arena[ArenaWord.INDEX : ArenaWord.THREAD + 3].tolist()
+        if reason > 0:
+            return site_fault(
+                kernel.all_sites[reason - 1], kernel.site_span(reason - 1), (x, y, z), index, extent
+            )
+        start = kernel.function.span
+        if reason == Halt.DEADLOCK:
+            message = f"every unfinished thread of a workgroup of {name} waits, and none can arrive"
+            return KernelFault(
+                message, 'run it with device="reference", which names the wait', start, kind="deadlock"
+            )
+        what = "was in a loop when its workgroup passed the limit on work"
+        if reason == Halt.STEP_LIMIT:
+            what = f"passed the step limit of {self._step_limit:,} loop iterations"
+        fix = "make the loop end; if it is only long, pass a step_limit= above the iterations of one thread"
+        span = start._replace(line=index, column=extent) if start and index else start
+        return KernelFault(f"thread {x, y, z} {what}", fix, span, kind="step-limit", thread=(x, y, z))
+
+
+def _help(entry: ctypes._FuncPointer, words: Words, arena: Words, _owner: CpuBackend) -> None:
+    """Holds the code and the memory, in case a second Ctrl-C lets the caller go on without it."""
+    entry(words.ctypes.data, arena.ctypes.data, False)
+
+
+def _thread_order(arena: Words) -> list[int]:
+    order: list[int] = arena[ArenaWord.THREAD : ArenaWord.THREAD + 3].tolist()[::-1]
+    return order
