@@ -18,7 +18,7 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["reference", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "sim", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Every device there is."""
     return request.param

@@ -58,7 +58,7 @@ def _read_directive(test: FileTest, text: str, line: int) -> None:
         named = _read_options(others)
         grid, only = _read_numbers(named.pop("grid", None)), named.pop("only", None)
         devices = tuple(only.split(",")) if only else ()
-        if not first or not {*devices} <= {"reference", "sim", "cuda"}:
+        if not first or not {*devices} <= {"reference", "sim", "cpu", "cuda"}:
             raise ValueError(text)
         test.launches.append(Launch(first, _combinations(named), grid, only=devices, line=line))
     elif word == "refuse":
