@@ -1,4 +1,4 @@
-"""Runs kernels on the reference, which names their faults, and compares the simulator and any GPU with it.
+"""Runs kernels on the reference, which names their faults, and compares the other devices with it.
 With no arguments for the kernel, every kernel runs on seeded random ones. No file is written."""
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Generates programs and compares the simulator and any GPU with the reference, bit for bit.
+"""Generates programs and compares every other device with the reference, bit for bit.
 The first program that differs is cut down and written as a file test."""
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def _devices(names: list[str] | None) -> tuple[list[str], int | None, int]:
     """Those to compare with the reference, the target that one of them names, and the newest that all run."""
     from vyre_py import runtime
 
-    names = names or (["sim"] if runtime.gpu_unavailable_reason() else ["sim", "cuda"])
+    names = names or ["sim", "cpu", *([] if runtime.gpu_unavailable_reason() else ["cuda"])]
     found = [runtime.find_device(name) for name in names]
     named = {device.target.sm for device in found if ":sm_" in device.name}
     if len(named) > 1:

@@ -117,7 +117,7 @@ def add_compiler_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_comparison_option(parser: argparse.ArgumentParser) -> None:
-    help = "compare with this one; may be repeated (default: sim, and any GPU)"
+    help = "compare with this one; may be repeated (default: sim, cpu and any GPU)"
     parser.add_argument("--device", action="append", metavar="D", help=help)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 from functools import cache
 from typing import Literal, NamedTuple, cast
@@ -36,8 +37,10 @@ class Device(NamedTuple):
 
 
 def find_device(name: str = "auto") -> Device:
-    """The device called "auto", "cuda", "cuda:1", "cpu", "sim" or "reference". The last three take ":sm_80"."""
+    """The device called "auto", "cuda", "cuda:1", "cpu", "sim", "reference", "sim:sm_80" and so on."""
     text = str(name)  # A torch.device spells itself the same way.
+    if text == "auto":
+        text = os.environ.get("VYRE_DEVICE", "").strip() or text
     if text == "auto":
         reason = driver.gpu_unavailable_reason()
         if reason is None or driver.is_forked():
@@ -59,8 +62,8 @@ def find_device(name: str = "auto") -> Device:
 @cache
 def _announce_simulator(reason: str) -> None:
     logging.getLogger("vyre_py").warning(
-        'vyre: %s, so kernels run in the simulator, which is far slower. Device "sim" silences this, '
-        'and "reference" also finds races.',
+        'vyre: %s, so kernels run in the simulator, which is far slower. Device "cpu" runs vyre programs '
+        'as fast machine code (or set VYRE_DEVICE=cpu), "sim" silences this, and "reference" finds races.',
         reason,
     )
 

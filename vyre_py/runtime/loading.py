@@ -43,7 +43,7 @@ def compile(
     if found.kind == "cpu":
         from vyre_py.runtime.backends.cpu import CpuBackend
 
-        return Module(CpuBackend(found, compilation.for_host(), step_limit), compilation.ptx)
+        return Module(CpuBackend(found, compilation, step_limit), compilation.ptx)
     if found.kind == "reference":
         return Module(ReferenceBackend(found, compilation.descriptor, checks, step_limit), compilation.ptx)
     return _load(compilation.ptx(), found, spans=compilation.site_span, step_limit=step_limit)
@@ -171,6 +171,8 @@ def _sizes(entries: Mapping[str, Entry]) -> dict[str, list[int]]:
 
 def _ptx_device(name: str) -> Device:
     device = find_device(name)
+    if device.kind in ("reference", "cpu") and name == "auto":  # By VYRE_DEVICE.
+        return find_device(f"sim:{device.target.name}")
     if device.kind in ("reference", "cpu"):
         raise DeviceError(
             f'device "{device.kind}" runs vyre programs only', 'use device="sim", which runs PTX'

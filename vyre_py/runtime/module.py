@@ -140,7 +140,7 @@ class Loaded:
 
     @property
     def device(self) -> str:
-        """The device's name, with "auto" resolved: "cuda:0", "sim", "sim:sm_80" or "reference"."""
+        """The device's name, with "auto" resolved: "cuda:0", "cpu", "sim", "sim:sm_80" or "reference"."""
         return self._backend.device.name
 
     def synchronize(self) -> None:

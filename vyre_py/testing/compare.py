@@ -54,7 +54,7 @@ def _simulator_for(program: ProgramOrPath, config: DispatchConfig | None, subgro
 
 
 class Comparison:
-    """One program, loaded on the reference and on `devices`: by default the simulator, and any GPU."""
+    """One program, loaded on the reference and on `devices`: by default the simulator, "cpu" and any GPU."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Comparison:
         step_limit: int | None = None,
     ) -> None:
         if devices is None:
-            devices = [_simulator_for(program, config, subgroup_size)]
+            devices = [_simulator_for(program, config, subgroup_size), "cpu"]
             devices += [] if runtime.gpu_unavailable_reason() else ["cuda"]
         is_one = isinstance(devices, str) or not isinstance(devices, Iterable)
         found = [runtime.find_device(str(name)) for name in ([devices] if is_one else devices)]

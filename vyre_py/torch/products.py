@@ -14,7 +14,6 @@ import vyre_py as vy
 from vyre_py.kernels import gemm
 from vyre_py.torch.operators import Compute, Derivatives, define, each_sample, saved_primals
 
-_CPU_DEVICE = "sim:sm_90a"
 _DGEMM_TILE = 16
 
 
@@ -46,7 +45,7 @@ def _fake_batch_sum(x: Tensor, y: Tensor, tensor_cores: bool) -> Tensor:
 
 
 def _home(tensor: Tensor) -> str:
-    return f"cuda:{tensor.get_device()}" if tensor.is_cuda else _CPU_DEVICE
+    return f"cuda:{tensor.get_device()}" if tensor.is_cuda else "cpu"
 
 
 def _rows(tensor: Tensor) -> Tensor:

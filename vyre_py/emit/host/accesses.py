@@ -72,7 +72,8 @@ class Pattern(NamedTuple):
 
 
 _LANE_BY_LANE = """
-define internal {vector} {name}(<{width} x i64> %addresses, i32 %mask, {vector} %values, i64 %on) noinline nounwind {{
+define internal {vector} {name}(<{width} x i64> %addresses, i32 %mask, {vector} %values, i64 %on)
+    noinline nounwind {{
 entry:
   %where = alloca <{width} x i64>
   %what = alloca {vector}
@@ -101,7 +102,7 @@ done:
 
 
 class LaneByLane:
-    """(addresses, mask, values): a gather, if it has results, for which the values are fills; or a scatter."""
+    """(addresses, mask, values): a scatter, or with results a gather, whose fills the values are."""
 
     @staticmethod
     def write(w: Any, access: Instruction) -> None:

@@ -79,7 +79,8 @@ verdict:
 
 _KERNEL = Template("""
 ; Gives the reason to halt that no gang has recorded, or 0.
-define internal i64 @$symbol.workgroup(ptr %launch, i64 %arena, i32 %x, i32 %y, i32 %z) alwaysinline nounwind {
+define internal i64 @$symbol.workgroup(ptr %launch, i64 %arena, i32 %x, i32 %y, i32 %z)
+    alwaysinline nounwind {
 entry:
   %zeroed = call ptr @word(i64 %arena, i64 -$zeroed_bytes)
   call void @llvm.memset(ptr %zeroed, i8 0, i64 $zeroed_bytes, i1 false)
@@ -100,7 +101,8 @@ gang:
   br i1 %is.finished, label %next, label %resume
 resume:
   %frame = getelementptr [$frame_bytes x i8], ptr %frames, i32 %index
-  %left = call i32 @$symbol.gang(ptr %launch, i64 %arena, ptr %frame, i32 %state, i32 %index, i32 %x, i32 %y, i32 %z)
+  %left = call i32 @$symbol.gang(
+    ptr %launch, i64 %arena, ptr %frame, i32 %state, i32 %index, i32 %x, i32 %y, i32 %z)
   store i32 %left, ptr %state.at
   %waits = icmp ne i32 %left, $finished
   %is.halted = icmp eq i32 %left, $halted

@@ -91,7 +91,7 @@ class Shapes:
         self._uniform = Shape((0,) * width)
         self._shapes: dict[Value, Shape | None] = {}
         self.divergent: set[Instruction] = set()
-        """Each `if` that only some lanes may enter, and each `block` that they may leave at different times."""
+        """Each `if` that only some lanes may enter, and each `block` that they may not leave together."""
         self.escapes: dict[Instruction, dict[Instruction, None]] = {}
         """For what has a body, the blocks outside it that an exit in it leaves."""
         self._has_changed = True

@@ -15,7 +15,8 @@ from vyre_py.mir.rewriter import Rules
 from vyre_py.mir.views import ZERO, View, operands_of
 
 _COPY = Llvm(
-    "inttoptr {0} to ptr\ninttoptr {1} to ptr\ncall void @llvm.memcpy(ptr {before}, ptr {last}, {2}, i1 false)"
+    "inttoptr {0} to ptr\ninttoptr {1} to ptr\n"
+    "call void @llvm.memcpy(ptr {before}, ptr {last}, {2}, i1 false)"
 )
 _CLEAR = Llvm("inttoptr {0} to ptr\ncall void @llvm.memset(ptr {last}, i8 0, {1}, i1 false)")
 

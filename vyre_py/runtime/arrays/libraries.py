@@ -36,11 +36,12 @@ def describe_array(value: Any, label: str = "the array", stream: object = None) 
 
 
 def device_of(arguments: Iterable[Any]) -> str:
-    """Where the first array that lives on a device is; with none, "auto"."""
+    """Where the first array that lives on a device is; with none, "auto". "cpu" counts last."""
+    found = "auto"
     for argument in arguments:
-        if device := library_of(argument.__class__).home(argument):
-            return device
-    return "auto"
+        if (device := library_of(argument.__class__).home(argument)) and (found := device) != HOST:
+            break
+    return found
 
 
 def empty_like(array: Any, shape: tuple[int, ...], dtype: str, device: str) -> Any:
@@ -181,7 +182,7 @@ class _Torch(Library):
         return has_dispatch and tensor.untyped_storage().device != tensor.device
 
     def home(self, tensor: Any) -> str | None:
-        return _name(tensor.device) if tensor.is_cuda else None
+        return _name(tensor.device) if tensor.is_cuda else HOST if tensor.is_cpu else None
 
     def current_stream(self, tensor: Any) -> StreamSource | None:
         return self._stream if tensor.is_cuda else None

@@ -95,10 +95,8 @@ class CpuBackend(Backend):
         }
         if copies:
             launch = launch.relocated({place: copy.ctypes.data for place, (_, copy) in copies.items()}, "cpu")
-        record = None
-        if any(site.kind == "print" for site in signature.sites):
-            record = np.zeros(status_record.record_bytes(signature), np.uint8)
-            record[: (header := status_record.fresh_header(signature)).size] = header
+        prints = any(site.kind == "print" for site in signature.sites)
+        record = status_record.host_record(signature) if prints else None
         wanted = workgroups if kernel.has_loops else workgroups * kernel.work // _WORK_FOR_A_THREAD
         threads = min(thread_count(), wanted) if wanted > 1 else 1
         words = self._words(launch, max(1, workgroups // (threads * _CHUNKS_FOR_A_THREAD)), record)

@@ -98,9 +98,7 @@ class SimulatorBackend(Backend):
             staged[place] = memory.map(data, buffer.writable)
         signature, record, status = launch.entry.signature, None, 0
         if signature and status_record.has_record(signature):
-            record = np.zeros(status_record.record_bytes(signature), np.uint8)
-            header = status_record.fresh_header(signature)
-            record[: header.size] = header
+            record = status_record.host_record(signature)
             status = memory.map(record, True)
         crash = None
         try:

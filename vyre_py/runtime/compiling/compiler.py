@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import os
 import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
-
-import attrs
 
 from vyre_py.errors import Source, Span, shown
 from vyre_py.forks import cached_property, delaying_forks
@@ -68,13 +65,6 @@ class Compilation:
         tools = versions.compiler_fingerprint(), versions.llvm_fingerprint()
         options = pickle.dumps(self._config), self._target.name, hex(self._subgroup_size)
         return cache.make_key(host or "ptx", *tools, *options, *self._identity())
-
-    def for_host(self) -> Compilation:
-        """The host has none of the instructions that an `ulp_budget` allows, and meets any without them."""
-        other = copy.copy(self)
-        if self._config.ulp_budget:
-            other._config = attrs.evolve(self._config, ulp_budget=None)
-        return other
 
     def ptx(self) -> str:
         return cached(self.key, lambda: self._emit().encode()).decode()

@@ -40,6 +40,12 @@ def fresh_header(signature: Signature) -> Bytes:
     return header
 
 
+def host_record(signature: Signature) -> Bytes:
+    record = np.zeros(record_bytes(signature), np.uint8)
+    record[: status.HEADER_BYTES] = fresh_header(signature)
+    return record
+
+
 def _word(record: Bytes, offset: int) -> int:
     return int.from_bytes(record[offset : offset + 8].tobytes(), "little")
 

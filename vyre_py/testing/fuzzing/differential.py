@@ -17,7 +17,9 @@ from vyre_py.errors import VyreError
 from vyre_py.front.parser import parse
 from vyre_py.gate import check
 from vyre_py.gate.descriptor import KernelDescriptor
+from vyre_py.gate.targets import find_target
 from vyre_py.ir import typed as t
+from vyre_py.ir.nodes import Program
 from vyre_py.mir.pipeline import verifying
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.fuzzing.case import Case
@@ -65,11 +67,25 @@ class _Failed(Exception):
     """Its arguments are the last three fields of a `Failure`."""
 
 
+def _program(cases: Sequence[Case]) -> Program:
+    return cases[0].program if len(cases) == 1 else parse("".join(case.source for case in cases))
+
+
 def describe(cases: Sequence[Case]) -> KernelDescriptor:
     """One module of all the cases, which have the same options."""
     options = cases[0].options
-    program = cases[0].program if len(cases) == 1 else parse("".join(case.source for case in cases))
-    return check(program, options.config, options.sm, options.subgroup_size)
+    return check(_program(cases), options.config, options.sm, options.subgroup_size)
+
+
+def _load(cases: Sequence[Case], ptx: str, device: str) -> runtime.Module:
+    if runtime.find_device(device).kind != "cpu":
+        return runtime.load_ptx(ptx, device, step_limit=STEP_LIMIT)
+    options = cases[0].options
+    with verifying():
+        name = f"cpu:{find_target(options.sm).name}"
+        return runtime.compile(
+            _program(cases), options.config, name, options.subgroup_size, step_limit=STEP_LIMIT
+        )
 
 
 def copy_arguments(case: Case) -> list[Any]:
@@ -95,7 +111,7 @@ def operation_pairs(kernel: t.Function) -> set[tuple[str, str]]:
 
 
 def run_cases(cases: Sequence[Case], devices: Sequence[str]) -> Tally:
-    """Compares the devices with the reference. They all run the same PTX, made for the cases' own target."""
+    """Compares the devices with the reference. All run code for the cases' own target."""
     tally = Tally()
     for options in dict.fromkeys(case.options for case in cases):
         _Batch(tally, devices).run([case for case in cases if case.options == options])
@@ -133,7 +149,7 @@ class _Batch:
                 modules = {}
                 for device in self.devices:
                     with self._stage(device, f"{device} load"):
-                        modules[device] = runtime.load_ptx(ptx, device, step_limit=STEP_LIMIT)
+                        modules[device] = _load(cases, ptx, device)
                         loaded.callback(_close, modules[device])
             except _Failed as failed:
                 self._blame(cases, failed)
