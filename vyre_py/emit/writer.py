@@ -74,18 +74,20 @@ class FunctionWriter:
     def text(self, header: str) -> str:
         return "\n".join(["", f"{header} {{", "entry:", *self.prologue, *self.lines, "}"])
 
-    def inlined(self, name: str, function: Function) -> str:
-        """The definition of a straight-line function that LLVM is to inline."""
+    def routine(self, name: str, function: Function, attribute: str) -> str:
+        """The definition of a function that a kernel calls."""
         self.names.update({parameter: self.new_name() for parameter in function.parameters})
         self.write_body(function.body)
-        type = self._returned(function.results)
-        value = self.typed(*function.results) if len(function.results) < 2 else f"{type} poison"
-        for position, result in enumerate(function.results if len(function.results) > 1 else ()):
+        return self.returning(function.results, f"{name}({self.typed(*function.parameters)}) {attribute}")
+
+    def returning(self, results: Sequence[Value], heading: str) -> str:
+        """Ends such a function, and gives its text."""
+        type = self._returned(results)
+        value = self.typed(*results) if len(results) < 2 else f"{type} poison"
+        for position, result in enumerate(results if len(results) > 1 else ()):
             value = f"{type} " + self.assign(f"insertvalue {value}, {self.typed(result)}, {position}")
         self.do(f"ret {value or type}")
-        return self.text(
-            f"define internal {type} {name}({self.typed(*function.parameters)}) alwaysinline nounwind"
-        )
+        return self.text(f"define internal {type} {heading} nounwind")
 
     def _returned(self, results: Sequence[Value]) -> str:
         types = [self.type(result) for result in results]

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from vyre_py.mir.nodes import Instruction
+from vyre_py.mir.nodes import Instruction, Value
+
+_MOST_PIECES_IN_LINE = 4
+"""An access in more is a call, so that LLVM works out its shuffles only once."""
+
+_Pieces = tuple[int, Sequence[int]]
+"""Their length, and where each starts."""
 
 
 def _shuffle(w: Any, scalar: str, count: int, first: str, second: str, picked: Sequence[int]) -> str:
@@ -22,8 +30,8 @@ def _joined(w: Any, scalar: str, count: int, vectors: list[str]) -> tuple[int, s
     return count, vectors[0]
 
 
-def _runs(elements: Sequence[int]) -> tuple[int, Sequence[int]]:
-    """Ascending positions as runs of neighbours that are equally long: their length and their starts."""
+def _runs(elements: Sequence[int]) -> _Pieces:
+    """Ascending positions as runs of neighbours that are equally long."""
     for length in range(len(elements), 1, -1):
         starts, ends = elements[::length], elements[length - 1 :: length]
         if len(starts) == len(ends) and all(
@@ -33,42 +41,92 @@ def _runs(elements: Sequence[int]) -> tuple[int, Sequence[int]]:
     return 1, elements
 
 
+def _windows(elements: Sequence[int]) -> _Pieces:
+    """Few pieces that cover the positions, and not much else. What lies between two is in their array."""
+    span, choices = elements[-1] + 1 - elements[0], [_runs(elements)]
+    for length in [length for length in (2, 4, 8, 16, 32) if length < span] + [span]:
+        starts: list[int] = []
+        for element in elements:
+            if not starts or element >= starts[-1] + length:
+                starts.append(min(element, elements[-1] + 1 - length))
+        if length * len(starts) <= 2 * len(elements):
+            choices.append((length, starts))
+    return min(choices, key=lambda pieces: len(pieces[1]))
+
+
 class Pattern(NamedTuple):
-    """(address, values to store): every lane accesses memory at its own number of bytes from that address."""
+    """(address, values to store): each lane accesses memory so many bytes from that address."""
 
     steps: tuple[int, ...]
-    size: int
+    displacement: int
 
     def write(self, w: Any, access: Instruction) -> None:
         (address, *stored), loaded = access.args, access.results
-        values = loaded or stored
-        scalar, pointer = w.scalar_type(values[0]), w.assign(f"inttoptr {w.typed(address)} to ptr")
-
-        def at(element: int) -> str:
-            return f"ptr {w.assign(f'getelementptr i8, ptr {pointer}, i64 {element * self.size}')}, align 1"
-
-        if values[0].type.lanes == 1:
-            for k, value in enumerate(stored):
-                w.do(f"store {w.typed(value)}, {at(k)}")
-            w.names.update({value: w.assign(f"load {scalar}, {at(k)}") for k, value in enumerate(loaded)})
+        values, pointer = loaded or stored, w.assign(f"inttoptr {w.typed(address)} to ptr")
+        pointer, size = _moved(w, pointer, self.displacement), values[0].type.element.size
+        if len(self.steps) == 1:
+            for k, value in enumerate(values):
+                place = f"ptr {_moved(w, pointer, k * size)}, align 1"
+                if loaded:
+                    w.names[value] = w.assign(f"load {w.type(value)}, {place}")
+                else:
+                    w.do(f"store {w.typed(value)}, {place}")
             return
-        wanted = [[step // self.size + k for step in self.steps] for k in range(len(values))]
-        elements = sorted({element for row in wanted for element in row})
-        if loaded and elements[-1] - elements[0] < 2 * len(elements):
-            # What lies between two elements of an array is in the array.
-            elements = list(range(elements[0], elements[-1] + 1))
-        length, starts = _runs(elements)
+        plan = _plan(self.steps, size, len(values), bool(loaded))
+        if len(plan.starts) <= _MOST_PIECES_IN_LINE:
+            plan.write(w, pointer, stored, loaded)
+            return
+
+        def definition(name: str) -> str:
+            inner, given = w.subroutine(), [Value(1, value.type, value.facts) for value in stored]
+            inner.names.update({value: inner.new_name() for value in given})
+            plan.write(inner, "%memory", given, loaded)
+            return str(inner.returning(loaded, f"{name}({_arguments(inner, '%memory', given)}) noinline"))
+
+        routine = w.module.global_for((plan, values[0].type, bool(loaded)), definition)
+        w.define_all(loaded, f"call {{}} {routine}({_arguments(w, pointer, stored)})")
+
+
+def _arguments(w: Any, pointer: str, stored: Sequence[Value]) -> str:
+    return ", ".join([f"ptr {pointer}", *map(w.typed, stored)])
+
+
+def _moved(w: Any, pointer: str, distance: int) -> str:
+    return w.assign(f"getelementptr i8, ptr {pointer}, i64 {distance}") if distance else pointer
+
+
+class _Plan(NamedTuple):
+    """Vectors of `length` scalars in memory, and where each value has its lanes among them."""
+
+    length: int
+    starts: tuple[int, ...]
+    lanes: tuple[tuple[int, ...], ...]
+
+    def write(self, w: Any, pointer: str, stored: Sequence[Value], loaded: Sequence[Value]) -> None:
+        first, length = (loaded or stored)[0], self.length
+        scalar = w.scalar_type(first)
+        places = [f"ptr {_moved(w, pointer, k * first.type.element.size)}, align 1" for k in self.starts]
         if loaded:
-            pieces = [w.assign(f"load <{length} x {scalar}>, {at(start)}") for start in starts]
+            pieces = [w.assign(f"load <{length} x {scalar}>, {place}") for place in places]
             count, whole = _joined(w, scalar, length, pieces)
-            for value, row in zip(loaded, wanted, strict=True):
-                w.names[value] = _shuffle(w, scalar, count, whole, "poison", [elements.index(k) for k in row])
+            for value, lanes in zip(loaded, self.lanes, strict=True):
+                w.names[value] = _shuffle(w, scalar, count, whole, "poison", lanes)
             return
-        count, whole = _joined(w, scalar, len(self.steps), [w.name(value) for value in stored])
-        sources = {element: k for k, element in enumerate([element for row in wanted for element in row])}
-        for start in starts:
-            piece = _shuffle(w, scalar, count, whole, "poison", [sources[start + k] for k in range(length)])
-            w.do(f"store <{length} x {scalar}> {piece}, {at(start)}")
+        count, whole = _joined(w, scalar, first.type.lanes, [w.name(value) for value in stored])
+        sources = {position: k for k, position in enumerate(itertools.chain(*self.lanes))}
+        for piece, place in enumerate(places):
+            picked = [sources[piece * length + k] for k in range(length)]
+            w.do(
+                f"store <{length} x {scalar}> {_shuffle(w, scalar, count, whole, 'poison', picked)}, {place}"
+            )
+
+
+@lru_cache(maxsize=256)
+def _plan(steps: tuple[int, ...], size: int, count: int, is_load: bool) -> _Plan:
+    wanted = [[step // size + k for step in steps] for k in range(count)]
+    length, starts = (_windows if is_load else _runs)(sorted({*itertools.chain(*wanted)}))
+    positions = {start + k: piece * length + k for piece, start in enumerate(starts) for k in range(length)}
+    return _Plan(length, tuple(starts), tuple(tuple(positions[element] for element in row) for row in wanted))
 
 
 _LANE_BY_LANE = """

@@ -79,7 +79,10 @@ class Routine(NamedTuple):
     function: Function
 
     def write(self, w: Any, call: Instruction) -> None:
-        w.do(f"call void {w.routine(self.function)}({w.typed(*call.args)})")
+        name = w.module.global_for(
+            self.function, lambda n: w.subroutine().routine(n, self.function, "noinline")
+        )
+        w.do(f"call void {name}({w.typed(*call.args)})")
 
 
 def ambient(b: Builder, source: str | int | t.Storage, type: ValueType, facts: Facts | None = None) -> Value:

@@ -6,22 +6,19 @@ for the first lane only, active or not.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from vyre_py.emit.host.accesses import LaneByLane, Pattern
-from vyre_py.emit.host.instructions import Gang, Llvm
+from vyre_py.emit.host.instructions import Gang
+from vyre_py.emit.host.lanes import MASK, Lanes, displaced
 from vyre_py.emit.host.shapes import Shapes
-from vyre_py.ir.numbers import wrap
-from vyre_py.ir.types import BOOL, U32, U64, ValueType
+from vyre_py.ir.types import BOOL, U32, U64
 from vyre_py.mir.builder import Label
 from vyre_py.mir.fold import COMPARISONS
-from vyre_py.mir.nodes import FALSE, TRUE, Function, Instruction, Value, constant
-from vyre_py.mir.variables import VariableBuilder
+from vyre_py.mir.nodes import Function, Instruction, Value, constant
 
-_MASK = "mask"
 _MOST_DEFERRED = 16
-_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
 def vectorise(function: Function, width: int) -> Function:
@@ -33,112 +30,7 @@ def vectorise(function: Function, width: int) -> Function:
     return b.finish(function.name, parameters, ())
 
 
-class _Lanes(VariableBuilder):
-    """The values of the function that is copied, in each form that a gang needs."""
-
-    def __init__(self, shapes: Shapes, width: int) -> None:
-        super().__init__()
-        self.shapes, self.width = shapes, width
-        self.all_lanes = constant(U32, (1 << width) - 1)
-        self.copies: dict[Value, Value] = {}
-        self.deferred: dict[Value, int] = {}
-        """Conditions on values with shapes, by their size. Mostly two scalars decide them for all lanes."""
-        self.declare(_MASK, self.all_lanes)
-
-    @property
-    def mask(self) -> Value:
-        return self.variables[_MASK]
-
-    def llvm(self, text: str, type: ValueType, *args: Value) -> Value:
-        return self.emit("target_value", args, (type,), Llvm(text))[0]
-
-    def scalar(self, old: Value) -> Value:
-        return self.copies.get(old, old)
-
-    def spread(self, first: Value, steps: Sequence[int]) -> Value:
-        type = first.type.with_lanes(self.width)
-        if first.constant is not None:
-            vector = constant(type, first.constant)
-        else:
-            everywhere = (
-                f"shufflevector {{type}} {{last}}, {{type}} poison, <{self.width} x i32> zeroinitializer"
-            )
-            vector = self.llvm("insertelement {type} poison, {0}, i32 0\n" + everywhere, type, first)
-        if not any(steps):
-            return vector
-        return self.llvm(f"add {{0}}, <{', '.join(f'i{type.bits} {step}' for step in steps)}>", type, vector)
-
-    def vector(self, old: Value) -> Value:
-        if old in self.deferred and old.source:
-            return self.op(old.source.op, *map(self.vector, old.source.args))
-        return self.spread(self.scalar(old), shape.steps) if (shape := self.shapes[old]) else self.copies[old]
-
-    def as_for(self, target: Value, old: Value) -> Value:
-        return self.scalar(old) if self.shapes[target] else self.vector(old)
-
-    def type_for(self, old: Value) -> ValueType:
-        return old.type if self.shapes[old] else old.type.with_lanes(self.width)
-
-    def active(self) -> Value:
-        """The mask as a vector."""
-        narrow = f"trunc {{0}} to i{self.width}\nbitcast i{self.width} {{last}} to {{type}}"
-        return self.llvm(
-            narrow if self.width < 32 else "bitcast {0} to {type}", BOOL.with_lanes(self.width), self.mask
-        )
-
-    def pack(self, truths: Value) -> Value:
-        widen = f"\nzext i{self.width} {{last}} to i32" * (self.width < 32)
-        return self.llvm(f"bitcast {{0}} to i{self.width}{widen}", U32, truths)
-
-    def lanes_where(self, old: Value) -> Value:
-        """The mask of the active lanes in which a condition holds."""
-        always = self.surely(old, True)
-        (lanes,) = self.either(
-            TRUE if self.shapes.is_uniform(old) else self.op("or", always, self.surely(old, False)),
-            (U32,),
-            lambda: [self.select(always, self.all_lanes, constant(U32, 0))],
-            lambda: [self.pack(self.vector(old))],
-        )
-        return self.op("and", self.mask, lanes)
-
-    def surely(self, old: Value, truth: bool) -> Value:
-        """A scalar that is true only if the condition is `truth` in every lane."""
-        if self.shapes.is_uniform(old):
-            return self.scalar(old) if truth else self.op("not", self.scalar(old))
-        if old not in self.deferred or not old.source:
-            return FALSE
-        op, args = old.source.op, old.source.args
-        if op == "not":
-            return self.surely(args[0], not truth)
-        if op in ("and", "or"):
-            return self.op(
-                "and" if (op == "and") == truth else "or", *[self.surely(arg, truth) for arg in args]
-            )
-        op = op if truth else _OPPOSITES[op]
-        (x_low, x_high), (y_low, y_high) = map(self._range, args)
-        if op == "ne":
-            holds = self.op("or", self.op("lt", x_high, y_low), self.op("gt", x_low, y_high))
-        else:
-            holds = (
-                FALSE if op == "eq" else self.op(op, *((x_high, y_low) if op[0] == "l" else (x_low, y_high)))
-            )
-        unwrapped = [
-            self.op("le", *ends) for ends in ((x_low, x_high), (y_low, y_high)) if ends[0] is not ends[1]
-        ]
-        return self.all_of(holds, *unwrapped)
-
-    def _range(self, old: Value) -> list[Value]:
-        shape = self.shapes[old]
-        assert shape
-        return [self.op("add", self.scalar(old), wrap(old.type, end(shape.steps))) for end in (min, max)]
-
-    def first_active(self, old: Value) -> Value:
-        if self.shapes.is_uniform(old):
-            return self.scalar(old)
-        return self.llvm("extractelement {0}, {1}", old.type, self.vector(old), self.op("ctz", self.mask))
-
-
-class _Vectoriser(_Lanes):
+class _Vectoriser(Lanes):
     def __init__(self, shapes: Shapes, width: int) -> None:
         super().__init__(shapes, width)
         self._ends: dict[Instruction, Label] = {}
@@ -214,9 +106,7 @@ class _Vectoriser(_Lanes):
             return self.either(
                 self.scalar(guard),
                 types,
-                lambda: self.emit(
-                    old.op, [self.scalar(address), *given * (not types)], types, Pattern((0,), size)
-                ),
+                lambda: self._in_pattern(old, self.scalar(address), (0,), self.scalar),
                 lambda: given[: len(types)],
             )
         is_whole = self.op("eq", self.mask, self.all_lanes)
@@ -231,15 +121,22 @@ class _Vectoriser(_Lanes):
             are_neighbours = self.pack(self.op("eq", self.vector(address), self.spread(first, steps)))
             is_sure = self.all_of(is_sure, self.op("eq", are_neighbours, self.all_lanes))
 
-        def at_once() -> Sequence[Value]:
-            stored = [] if types else map(self.vector, values)
-            return self.emit(old.op, [first, *stored], types, Pattern(steps, size))
-
         def one_by_one() -> Sequence[Value]:
             args = [self.vector(address), self.lanes_where(guard), *map(self.vector, values)]
             return self.emit(old.op, args, types, LaneByLane)
 
-        return self.either(is_sure, types, at_once, one_by_one)
+        return self.either(
+            is_sure, types, lambda: self._in_pattern(old, first, steps, self.vector), one_by_one
+        )
+
+    def _in_pattern(
+        self, old: Instruction, first: Value, steps: tuple[int, ...], form: Callable[[Value], Value]
+    ) -> Sequence[Value]:
+        base, displacement = displaced(first)
+        stored = [] if old.results else map(form, old.args[2:])
+        return self.emit(
+            old.op, [base, *stored], list(map(self.type_for, old.results)), Pattern(steps, displacement)
+        )
 
     @contextmanager
     def _join(self) -> Iterator[Label]:
@@ -260,13 +157,13 @@ class _Vectoriser(_Lanes):
             return
         before, taken = self.mask, self.lanes_where(old.args[0])
         with self._join():
-            self.assign(_MASK, taken)
+            self.assign(MASK, taken)
             self._leave_if_empty()
             self.copy(old.body)
         self._go_on(old, before, self.op("or", self.mask, self.op("xor", before, taken)))
 
     def _go_on(self, old: Instruction, before: Value, after: Value) -> None:
-        self.assign(_MASK, after if self.shapes.escapes[old] else before)
+        self.assign(MASK, after if self.shapes.escapes[old] else before)
         if self.shapes.escapes[old]:
             self._leave_if_empty()
 
@@ -294,13 +191,13 @@ class _Vectoriser(_Lanes):
         for result, arg in zip(block.results, old.args, strict=True):
             self.assign(result, self.select(self.active(), self.vector(arg), self.variables[result]))
         self.assign(block, self.op("or", self.variables[block], self.mask))
-        self.assign(_MASK, constant(U32, 0))
+        self.assign(MASK, constant(U32, 0))
         self.exit(self._joins[-1])
 
     def _copy_loop(self, old: Instruction) -> None:
         blocks = [block for block in self.shapes.escapes[old] if block in self.shapes.divergent]
         carried: list[object] = [key for block in blocks for key in (block, *block.results)]
-        carried += [_MASK] * bool(blocks)
+        carried += [MASK] * bool(blocks)
         first = list(map(self.as_for, old.parameters, old.args))
         with self.loop(first + self.values_of(carried)) as parameters:
             self._bind(old.parameters, parameters[: len(first)])

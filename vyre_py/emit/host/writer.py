@@ -55,16 +55,8 @@ class _VectorWriter(FunctionWriter):
         """An inactive lane may wrap, and must not poison a mask."""
         return ""
 
-    def routine(self, function: Function) -> str:
-        return self.module.global_for(
-            function, lambda name: _VectorWriter(self.module)._routine(name, function)
-        )
-
-    def _routine(self, name: str, function: Function) -> str:
-        self.names.update({parameter: self.new_name() for parameter in function.parameters})
-        self.write_body(function.body)
-        self.do("ret void")
-        return self.text(f"define internal void {name}({self.typed(*function.parameters)}) noinline nounwind")
+    def subroutine(self) -> _VectorWriter:
+        return _VectorWriter(self.module)
 
 
 class GangWriter(_VectorWriter):

@@ -167,4 +167,6 @@ class KernelWriter(_GpuWriter):
         )
 
     def callee(self, function: Function) -> str:
-        return self.module.global_for(function, lambda name: _GpuWriter(self.module).inlined(name, function))
+        return self.module.global_for(
+            function, lambda name: _GpuWriter(self.module).routine(name, function, "alwaysinline")
+        )
