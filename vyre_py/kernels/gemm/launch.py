@@ -12,7 +12,7 @@ from vyre_py.kernels.gemm import programs, tilings
 from vyre_py.kernels.gemm.arrays import DTYPES, Array, place
 from vyre_py.kernels.gemm.order import ceil_div, round_up
 from vyre_py.kernels.gemm.programs import ALIGNMENT
-from vyre_py.kernels.gemm.tilings import BYTES, Machine, Target, Tiling, Variant
+from vyre_py.kernels.gemm.tilings import BYTES, Machine, Tiling, Variant
 from vyre_py.runtime import device_of, empty_like, find_device, stream_of
 
 _MOST_PLANS = 4096
@@ -181,16 +181,18 @@ def planned(product: Product, variant: Variant, device: str) -> Launcher:
 
 def choose_tiling(product: Product, variant: Variant, machine: Machine) -> Tiling:
     shape = (product.m, min(product.k, product.segment_length), product.n, product.segments)
-    found = tilings.candidates(_families(product, variant, machine.target), variant, machine.target)
+    found = tilings.candidates(_families(product, variant, machine), variant, machine.target)
     return min(found, key=lambda tiling: tiling.cost(*shape, machine.multiprocessors))
 
 
-def _families(product: Product, variant: Variant, target: Target) -> list[str]:
+def _families(product: Product, variant: Variant, machine: Machine) -> list[str]:
+    target = machine.target
     is_aligned = variant.a_is_aligned and variant.b_is_aligned and variant.c_is_aligned
     fits = product.k > 0 and max(product.k, *product.c_shape) <= _MOST_TENSOR_EXTENT
     has_tensors = target.has_hopper_instructions and is_aligned and fits
     if not product.tensor_cores:
-        return ["hopper_plain" if has_tensors and variant.type == "f32" else "plain"]
+        # A CPU cannot run threads that wait on phase barriers as the lanes of one instruction.
+        return ["hopper_plain" if has_tensors and variant.type == "f32" and not machine.is_cpu else "plain"]
     if not target.has_tensor_cores:
         message = f"tensor_cores=True needs sm_80 or later, and this device is {target.name}"
         raise vy.DeviceError(message, "leave it out, to use the plain tier")

@@ -31,12 +31,13 @@ class Target(Protocol):
 class Machine(NamedTuple):
     target: Target
     multiprocessors: int
+    is_cpu: bool = False
 
 
 @cache
 def machine(device: str) -> Machine:
     found = find_device(device)
-    return Machine(found.target, found.multiprocessors)
+    return Machine(found.target, found.multiprocessors, found.kind == "cpu")
 
 
 class Variant(NamedTuple):
