@@ -131,7 +131,7 @@ def _plan(steps: tuple[int, ...], size: int, count: int, is_load: bool) -> _Plan
 
 _LANE_BY_LANE = """
 define internal {vector} {name}(<{width} x i64> %addresses, i32 %mask, {vector} %values, i64 %on)
-    noinline nounwind {{
+    noinline cold nounwind {{
 entry:
   %where = alloca <{width} x i64>
   %what = alloca {vector}

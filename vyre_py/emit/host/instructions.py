@@ -18,10 +18,12 @@ class Gang(Enum):
     """What only the vectoriser can give a meaning."""
 
     LANE = "the thread's place in its gang"
-    IS_FIRST = "whether it is the first of the gang's active threads"
-    FIRST = "(value): as that thread has it"
+    MASK = "a bit for each active thread of the gang"
+    FIRST = "(value): as the first of those has it"
     LOAD = "(address, guard, fills)"
     STORE = "(address, guard, values)"
+    LOAD_ALL = "as LOAD, but inactive threads take part, which is quicker. For memory that is theirs"
+    STORE_ALL = "the same for STORE"
 
 
 class Llvm(NamedTuple):
@@ -104,13 +106,15 @@ def element_at(b: Builder, base: Value, index: Value | int, type: ValueType) -> 
     return b.op("add", base, b.op("mul", at, type.size))
 
 
-def load_all(b: Builder, address: Value, fills: Sequence[Value], guard: Value = TRUE) -> Sequence[Value]:
+def load_or(b: Builder, address: Value, fills: Sequence[Value], guard: Value) -> Sequence[Value]:
     return b.emit("target_read", (address, guard, *fills), [fill.type for fill in fills], Gang.LOAD)
 
 
-def load(b: Builder, address: Value, type: ValueType) -> Value:
-    return load_all(b, address, [constant(type, 0)])[0]
+def load(b: Builder, address: Value, type: ValueType, how: Gang = Gang.LOAD) -> Value:
+    return b.emit("target_read", (address, TRUE, constant(type, 0)), (type,), how)[0]
 
 
-def store(b: Builder, address: Value, *values: Value, guard: Value = TRUE) -> Sequence[Value]:
-    return b.emit("target_effect", (address, guard, *values), data=Gang.STORE)
+def store(
+    b: Builder, address: Value, *values: Value, guard: Value = TRUE, how: Gang = Gang.STORE
+) -> Sequence[Value]:
+    return b.emit("target_effect", (address, guard, *values), data=how)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vyre_py.emit.host import arithmetic, atomics, collectives, tensor_cores, tiles
-from vyre_py.emit.host.instructions import Llvm, ambient, lane_index, load, load_all, store
+from vyre_py.emit.host.instructions import Llvm, ambient, lane_index, load, load_or, store
 from vyre_py.emit.host.layout import WORD, Arena, ArenaWord, Halt, LaunchWord
 from vyre_py.emit.host.rewriter import HostRewriter
 from vyre_py.gate.descriptor import CheckedKernel
@@ -38,7 +38,7 @@ def _id(b: HostRewriter, instruction: Instruction) -> Value:
 
 def _read(b: HostRewriter, read: Instruction) -> Sequence[Value]:
     offset, guard, *fills = read.args
-    return load_all(b, b.address(read.data, offset), fills, guard)
+    return load_or(b, b.address(read.data, offset), fills, guard)
 
 
 def _write(b: HostRewriter, write: Instruction) -> Sequence[Value]:

@@ -19,7 +19,7 @@ from vyre_py.emit.host.layout import WORD, Arena, ArenaWord, LaunchWord
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import wrap
-from vyre_py.ir.types import BOOL, U32, U64, ValueType
+from vyre_py.ir.types import U32, U64, ValueType
 from vyre_py.mir.nodes import Function, Value, constant
 from vyre_py.mir.passes.bounds import KernelRewriter
 from vyre_py.mir.passes.ids import builtin, read_id
@@ -84,11 +84,24 @@ class HostRewriter(KernelRewriter):
         """Lets each active thread of the gang act in turn. To `act`, its arguments are uniform."""
         if self.width == 1:
             return act(*args)
-        with self.block(types) as done, self.loop():
-            with self.when(self.emit("target_read", (), (BOOL,), Gang.IS_FIRST)[0]):
-                self.exit(done, act(*[first_lane(self, arg) for arg in args]))
-            self.next()
-        return done.results
+
+        def slot(position: int, lane: Value, type: ValueType) -> Value:
+            return element_at(self, self.reserve(("lanes", position), WORD * self.width), lane, type)
+
+        own = lane_index(self, self.width)
+        for position, arg in enumerate(args):
+            store(self, slot(position, own, arg.type), arg, how=Gang.STORE_ALL)
+        with self.block() as done, self.loop(self.emit("target_read", (), (U32,), Gang.MASK)) as (left,):
+            lane = self.op("ctz", left)
+            results = act(*[load(self, slot(k, lane, arg.type), arg.type) for k, arg in enumerate(args)])
+            for position, result in enumerate(results, len(args)):
+                store(self, slot(position, lane, result.type), result)
+            rest = self.op("and", left, self.op("sub", left, 1))
+            self.exit_unless(self.op("ne", rest, 0), done)
+            self.next([rest])
+        return [
+            load(self, slot(k, own, type), type, Gang.LOAD_ALL) for k, type in enumerate(types, len(args))
+        ]
 
     def halt(self, reason: Value, index: Value, extent: Value) -> None:
         ids = [builtin(self, self.signature, "global_id", axis) for axis in range(3)]

@@ -54,10 +54,11 @@ def _binary(op: str, x: Shape, y: Shape, right: Value) -> Shape | None:
     if op in ("mul", "shl") and known is not None:
         factor = known if op == "mul" else 1 << known
         return _shape(type, x.modulus * power_of_two_in(factor), [lane * factor for lane in _lanes(x)])
+    if op == "and" and known is not None and 0 <= known < modulus:
+        return _shape(type, 1 << 64, [lane & known for lane in _lanes(x)])
     low, others = x.residues(modulus), y.residues(modulus)
     if low and others and op in _BITWISE:
-        is_cleared = op == "and" and known is not None and 0 <= known < modulus
-        return _shape(type, 1 << 64 if is_cleared else modulus, list(map(_BITWISE[op], low, others)))
+        return _shape(type, modulus, list(map(_BITWISE[op], low, others)))
     if low and others and op in ("lt", "ge") and not any(others):
         return Shape((0,) * len(low))
     if known is not None and (op == "shr" or (op in ("div", "rem") and not type.is_signed)):
@@ -160,7 +161,7 @@ class Shapes:
         if data is Gang.LANE:
             self._shapes[instruction.result] = _shape(U32, 1 << 64, range(self._width))
             return
-        if data is Gang.FIRST or (data is not Gang.IS_FIRST and all(map(self.is_uniform, args))):
+        if data is Gang.FIRST or all(map(self.is_uniform, args)):
             return
         shape, given = None, [self[arg] for arg in args]
         if op == "assume":

@@ -87,15 +87,19 @@ class _Vectoriser(Lanes):
     def _copy_first(self, old: Instruction) -> None:
         self.copies[old.result] = self.first_active(old.args[0])
 
-    def _copy_is_first(self, old: Instruction) -> None:
-        lanes = self.spread(constant(U32, 0), range(self.width))
-        self.copies[old.result] = self.op("eq", lanes, self.spread(self.op("ctz", self.mask), ()))
+    def _copy_mask(self, old: Instruction) -> None:
+        self.copies[old.result] = self.mask
+
+    def _copy_load_all(self, old: Instruction) -> None:
+        before = self.mask
+        self.assign(MASK, self.all_lanes)
+        self._copy_load(old)
+        self.assign(MASK, before)
 
     def _copy_load(self, old: Instruction) -> None:
         self._bind(old.results, self._access(old))
 
-    def _copy_store(self, old: Instruction) -> None:
-        self._access(old)
+    _copy_store, _copy_store_all = _copy_load, _copy_load_all
 
     def _access(self, old: Instruction) -> Sequence[Value]:
         """A few vector instructions if every lane takes part, in a known pattern. Otherwise a loop."""

@@ -13,6 +13,8 @@ BYTES = {"f32": 4, "bf16": 2, "f16": 2}
 PANEL_BYTES = 128
 _BARRIER_BYTES = 1024
 _PLAIN_PADDING = 4
+_CPU_WORKERS = 8
+"""About as many tiles as keep a CPU's cores busy."""
 
 
 class Target(Protocol):
@@ -37,7 +39,8 @@ class Machine(NamedTuple):
 @cache
 def machine(device: str) -> Machine:
     found = find_device(device)
-    return Machine(found.target, found.multiprocessors, found.kind == "cpu")
+    is_cpu = found.kind == "cpu"
+    return Machine(found.target, _CPU_WORKERS if is_cpu else found.multiprocessors, is_cpu)
 
 
 class Variant(NamedTuple):
