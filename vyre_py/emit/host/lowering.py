@@ -68,7 +68,8 @@ RULES: Rules = {
 class _Lowering(HostRewriter):
     """Each of the program's loops uses fuel, so that none can keep the worker from a poll."""
 
-    spin_loops: set[Instruction]
+    yielding: set[Instruction]
+    """The loops that let the other gangs run after each iteration."""
     counts_steps: bool
     _loop: Instruction | None = None
 
@@ -79,14 +80,14 @@ class _Lowering(HostRewriter):
 
     def copy_next(self, old: Instruction) -> None:
         assert self._loop
-        body, spins = self._loop.body or [], self._loop in self.spin_loops
+        body, yields = self._loop.body or [], self._loop in self.yielding
         if self.counts_steps:
             steps = self.op("add", load(self, self.step_counter(), U64), 1)
             store(self, self.step_counter(), steps)
             with self.when(self.op("gt", steps, ambient(self, LaunchWord.STEP_LIMIT, U64))):
                 self.halt(constant(I64, Halt.STEP_LIMIT), *self.position())
-        self._use_fuel(sum(map(tensor_cores.cost, walk(body))) + _SUSPENSION_COST * spins)
-        if spins:
+        self._use_fuel(sum(map(tensor_cores.cost, walk(body))) + _SUSPENSION_COST * yields)
+        if yields:
             self.note_progress()
             self.suspend()
         super().copy_next(old)
@@ -108,11 +109,11 @@ def lower(
     kernel: CheckedKernel,
     arena: Arena,
     width: int,
-    spin_loops: set[Instruction],
+    yielding: set[Instruction],
     counts_steps: bool,
 ) -> Function:
     b = _Lowering(kernel, arena, width, BOUNDS, IDS, RULES, *arithmetic.RULES)
-    b.spin_loops, b.counts_steps = spin_loops, counts_steps
+    b.yielding, b.counts_steps = yielding, counts_steps
     scalars = [parameter for parameter in kernel.function.parameters if isinstance(parameter, t.Variable)]
     args = [
         b.convert(b.parameter(declared, as_stored(old.type), old.facts), old.type)

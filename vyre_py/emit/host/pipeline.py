@@ -19,7 +19,7 @@ from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.limits import deep_recursion
 from vyre_py.ir.numbers import round_up
-from vyre_py.mir.nodes import Function, Instruction, walk
+from vyre_py.mir.nodes import Function, Instruction, Value, walk
 from vyre_py.mir.opcodes import OPCODES
 from vyre_py.mir.passes.dead_code import live_values, remove_dead_code
 from vyre_py.mir.pipeline import Pass, common_passes, run_passes
@@ -53,6 +53,23 @@ def _spin_loops(function: Function) -> set[Instruction]:
     }
 
 
+def _grid_stride_loops(function: Function) -> set[Instruction]:
+    """One gang alone would read a little from each of many pages."""
+    strides: set[Value] = set()
+    for step in walk(function.body):
+        if step.op == "builtin" and step.data[0] == "num_workgroups":
+            strides.add(step.result)
+        elif step.op in ("mul", "convert", "assume") and not strides.isdisjoint(step.args):
+            strides.add(step.result)
+    return {
+        loop
+        for loop in walk(function.body)
+        if loop.op == "loop" and loop.body
+        for carried in loop.body[-1].args
+        if (total := carried.made_by("add")) and total.args[1] in strides
+    }
+
+
 def _gang_width(kernel: CheckedKernel, function: Function, spins: bool) -> int:
     """Threads that may wait for any other one cannot run in step."""
     if spins or any(INTRINSICS[name].needs == "sm_90a" for name in kernel.intrinsics):
@@ -82,7 +99,12 @@ def _write_kernel(
     work = gangs * (1 + sum(map(cost, walk(function.body))))
     passes: dict[str, Pass] = {
         "host": partial(
-            lower, kernel=kernel, arena=arena, width=width, spin_loops=spin_loops, counts_steps=counts_steps
+            lower,
+            kernel=kernel,
+            arena=arena,
+            width=width,
+            yielding=spin_loops | _grid_stride_loops(function),
+            counts_steps=counts_steps,
         ),
         "dead code": remove_dead_code,
         "vectorise": partial(vectorise, width=width),
