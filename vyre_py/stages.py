@@ -10,6 +10,8 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
+from vyre_py.float_mode import default_float_mode
+
 logger = logging.getLogger("vyre_py")
 TRACE = 5
 """The logging level, below DEBUG, of the middle IR after each pass."""
@@ -28,7 +30,7 @@ def _nvtx() -> Any:
 def stage(name: str) -> Iterator[dict[str, int]]:
     """Logs how long its body takes, with any sizes that the body puts in the dict, by unit."""
     sizes: dict[str, int] = {}
-    with _nvtx().annotate(name, domain="vyre") if _nvtx() else nullcontext():
+    with _nvtx().annotate(name, domain="vyre") if _nvtx() else nullcontext(), default_float_mode():
         start = time.perf_counter()
         yield sizes
         milliseconds = (time.perf_counter() - start) * 1e3

@@ -57,9 +57,9 @@ def _grid_stride_loops(function: Function) -> set[Instruction]:
     """One gang alone would read a little from each of many pages."""
     strides: set[Value] = set()
     for step in walk(function.body):
-        if step.op == "builtin" and step.data[0] == "num_workgroups":
-            strides.add(step.result)
-        elif step.op in ("mul", "convert", "assume") and not strides.isdisjoint(step.args):
+        if (step.op == "builtin" and step.data[0] == "num_workgroups") or (
+            step.op in ("mul", "convert", "assume") and not strides.isdisjoint(step.args)
+        ):
             strides.add(step.result)
     return {
         loop

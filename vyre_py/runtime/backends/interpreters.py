@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vyre_py.errors import KernelFault
+from vyre_py.float_mode import default_float_mode
 from vyre_py.ptx.entries import Entry, raw_parameters
 from vyre_py.runtime.cuda.memory import ALIGNMENT
 from vyre_py.runtime.cuda.tensor_maps import simulator_map
@@ -31,6 +32,7 @@ class ReferenceBackend(Backend):
         self._checks = checks
         self._step_limit = step_limit
 
+    @default_float_mode()
     def _run(self, launch: Launch) -> KernelFault | None:
         from vyre_py.reference import run
 
@@ -82,6 +84,7 @@ class SimulatorBackend(Backend):
         self._spans = spans
         self._step_limit = step_limit
 
+    @default_float_mode()
     def _run(self, launch: Launch) -> KernelFault | None:
         from vyre_py import simulator
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vyre_py.errors import LaunchError
+from vyre_py.float_mode import default_float_mode
 from vyre_py.ir.numbers import round_to, to_bits
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import BOOL, VALUE_TYPES, ValueType
@@ -41,7 +42,8 @@ def _encode(type: ValueType, given: Any, label: str) -> bytes:
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise LaunchError(f"{label} is a scalar {type}, and was given {shown(given)}", "pass a number")
     elif type.is_float:
-        value = _round(type, value, label)
+        with default_float_mode():
+            return to_bits(type, _round(type, _number(given), label)).to_bytes(type.size, "little")
     elif not isinstance(value, int):
         message = f"{label} is an integer, {type}, and was given {shown(given)}"
         raise LaunchError(message, "pass a whole number, as int(x) makes")
