@@ -76,6 +76,12 @@ def walk(body: Sequence[Instruction]) -> Iterator[Instruction]:
             pending.pop()
 
 
+def callees(function: Function) -> list[Function]:
+    """The functions that it calls directly, each once."""
+    calls = walk(function.body) if "call" in function.ops else ()
+    return list(dict.fromkeys(call.data.function for call in calls if call.op == "call"))
+
+
 _constants: WeakValueDictionary[tuple[ValueType, int | bytes], Value] = WeakValueDictionary()
 
 

@@ -7,15 +7,9 @@ from typing import Any
 
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import format_number
-from vyre_py.mir.nodes import Function, Instruction, Value, walk
+from vyre_py.mir.nodes import Function, Instruction, Value, callees
 from vyre_py.mir.opcodes import Call, Operands
 from vyre_py.mir.ranges import anything
-
-
-def callees(function: Function) -> list[Function]:
-    """The functions that it calls directly, each once."""
-    calls = walk(function.body) if "call" in function.ops else ()
-    return list(dict.fromkeys(call.data.function for call in calls if call.op == "call"))
 
 
 def print_function(function: Function) -> str:

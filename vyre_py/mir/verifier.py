@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from vyre_py.errors import CompilerBug
 from vyre_py.ir.ops import LIBRARY_OPS, OPS, role_type
 from vyre_py.ir.types import BOOL, U64, ValueType
-from vyre_py.mir.nodes import Function, Instruction, Value
+from vyre_py.mir.nodes import Function, Instruction, Value, callees
 from vyre_py.mir.opcodes import OPCODES
-from vyre_py.mir.printer import callees
 
 _OPERATIONS = {
     name: op for name, op in (OPS | LIBRARY_OPS).items() if op.group not in ("atomic", "workgroup")

@@ -9,10 +9,9 @@ from vyre_py.emit.nvptx.lines import LineTable
 from vyre_py.emit.nvptx.lowering import lower, lower_callee
 from vyre_py.emit.nvptx.writer import GpuModule, KernelWriter
 from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
-from vyre_py.mir.nodes import Function, walk
+from vyre_py.mir.nodes import Function, callees, walk
 from vyre_py.mir.passes.dead_code import remove_dead_code
 from vyre_py.mir.pipeline import Pass, common_passes, run_passes
-from vyre_py.mir.printer import callees
 from vyre_py.mir.translate import translate
 
 
@@ -35,10 +34,8 @@ def kernel_passes(kernel: CheckedKernel, descriptor: KernelDescriptor) -> dict[s
 
 def _on_callees(passes: dict[str, Pass], function: Function) -> Function:
     """Lowers, in place, the functions that were not inlined."""
-    if "call" not in function.ops:
-        return function
     lowered = {callee: run_passes(callee, passes) for callee in callees(function)}
-    for call in walk(function.body):
+    for call in walk(function.body) if lowered else ():
         if call.op == "call":
             call.data = call.data._replace(function=lowered[call.data.function])
     return function
