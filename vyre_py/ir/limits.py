@@ -47,16 +47,16 @@ def deep_recursion() -> Iterator[None]:
     Only calls from Python to Python are free of the C stack, so a recursive walk must not pass through
     a generator, `map`, a `*args` call or the like. List comprehensions are fine.
     """
-    with _DeepWalks.lock:
-        if not _DeepWalks.running:
-            _DeepWalks.ordinary_limit = sys.getrecursionlimit()
-            sys.setrecursionlimit(max(_DeepWalks.ordinary_limit, _RECURSION_LIMIT))
-        _DeepWalks.running += 1
-    try:
-        with delaying_forks():  # A child would never see this walk end.
-            yield
-    finally:
+    with delaying_forks():  # A child would never see this walk end.
         with _DeepWalks.lock:
-            _DeepWalks.running -= 1
             if not _DeepWalks.running:
-                sys.setrecursionlimit(_DeepWalks.ordinary_limit)
+                _DeepWalks.ordinary_limit = sys.getrecursionlimit()
+                sys.setrecursionlimit(max(_DeepWalks.ordinary_limit, _RECURSION_LIMIT))
+            _DeepWalks.running += 1
+        try:
+            yield
+        finally:
+            with _DeepWalks.lock:
+                _DeepWalks.running -= 1
+                if not _DeepWalks.running:
+                    sys.setrecursionlimit(_DeepWalks.ordinary_limit)
