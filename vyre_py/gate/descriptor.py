@@ -11,7 +11,7 @@ from vyre_py.forks import cached_property
 from vyre_py.gate.targets import Target
 from vyre_py.ir import typed as t
 from vyre_py.ir.config import DispatchConfig
-from vyre_py.ir.signature import Parameter, Signature, Site
+from vyre_py.ir.signature import Layout, Parameter, Signature, Site
 
 
 @attrs.frozen(eq=False)
@@ -60,3 +60,13 @@ class KernelDescriptor:
     subgroup_size: int
     config: DispatchConfig
     kernels: Mapping[str, CheckedKernel]
+
+    def specialised(self, name: str, layouts: Mapping[int, Layout]) -> KernelDescriptor:
+        """One kernel, for calls whose N-d arrays, by position, have these layouts. Its ABI is the same."""
+        kernel = self.kernels[name]
+        parameters = tuple(
+            parameter.assuming(layouts[position]) if position in layouts else parameter
+            for position, parameter in enumerate(kernel.signature.parameters)
+        )
+        signature = attrs.evolve(kernel.signature, parameters=parameters)
+        return attrs.evolve(self, kernels={name: attrs.evolve(kernel, signature=signature)})

@@ -200,7 +200,7 @@ def parameter_bytes(signature: Signature) -> int:
     end = 0
     for parameter in signature.parameters:
         size = 8 if parameter.access else parameter.type.size
-        end = round_up(end, size) + (16 if parameter.access else size)
+        end = round_up(end, size) + (8 * parameter.words if parameter.access else size)
     end = round_up(end, 8) + 8 * len(signature.hidden)
     return round_up(end, 64) + 128 * len(signature.tensor_maps) if signature.tensor_maps else end
 

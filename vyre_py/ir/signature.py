@@ -5,30 +5,66 @@ from __future__ import annotations
 import json
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 from vyre_py.errors import ParseError
 from vyre_py.ir.types import ACCESSES, VALUE_TYPES, Access, ValueType
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_2 = frozenset({"shape", "contiguous", "grid"})
+"""These fields are written only where they are set. A signature with none of them is of version 1."""
 _COMMENT = re.compile(r"^// vyre-signature (\S+) (.*)$", re.MULTILINE)
+
+
+class Layout(NamedTuple):
+    """What a variant of a kernel may assume of an N-d array. The fields are those of `Parameter`."""
+
+    contiguous: int = 0
+    align: int = 1
+    multiple_of: int = 1
 
 
 @attrs.frozen
 class Parameter:
-    """A scalar, passed by value, or with an `access` a buffer, passed as a pointer and a `u64` count."""
+    """A scalar, passed by value, or with an `access` a buffer, passed as a pointer and a `u64` count.
+
+    A buffer with a `shape` is an N-d array: a pointer to its first element, a `u64` extent for each axis, and
+    then an `i64` stride for each, in elements.
+    """
 
     name: str
     type: ValueType
     access: Access | None = None
     align: int = 1
-    """Divides a buffer's address, on top of the size of its elements."""
+    """Divides a buffer's address, on top of the size of its elements.
+
+    Of an N-d array, also the stride in bytes of each axis that is neither the last nor `contiguous`.
+    """
     multiple_of: int = 1
-    """Divides an integer's value, or a buffer's length."""
+    """Divides an integer's value, a buffer's length, or an N-d array's last extent."""
     tensor: tuple[int | str, ...] = ()
     """For a buffer that is a matrix, its rows and columns: each a number or the name of a parameter."""
+    shape: tuple[int | str | None, ...] = ()
+    """Each extent of an N-d array: a constant, a name that stands for one number in a launch, or any."""
+    contiguous: int = 0
+    """How many of the last axes are packed in C order. With 1, the last stride is 1."""
+    grid: tuple[int, ...] = ()
+    """For an N-d array that the grid covers: its axis along `global_id.x`, then those along `.y` and `.z`."""
+
+    @property
+    def words(self) -> int:
+        """How many 8-byte parameters a buffer is passed as."""
+        return 1 + 2 * len(self.shape) if self.shape else 2
+
+    def assuming(self, layout: Layout) -> Parameter:
+        return attrs.evolve(
+            self,
+            contiguous=max(self.contiguous, layout.contiguous),
+            align=max(self.align, layout.align),
+            multiple_of=math.lcm(self.multiple_of, layout.multiple_of),
+        )
 
     @property
     def is_written(self) -> bool:
@@ -85,20 +121,27 @@ class Signature:
 
     def comment(self) -> str:
         """One ASCII line of PTX."""
-        return f"// vyre-signature {FORMAT_VERSION} {json.dumps(self, separators=(',', ':'), default=_plain)}"
+        body = json.dumps(self, separators=(",", ":"), default=_plain)
+        version = 2 if any(f'"{name}":' in body for name in _SINCE_2) else 1
+        return f"// vyre-signature {version} {body}"
 
 
 def _plain(value: Any) -> object:
-    return value.name if isinstance(value, ValueType) else attrs.asdict(value, recurse=False)
+    return value.name if isinstance(value, ValueType) else attrs.asdict(value, False, _is_written)
+
+
+def _is_written(field: attrs.Attribute[Any], value: object) -> bool:
+    return field.name not in _SINCE_2 or value != field.default
 
 
 def read_signatures(ptx: str) -> dict[str, Signature]:
     """The signatures in PTX, by kernel; none if vyre did not emit it."""
     signatures = {}
     for version, body in _COMMENT.findall(ptx):
-        if version != str(FORMAT_VERSION):
+        if version not in map(str, range(1, FORMAT_VERSION + 1)):
             raise ParseError(
-                f"this PTX has signatures of format {version[:20]!r}, and this vyre reads {FORMAT_VERSION}",
+                f"this PTX has signatures of format {version[:20]!r}, "
+                f"and this vyre reads 1 to {FORMAT_VERSION}",
                 "upgrade vyre-py, or compile the program again",
             )
         try:
@@ -122,7 +165,12 @@ def _parameter(fields: dict[str, Any]) -> Parameter:
     type = VALUE_TYPES[fields["type"]].element
     facts = _count(fields["align"], 1), _count(fields["multiple_of"], 1)
     tensor = tuple(extent if isinstance(extent, str) else _count(extent, 1) for extent in fields["tensor"])
-    return Parameter(str(fields["name"]), type, fields["access"], *facts, tensor)
+    shape = tuple(e if e is None or isinstance(e, str) else _count(e, 1) for e in fields.get("shape", ()))
+    if shape and (tensor or not fields["access"]):
+        raise ValueError("a scalar or a tensor has a shape")
+    contiguous = _count(fields.get("contiguous", 0), 0, len(shape))
+    grid = tuple(_count(axis, 0, len(shape) - 1) for axis in fields.get("grid", ())[:3])
+    return Parameter(str(fields["name"]), type, fields["access"], *facts, tensor, shape, contiguous, grid)
 
 
 def _tensor_map(fields: dict[str, Any], parameters: tuple[Parameter, ...]) -> TensorMap:
@@ -147,6 +195,8 @@ def _signature(fields: dict[str, Any]) -> Signature:
     covers = tuple(_count(position, 0, len(parameters) - 1) for position in fields["covers"])
     if not all(parameters[position].is_written for position in covers):
         raise ValueError("the grid covers what is not a written buffer")
+    if any(parameters[position].shape and not parameters[position].grid for position in covers):
+        raise ValueError("the grid covers no axis of an array")
     integers = {
         parameter.name for parameter in parameters if not parameter.access and parameter.type.is_integer
     }

@@ -42,7 +42,10 @@ def raw_parameters(signature: Signature) -> tuple[RawParameter, ...]:
     """What the hardware is passed for a kernel that vyre compiled."""
     raw = []
     for parameter in signature.parameters:
-        if parameter.access:
+        if parameter.shape:
+            axes = [f"_{what}{k}" for what in ("extent", "stride") for k in range(len(parameter.shape))]
+            raw += [RawParameter(parameter.name + suffix, 8) for suffix in ("", *axes)]
+        elif parameter.access:
             raw += [RawParameter(parameter.name, 8), RawParameter(f"{parameter.name}_count", 8)]
         else:
             raw.append(RawParameter(parameter.name, parameter.type.size))
