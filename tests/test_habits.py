@@ -45,7 +45,7 @@ def fix_for(action):
         ("var sum = 0; sum += x[0];", "drops the fraction"),
         ("y[0] = -INFINITY;", "f32.INF"),
         ("y[0] = __shfl_down_sync(0xffffffff, x[0], 1);", "`shuffle_down`"),
-        ("y[0] = workgroup_add(x[0]);", "`subgroup_add`"),
+        ("y[0] = block_sum(x[0]);", "`workgroup_add`"),
         ("let a: uint32_t = 1;", "`u32`"),
         ("let a: float32 = 1.0;", "`f32`"),
     ],

@@ -22,8 +22,8 @@ class CheckedKernel:
     """As declared, but no more than can be resident: the assembler would ignore that."""
     shared: Mapping[t.Storage, int]
     """Every shared array that the kernel reaches, and its offset among the workgroup's bytes."""
-    broadcast_offset: int | None
-    """Where `workgroup_broadcast` may stage a value, if the kernel has one."""
+    staging_offset: int
+    """Where workgroup operations stage their values."""
     shared_bytes: int
     sites: Mapping[tuple[t.Node, int], int]
     """Positions in `all_sites`, by node and axis.

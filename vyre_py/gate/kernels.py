@@ -17,7 +17,9 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT, WARP, WARPGROUP
 from vyre_py.ir.limits import MAX_EXPANDED_NODES
 from vyre_py.ir.numbers import round_up
+from vyre_py.ir.ops import WORKGROUP_TREES
 from vyre_py.ir.signature import Parameter, Signature, Site, TensorMap
+from vyre_py.ir.types import ValueType
 
 ARRAY_ALIGNMENT = 16
 TILE_ALIGNMENT = 1024
@@ -45,7 +47,7 @@ def check_kernel(
     x, y, z = (*attributes.get("workgroup", ()), 1, 1, 1)[:3]
     declared = zip(node.parameters, function.parameters, strict=True)
     parameters = tuple(_parameter(checker, written, typed, function) for written, typed in declared)
-    shared, broadcast_offset, shared_bytes = _shared_layout(usage)
+    shared, staging_offset, shared_bytes = _shared_layout(usage, x * y * z, subgroup_size)
     reported, unchecked = _sites(usage, bounds)
     sites = reported | unchecked
     maps = _tensor_maps(function, usage)
@@ -68,7 +70,7 @@ def check_kernel(
         signature,
         min_workgroups and target.most_resident(x * y * z, min_workgroups),
         shared,
-        broadcast_offset,
+        staging_offset,
         shared_bytes,
         {key: position for position, key in enumerate(sites)},
         tuple(sites.values()),
@@ -159,14 +161,28 @@ def _aligned(size: int) -> int:
     return round_up(size, ARRAY_ALIGNMENT)
 
 
-def _shared_layout(usage: Usage) -> tuple[dict[t.Storage, int], int | None, int]:
+def shuffled_threads(threads: int, subgroup_size: int) -> int:
+    """How many threads combine their values by shuffles, before a reduction needs shared memory."""
+    return 1 if threads % subgroup_size else subgroup_size
+
+
+def _staging_bytes(name: str, type: ValueType, threads: int, subgroup_size: int) -> int:
+    """The shared memory that `mir/passes/collectives.py` takes for a workgroup operation."""
+    if name not in WORKGROUP_TREES:
+        return type.size if name == "workgroup_broadcast" else 0
+    width = shuffled_threads(threads, subgroup_size)
+    return threads // width * (type.size if threads <= width**2 else type.element.size)
+
+
+def _shared_layout(usage: Usage, threads: int, subgroup_size: int) -> tuple[dict[t.Storage, int], int, int]:
     offsets, end = {}, 0
     # Tiles come first: their sizes keep them aligned.
     for array in sorted(usage.arrays, key=lambda array: array.type.layout != "tile"):
         if array.space == "shared":
             offsets[array] = end
             end += _aligned(array.type.size)
-    return offsets, end if usage.broadcast_bytes else None, end + _aligned(usage.broadcast_bytes)
+    staging = max((_staging_bytes(*staged, threads, subgroup_size) for staged in usage.staged), default=0)
+    return offsets, end, end + _aligned(staging)
 
 
 def _sites(usage: Usage, bounds: str) -> tuple[_Sites, _Sites]:

@@ -299,7 +299,7 @@ class _Analysis:
         operands = [self._value(arg) for arg in node.args]
         self._need(node.op.group, node, node.op.name)
         if node.op.group == "workgroup":
-            return _Flow()
+            return _Flow(0 if node.op.uniform else _BY_LANE)
         if node.op.name == "shuffle":
             return _join([_Flow(_BY_SUBGROUP), operands[1]])
         return _Flow(_BY_SUBGROUP if node.op.uniform else _BY_LANE)

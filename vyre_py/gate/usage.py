@@ -12,6 +12,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import Need
 from vyre_py.ir.limits import MAX_CALL_DEPTH, MOST_ZEROED_ONE_BY_ONE
+from vyre_py.ir.types import ValueType
 
 Position = t.Variable | str
 """Where a write goes: at `GLOBAL_X`, at a parameter's value, or `ELSEWHERE`."""
@@ -35,7 +36,8 @@ class Usage:
     subgroup_use: t.Node | None = None
     is_collective: bool = False
     """Whether it has a barrier, or a subgroup or workgroup operation."""
-    broadcast_bytes: int = 0
+    staged: set[tuple[str, ValueType]] = attrs.Factory(set)
+    """The workgroup operations, with their types."""
     sees_grid: bool = False
     """Whether the shape of the grid, beyond `global_id.x`, can change what it does."""
 
@@ -182,8 +184,8 @@ class _Collector:
             self._include(node.library, node, copies * lanes)
         elif node.op.scope:
             self._collective(node, node.op.scope)
-            if node.op.name == "workgroup_broadcast":
-                self.usage.broadcast_bytes = max(self.usage.broadcast_bytes, node.type.size)
+            if node.op.scope == "workgroup":
+                self.usage.staged.add((node.op.name, node.type))
 
     def _include(self, function: t.Function, node: t.Node, copies: int) -> Usage:
         usage, callee = self.usage, self._usages.find(function, node)
@@ -197,7 +199,7 @@ class _Collector:
             usage.reporters |= callee.reporters
         usage.subgroup_use = usage.subgroup_use or callee.subgroup_use
         usage.is_collective |= callee.is_collective
-        usage.broadcast_bytes = max(usage.broadcast_bytes, callee.broadcast_bytes)
+        usage.staged |= callee.staged
         usage.sees_grid |= callee.sees_grid
         return callee
 

@@ -173,6 +173,10 @@ _TABLE = (
     Op("shuffle_xor", "subgroup", "TL", "T", SCALARS, "the value in lane `lane_id ^ n`, modulo the size"),
     Op("shuffle_up", "subgroup", "TL", "T", SCALARS, "the value in lane `lane_id - n`, else one's own"),
     Op("shuffle_down", "subgroup", "TL", "T", SCALARS, "the value in lane `lane_id + n`, else one's own"),
+    Op("workgroup_add", "workgroup", "T", "T", NUMBERS, "sum over the threads, pairwise", uniform=True),
+    Op("workgroup_min", "workgroup", "T", "T", NUMBERS, "the least over the threads", uniform=True),
+    Op("workgroup_max", "workgroup", "T", "T", NUMBERS, "the greatest over the threads", uniform=True),
+    Op("workgroup_scan_add", "workgroup", "T", "T", NUMBERS, "sum over this thread and those below"),
     Op("workgroup_any", "workgroup", "T", "T", (BOOL,), "whether it holds in any thread", uniform=True),
     Op("workgroup_all", "workgroup", "T", "T", (BOOL,), "whether it holds in every thread", uniform=True),
     Op("workgroup_broadcast", "workgroup", "T", "T", SCALARS, "the value in thread 0", uniform=True),
@@ -182,6 +186,13 @@ OPS: dict[str, Op] = {op.name: op for op in _TABLE}
 NAMED_OPS = {op.name: op for op in _TABLE if op.symbol is None}
 UNARY_OPS = {op.symbol: op for op in _TABLE if op.symbol and len(op.operands) == 1}
 BINARY_OPS = {op.symbol: op for op in _TABLE if op.symbol and len(op.operands) == 2}
+WORKGROUP_TREES = {
+    "workgroup_add": "add",
+    "workgroup_min": "min",
+    "workgroup_max": "max",
+    "workgroup_scan_add": "add",
+}
+"""The reductions and the scan of a workgroup, and the operation with which each combines two values."""
 
 _APPROXIMATE = (
     Op("ex2_approx", "float", "T", "T", (F32,), "the hardware's `exp2`"),

@@ -9,9 +9,10 @@ from vyre_py.emit.host.instructions import element_at, first_lane, load, store
 from vyre_py.emit.host.layout import WORD
 from vyre_py.emit.host.rewriter import HostRewriter
 from vyre_py.ir.intrinsics import WARPGROUP
+from vyre_py.ir.ops import OPS, WORKGROUP_TREES
 from vyre_py.ir.types import BOOL, U32, U64
 from vyre_py.mir.nodes import Instruction, Value
-from vyre_py.mir.passes.collectives import broadcast, butterfly, scan, source_lane
+from vyre_py.mir.passes.collectives import broadcast, butterfly, reduce_or_scan, scan, source_lane
 from vyre_py.mir.passes.ids import read_id
 from vyre_py.mir.rewriter import Rules, on_arguments
 
@@ -74,6 +75,11 @@ def _any(b: HostRewriter, truth: Value) -> Value:
     return result
 
 
+def _reduce_or_scan(b: HostRewriter, instruction: Instruction) -> Sequence[Value]:
+    results = reduce_or_scan(b, instruction)
+    return [first_lane(b, result) for result in results] if OPS[instruction.op].uniform else results
+
+
 def _barrier(b: HostRewriter, barrier: Instruction) -> Sequence[Value]:
     return b.meet(b.signature.subgroup_size if barrier.data == "subgroup" else b.signature.threads)
 
@@ -87,6 +93,7 @@ RULES: Rules = {
     "subgroup_scan_add": on_arguments(_scan),
     "shuffle": on_arguments(_shuffle),
     "shuffle_xor": on_arguments(_shuffle_xor),
+    **dict.fromkeys(WORKGROUP_TREES, _reduce_or_scan),
     "workgroup_any": on_arguments(_any),
     "workgroup_all": on_arguments(lambda b, truth: b.op("not", _any(b, b.op("not", truth)))),
     "workgroup_broadcast": broadcast,

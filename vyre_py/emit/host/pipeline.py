@@ -19,6 +19,7 @@ from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.limits import deep_recursion
 from vyre_py.ir.numbers import round_up
+from vyre_py.ir.ops import WORKGROUP_TREES
 from vyre_py.mir.nodes import Function, Instruction, Value, walk
 from vyre_py.mir.opcodes import OPCODES
 from vyre_py.mir.passes.dead_code import live_values, remove_dead_code
@@ -76,7 +77,8 @@ def _gang_width(kernel: CheckedKernel, function: Function, spins: bool) -> int:
         return 1
     ops = [instruction.op for instruction in walk(function.body)]
     has_subgroups = any(
-        Effect.COLLECTIVE in OPCODES[op].effects and "workgroup" not in op for op in {*ops} - {"barrier"}
+        op in WORKGROUP_TREES or (Effect.COLLECTIVE in OPCODES[op].effects and "workgroup" not in op)
+        for op in {*ops} - {"barrier"}
     )
     width = math.gcd(max(_WIDTH, kernel.signature.subgroup_size * has_subgroups), kernel.signature.threads)
     while width > 1 and width * len(ops) > _MOST_LANE_OPERATIONS:

@@ -14,11 +14,12 @@ from vyre_py.emit.nvptx.arithmetic import ptx_type
 from vyre_py.emit.nvptx.instructions import asm
 from vyre_py.emit.nvptx.rewriter import GpuRewriter
 from vyre_py.ir.intrinsics import WARP
+from vyre_py.ir.ops import WORKGROUP_TREES
 from vyre_py.ir.types import BOOL, I32, U32
 from vyre_py.mir.bits import bits_of, from_bits, regroup
 from vyre_py.mir.builder import Rule
 from vyre_py.mir.nodes import TRUE, Instruction, Value, constant
-from vyre_py.mir.passes.collectives import broadcast, butterfly, scan, source_lane
+from vyre_py.mir.passes.collectives import broadcast, butterfly, reduce_or_scan, scan, source_lane
 from vyre_py.mir.passes.ids import read_id
 from vyre_py.mir.rewriter import Rules
 
@@ -134,6 +135,7 @@ RULES: Rules = {
     "shuffle_xor": _in_subgroup(_shuffle, "bfly"),
     "shuffle_up": _in_subgroup(_shift, "up"),
     "shuffle_down": _in_subgroup(_shift, "down"),
+    **dict.fromkeys(WORKGROUP_TREES, reduce_or_scan),
     "workgroup_any": partial(_workgroup_vote, "or"),
     "workgroup_all": partial(_workgroup_vote, "and"),
     "workgroup_broadcast": broadcast,

@@ -145,9 +145,9 @@ class KernelWriter(_GpuWriter):
         return self._bases[storage]
 
     def _shared(self, array: t.Storage) -> str:
-        """An array that the program did not declare is where `workgroup_broadcast` stages its value."""
+        """An array that the program did not declare is where workgroup operations stage their values."""
         kernel = self._kernel
-        offset = kernel.shared.get(array, kernel.broadcast_offset or 0)
+        offset = kernel.shared.get(array, kernel.staging_offset)
         if not kernel.signature.dynamic_shared_bytes:
             # A global of its own tells LLVM and ptxas that the array overlaps no other.
             size = array.type.size if array in kernel.shared else kernel.shared_bytes - offset

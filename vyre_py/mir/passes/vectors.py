@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vyre_py.ir.ops import LIBRARY_OPS, OPS
+from vyre_py.ir.ops import LIBRARY_OPS, OPS, WORKGROUP_TREES
 from vyre_py.ir.types import BF16, F16, F32, U32, ValueType
 from vyre_py.mir.bits import as_parts, part_types, regroup
 from vyre_py.mir.nodes import Function, Instruction, Value, constant, walk
@@ -12,7 +12,7 @@ from vyre_py.mir.opcodes import Call
 from vyre_py.mir.rewriter import Rewriter
 
 _SHUFFLES = ("shuffle", "shuffle_xor", "shuffle_up", "shuffle_down")
-_WHOLE = (*_SHUFFLES, "workgroup_broadcast")
+_WHOLE = (*_SHUFFLES, *WORKGROUP_TREES, "workgroup_broadcast")
 _BY_LANE = {
     "convert",
     *LIBRARY_OPS,
@@ -89,6 +89,9 @@ class _Splitter(Rewriter):
         elif old.op in _SHUFFLES:
             *parts, lane = self.values(old.args)
             self.bind(old.results, [self.op(old.op, part, lane) for part in parts])
+        elif old.op in WORKGROUP_TREES:
+            lanes = self.lanes(old.args[0])
+            self._scalars[old.result] = self.emit(old.op, lanes, [lane.type for lane in lanes])
         elif old.op == "bitcast":
             self.bind(old.results, as_parts(self, self.scalars(old.args[0]), old.result.type))
         elif old.op == "vector":

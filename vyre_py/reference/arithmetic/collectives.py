@@ -34,6 +34,22 @@ def scan(combine: Function, size: int, value: Array) -> Array:
     return lanes.reshape(value.shape)
 
 
+def pairwise(combine: Function, size: int, value: Array) -> Array:
+    level = _groups(size, value)
+    while paired := level.shape[-1] & -2:
+        pairs = combine(level[..., 0:paired:2], level[..., 1:paired:2])
+        level = np.concatenate([pairs, level[..., paired:]], axis=-1)
+    return _to_all(size, level[..., 0])
+
+
+def pairwise_scan(combine: Function, size: int, value: Array) -> Array:
+    sums = _groups(size, value).copy()
+    for level in range((size - 1).bit_length()):
+        upper = np.flatnonzero(np.arange(size) >> level & 1)
+        sums[..., upper] = combine(sums[..., upper], sums[..., (upper >> level << level) - 1])
+    return sums.reshape(value.shape)
+
+
 def any_of(size: int, value: Array) -> Array:
     return _to_all(size, np.asarray(_groups(size, value).any(axis=-1)))
 
