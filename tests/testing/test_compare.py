@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from runtime.conftest import cache_folder, gpu  # noqa: F401
+from runtime.conftest import cache_folder, current, gpu, library  # noqa: F401
 
 import vyre_py as vy
 from vyre_py.simulator.instructions import matrix
@@ -36,3 +36,26 @@ def test_hopper_and_the_simulator_may_not(gpu, other_rounding, device):  # noqa:
 def test_a_device_that_is_no_name_is_refused():
     with pytest.raises(vy.DeviceError, match="Fix: "):
         assert_matches_reference(PRODUCT, devices=0)
+
+
+POSITIVE = vy.parse("""kernel k(y: inout bf16[]) workgroup(4) {
+    assert(y[global_id.x] > 0.0, "not positive");
+    y[global_id.x] = -1.0;
+}""")
+
+
+def test_tensors_on_a_gpu_are_read_and_left_unchanged(gpu, library):  # noqa: F811
+    y = library.make(gpu, np.array([-1, 1, 2, 3, 4], vy.bf16.dtype))
+    assert_matches_reference(POSITIVE, y[1:], devices="cuda")
+    assert y.read() == [-1, 1, 2, 3, 4]
+    with pytest.raises(vy.KernelFault, match="not positive"):
+        assert_matches_reference(POSITIVE, y[:4], devices="cuda")
+
+
+def test_tensors_on_the_cpu_are_read_and_left_unchanged():
+    torch = pytest.importorskip("torch")
+    y = torch.tensor([-1, 1, 2, 3, 4], dtype=torch.bfloat16, requires_grad=True)
+    assert_matches_reference(POSITIVE, y[1:], devices="sim")
+    assert y.tolist() == [-1, 1, 2, 3, 4]
+    with pytest.raises(vy.KernelFault, match="not positive"):
+        assert_matches_reference(POSITIVE, y[:4], devices="sim")

@@ -7,7 +7,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from vyre_py.cli import arguments
+from vyre_py.cli import arguments, sources
 from vyre_py.cli import options as common
 from vyre_py.cli.output import complain, show
 from vyre_py.errors import KernelFault
@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from vyre_py.testing.compare import Comparison
 
-    program, config = common.source(options.file), common.config(options)
-    width = common.subgroup_size(options)
+    program, config, width = sources.load(options)
     with Comparison(program, config, options.device, width, options.step_limit) as comparison:
         names = comparison.kernels(options.kernel, only_one=bool(options.arguments))
         passed = [_check(comparison, name, options) for name in names]

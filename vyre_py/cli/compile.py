@@ -1,4 +1,4 @@
-"""Compiles a .vyre file. It needs no GPU."""
+"""Compiles a .vyre file, or a kernel in Python. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import argparse
 import sys
 
 from vyre_py.cli import options as common
+from vyre_py.cli import sources
 from vyre_py.cli.output import STDOUT, write_all
 
-SUMMARY = "compile a .vyre file to PTX, a cubin, LLVM IR or the middle IR"
+SUMMARY = "compile a program to PTX, a cubin, LLVM IR or the middle IR"
 
 _FORMS_BY_SUFFIX = {".mir": "mir", ".ll": "llvm", ".cubin": "cubin"}
 
@@ -39,8 +40,9 @@ def _compile(options: argparse.Namespace, form: str) -> bytes:
     from vyre_py.gate.targets import find_target
     from vyre_py.runtime.compiling.compiler import Compilation
 
-    config, target, width = common.config(options), find_target(options.sm), common.subgroup_size(options)
-    compilation = Compilation(common.source(options.file), config, target, width)
+    target = find_target(options.sm)
+    program, config, width = sources.load(options)
+    compilation = Compilation(program, config, target, width)
     if form in ("llvm", "mir"):
         from vyre_py.emit.pipeline import program_to_llvm, program_to_mir
 

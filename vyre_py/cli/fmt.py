@@ -14,7 +14,7 @@ _MARK = "\ufeff"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_argument(parser, "files", nargs="+")
+    add_source_argument(parser, "files", nargs="+", help="a .vyre file, or - for the standard input")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("-w", "--write", action="store_true", help="rewrite the files instead of printing them")
     mode.add_argument("--check", action="store_true", help="list the files that would change; exit 1 if any")

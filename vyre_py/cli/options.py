@@ -7,14 +7,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vyre_py.cli.output import STDOUT, file_id
 from vyre_py.errors import LaunchError, VyreError, printable
-
-if TYPE_CHECKING:
-    from vyre_py.ir.config import DispatchConfig
-    from vyre_py.runtime.compiling.compiler import ProgramOrPath
 
 FAILURE = 1
 USAGE = 64
@@ -59,6 +55,12 @@ def suffix(path: str) -> str:
     return os.path.splitext(path)[1].lower()
 
 
+def python_source(text: str) -> tuple[str, str | None] | None:
+    """The file and the name in `file.py:name` or `file.py`."""
+    match = re.fullmatch(r"(.+\.py)(?::(\w*))?", text)
+    return (match[1], match[2] or None) if match else None
+
+
 def _vyre_file(path: str) -> str:
     if suffix(path) in FOREIGN_SUFFIXES:
         message = f"{printable(path[:200])} is not a .vyre program"
@@ -69,9 +71,8 @@ def _vyre_file(path: str) -> str:
 
 
 def add_source_argument(parser: argparse.ArgumentParser, name: str = "file", **more: Any) -> None:
-    parser.add_argument(
-        name, type=_vyre_file, metavar="FILE", help="a .vyre file, or - for the standard input", **more
-    )
+    more.setdefault("help", "a .vyre file, FILE.py:KERNEL, or - for the standard input")
+    parser.add_argument(name, type=_vyre_file, metavar="FILE", **more)
 
 
 def add_target_option(parser: argparse.ArgumentParser, default: str) -> None:
@@ -138,17 +139,6 @@ def add_seed_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def config(options: argparse.Namespace) -> DispatchConfig:
-    from vyre_py.ir.config import DispatchConfig
-
-    constants = dict(options.definitions)
-    return DispatchConfig(options.ulp_budget, options.bounds or "zero", constants, options.lineinfo)
-
-
-def subgroup_size(options: argparse.Namespace) -> int:
-    return 32 if options.subgroup is None else int(options.subgroup)
-
-
 def chosen_kernel(names: Collection[str], options: argparse.Namespace) -> str:
     """The one that --kernel names, or else the only one."""
     if options.kernel is None and len(names) != 1:
@@ -159,9 +149,10 @@ def chosen_kernel(names: Collection[str], options: argparse.Namespace) -> str:
 
 def check_output(source: str, output: str) -> None:
     """Refuses to write over the source, or over another one, which a pipe or a wildcard may hide."""
+    source, _ = python_source(source) or (source, None)
     if file_id(source, "stdin") == file_id(output, "stdout"):
         raise UsageError("the output would replace the source", "give the output a file of its own")
-    if suffix(output) in (".vyre", ".cu") and os.path.isfile(output):
+    if suffix(output) in (".vyre", ".cu", ".py") and os.path.isfile(output):
         message = f"the output would replace the source {printable(output[:200])}"
         raise UsageError(message, "give the output another name")
 
@@ -173,15 +164,3 @@ def read_stdin() -> bytes:
         return sys.stdin.buffer.read(MAX_SOURCE_BYTES + 1)
     except (OSError, AttributeError, ValueError):
         raise VyreError("cannot read the standard input", "give the path of a file") from None
-
-
-def source(path: str) -> ProgramOrPath:
-    """A file is left unparsed, since the cache may make that needless."""
-    from pathlib import Path
-
-    if path != STDIN:
-        return Path(path)
-    from vyre_py.front.files import decode
-    from vyre_py.front.parser import parse
-
-    return parse(decode(read_stdin(), "<stdin>"), "<stdin>")

@@ -7,7 +7,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from vyre_py.cli import arguments
+from vyre_py.cli import arguments, sources
 from vyre_py.cli import options as common
 from vyre_py.cli.output import show
 
@@ -30,8 +30,8 @@ def run(options: argparse.Namespace) -> int:
     from vyre_py.report.kernels import Reporter
     from vyre_py.report.text import render
 
-    config, width = common.config(options), common.subgroup_size(options)
-    reporter = Reporter(common.source(options.file), config, options.sm, width, options.step_limit)
+    program, config, width = sources.load(options)
+    reporter = Reporter(program, config, options.sm, width, options.step_limit)
     names = list(reporter.module) if options.kernel is None else [reporter.module[options.kernel].name]
     values = None
     if options.arguments:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from vyre_py.cli import arguments
+from vyre_py.cli import arguments, sources
 from vyre_py.cli import options as common
 from vyre_py.cli.arguments import File
 from vyre_py.cli.options import UsageError
@@ -21,13 +21,13 @@ from vyre_py.errors import printable
 if TYPE_CHECKING:
     from vyre_py.runtime import Module
 
-SUMMARY = "launch a kernel of a .vyre, .ptx, .cubin or .cu file"
+SUMMARY = "launch a kernel of a .vyre, .py, .ptx, .cubin or .cu file"
 
 _MOST_COPIES = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .vyre, .ptx, .cubin or .cu file")
+    parser.add_argument("file", metavar="FILE", help="a .vyre, .ptx, .cubin or .cu file, or FILE.py:KERNEL")
     parser.add_argument(
         "--device", metavar="D", default="auto", help="auto, cuda, cuda:1, sim, sim:sm_80 or reference"
     )
@@ -158,8 +158,8 @@ def _load(options: argparse.Namespace) -> Module:
             macros = [f"-D{name}={value}" for name, value in options.definitions]
             flags = macros + ["-lineinfo"] * options.lineinfo
             return runtime.load_cuda(read_text(path), device, options=flags, name=path, step_limit=limit)
-    config, width = common.config(options), common.subgroup_size(options)
-    return runtime.compile(common.source(path), config, device, width, step_limit=limit)
+    program, config, width = sources.load(options)
+    return runtime.compile(program, config, device, width, step_limit=limit)
 
 
 def _measure(module: Module, launches: Sequence[Callable[[], None]], repeat: int, on_gpu: bool) -> object:

@@ -7,6 +7,7 @@ import json
 import os
 
 from vyre_py.cli import options as common
+from vyre_py.cli import sources
 from vyre_py.cli.output import file_id, show
 
 SUMMARY = "cut a huge kernel into chunks that do not spill"
@@ -38,14 +39,15 @@ def run(options: argparse.Namespace) -> int:
         if file_id(options.file, "stdin") == file_id(os.path.join(options.output, replaced)):
             message = "the source is part of the plan that would be replaced"
             raise common.UsageError(message, "give -o another folder")
+    program, config, width = sources.load(options)
     plan = tune_chunks(
-        common.source(options.file),
+        program,
         options.sm,
         options.chunk,
         options.max_registers,
-        config=common.config(options),
+        config=config,
         kernel=options.kernel,
-        subgroup_size=common.subgroup_size(options),
+        subgroup_size=width,
     )
     plan.save(options.output)
     show(json.dumps(plan.summary()))

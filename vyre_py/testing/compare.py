@@ -19,6 +19,7 @@ from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.numbers import format_number, from_bits
 from vyre_py.ir.types import ValueType
+from vyre_py.runtime.arrays.copies import host_copy
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.runtime.python_kernel import PythonKernel
@@ -140,12 +141,8 @@ def _launch(module: Module, kernel: str, arguments: Sequence[Any], grid: Dimensi
 
 
 def _copy(argument: Any) -> Any:
-    if isinstance(argument, (np.ndarray, runtime.DeviceArray)):
-        return np.array(argument, order="C")
-    if hasattr(argument, "__dlpack__") or hasattr(argument, "__cuda_array_interface__"):
-        message = f"a {type(argument).__name__} cannot be copied for each device"
-        raise LaunchError(message, "pass NumPy arrays")
-    return argument
+    copy = host_copy(argument)
+    return np.asarray(copy, order="C") if isinstance(copy, np.ndarray) else copy
 
 
 def first_difference(
@@ -192,9 +189,10 @@ def assert_matches_reference(
 ) -> None:
     """Raises `AssertionError`, with the first differing element, unless `devices` match the reference.
 
-    The arguments are left unchanged. With none, every kernel runs on random ones, made from `seed`.
-    A fault on the reference is raised as a `KernelFault`. A difference that the language allows, as from the
-    order of atomics, is a warning unless `strict`. A `@vy.kernel` brings its own config and subgroup size.
+    Arrays may be of any library, and are left unchanged. With no arguments, every kernel runs on random
+    ones, made from `seed`. A fault on the reference is raised as a `KernelFault`. A difference that the
+    language allows, as from the order of atomics, is a warning unless `strict`. A `@vy.kernel` brings its
+    own config and subgroup size.
     """
     __tracebackhide__ = True
     program, config, subgroup_size = with_own_options(program, config, subgroup_size)

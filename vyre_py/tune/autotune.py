@@ -13,6 +13,7 @@ import numpy as np
 from vyre_py import runtime
 from vyre_py.errors import KernelFault, LaunchError, ValidationError, VyreError
 from vyre_py.ir.config import DispatchConfig, bad_option
+from vyre_py.runtime.arrays.copies import host_copy
 from vyre_py.runtime.compiling import cache
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import Device
@@ -20,7 +21,7 @@ from vyre_py.runtime.module import Dimensions, Kernel, Module
 from vyre_py.runtime.python_kernel import PythonKernel
 from vyre_py.testing.compare import Comparison
 from vyre_py.testing.inputs import make_inputs
-from vyre_py.tune.autotune_timing import Bench, host_copy, size_of
+from vyre_py.tune.autotune_timing import Bench, size_of
 
 Constants = dict[str, Any]
 Grid = Dimensions | Callable[..., Dimensions]
@@ -136,7 +137,7 @@ class _Search:
         if wrong := [difference for difference in differences if not difference.excuse]:
             raise _Mismatch(wrong[0].text, "leave these constants out, and report the program")
         if accept:
-            results = [host_copy(argument, self.device) for argument in arguments]
+            results = [host_copy(argument) for argument in arguments]
             kernel(*results, grid=grid)
             verdict = accept(*results)
             if verdict is None:
@@ -234,7 +235,7 @@ def _small_arguments(
     sizes = [size_of(argument, device) for argument in arguments]
     if check is None and any(size.elements > _SMALL_ELEMENTS for size in sizes):
         return None
-    return [host_copy(argument, device) for argument in (arguments if check is None else check)]
+    return [host_copy(argument) for argument in (arguments if check is None else check)]
 
 
 def _try_all(

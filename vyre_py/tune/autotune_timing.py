@@ -12,9 +12,9 @@ import numpy as np
 
 from vyre_py.errors import LaunchError
 from vyre_py.ir.types import SCALARS
-from vyre_py.runtime.arrays.description import HOST, ArrayInfo, numpy_name
+from vyre_py.runtime.arrays.description import ArrayInfo, numpy_name
 from vyre_py.runtime.arrays.device_array import DeviceArray
-from vyre_py.runtime.cuda import driver, memory, streams
+from vyre_py.runtime.cuda import driver, streams
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch.checks import as_buffer
 from vyre_py.runtime.module import Dimensions, Kernel
@@ -46,22 +46,6 @@ def size_of(argument: Any, device: Device) -> Size:
     if buffer := _buffer(argument, device):
         return Size(buffer.size, (buffer.dtype, tuple(buffer.shape)))
     return Size(0, int(argument) if isinstance(argument, (numbers.Integral, np.bool_)) else None)
-
-
-def host_copy(argument: Any, device: Device) -> Any:
-    """An array of any library as a NumPy array of its own; a scalar as it is."""
-    buffer = _buffer(argument, device)
-    if buffer is None:
-        return argument
-    host = np.empty(buffer.shape, _dtype(buffer))
-    if buffer.device == HOST:
-        host.reshape(-1).view(np.uint8)[:] = buffer.host
-    elif buffer.nbytes:
-        with device.require_gpu().current():
-            driver.call("cuCtxSynchronize")
-            memory.download(host, buffer.address, streams.DEFAULT)
-            driver.call("cuStreamSynchronize", streams.DEFAULT)
-    return host
 
 
 class Bench:

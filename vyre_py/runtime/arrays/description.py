@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vyre_py.ir.types import BF16, BOOL, ValueType
-from vyre_py.runtime.arrays.device_array import DeviceArray, numpy_view
+from vyre_py.runtime.arrays.device_array import DeviceArray
+from vyre_py.runtime.arrays.strides import c_strides, numpy_view, span
 
 HOST = "cpu"
 
+Place = tuple[int, int]
+"""A piece of memory: its address and its bytes."""
 StreamSource = Callable[[int], int]
 """Gives, for a GPU's number, the stream on which an array's library would use the array now."""
 WriteMark = Callable[[Sequence[Any]], None]
@@ -43,10 +46,29 @@ class ArrayInfo(NamedTuple):
         return self.size * self.itemsize
 
     @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return c_strides(self.shape, self.itemsize) if self.strides is None else self.strides
+
+    @property
+    def span(self) -> Place:
+        """From its lowest byte to its highest, which takes in the gaps of a strided view."""
+        if self.strides is None:
+            return self.address, self.nbytes
+        offset, size = span(self.shape, self.strides, self.itemsize)
+        return self.address + offset, size
+
+    @property
     def host(self) -> NDArray[np.uint8]:
-        """The bytes of a contiguous array in host memory."""
+        """The bytes of its `span` in host memory."""
         assert self.device == HOST
-        return numpy_view(self.address, (self.nbytes,), "|u1", self)
+        start, size = self.span
+        return numpy_view(start, (size,), "|u1", self)
+
+    @property
+    def elements(self) -> NDArray[np.void]:
+        """An array in host memory as a NumPy view, of no type."""
+        assert self.device == HOST
+        return numpy_view(self.address, tuple(self.shape), f"|V{self.itemsize}", self, self.strides)
 
 
 class Inline(NamedTuple):

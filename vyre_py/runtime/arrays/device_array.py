@@ -7,7 +7,6 @@ import operator
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from vyre_py.errors import DeviceError, LaunchError
 from vyre_py.ir.types import BF16, SCALARS, ValueType
 from vyre_py.runtime.arrays import dlpack
+from vyre_py.runtime.arrays.strides import numpy_view
 from vyre_py.runtime.cuda import driver, memory, streams
 from vyre_py.runtime.devices import find_device
 from vyre_py.runtime.torch_compile import untraced
@@ -228,14 +228,6 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
-
-
-def numpy_view(address: int, shape: tuple[int, ...], typestr: str, owner: object) -> NDArray[Any]:
-    """A NumPy array at an address, which keeps `owner` alive. Nothing is read."""
-    if 0 in shape:
-        return np.empty(shape, typestr)
-    interface = {"version": 3, "shape": shape, "typestr": typestr, "data": (address, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def _host_array(array: ArrayLike) -> NDArray[Any]:

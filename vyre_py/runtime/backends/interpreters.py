@@ -10,6 +10,7 @@ import numpy as np
 from vyre_py.errors import KernelFault
 from vyre_py.float_mode import default_float_mode
 from vyre_py.ptx.entries import Entry, raw_parameters
+from vyre_py.runtime.arrays.copies import aligned_bytes
 from vyre_py.runtime.cuda.memory import ALIGNMENT
 from vyre_py.runtime.cuda.tensor_maps import simulator_map
 from vyre_py.runtime.devices import Device
@@ -60,8 +61,7 @@ class ReferenceBackend(Backend):
 
 
 def aligned_copy(data: status_record.Bytes) -> status_record.Bytes:
-    room = np.empty(data.size + ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % ALIGNMENT :][: data.size]
+    copy = aligned_bytes(data.size)
     copy[:] = data
     return copy
 

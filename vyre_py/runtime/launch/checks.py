@@ -13,15 +13,12 @@ from vyre_py.errors import LaunchError, nearest
 from vyre_py.gate.targets import MAX_WORKGROUP_EXTENTS, MAX_WORKGROUP_THREADS
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ptx.entries import Entry, Extent, RawParameter
-from vyre_py.runtime.arrays.description import HOST, ArrayInfo, StreamSource, WriteMark, numpy_name
+from vyre_py.runtime.arrays.description import HOST, ArrayInfo, Place, StreamSource, WriteMark, numpy_name
 from vyre_py.runtime.arrays.libraries import NUMPY, describe_array, stream_of, stream_source
 from vyre_py.runtime.cuda import streams
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch.scalars import declared_scalar, raw_scalar, shown
 from vyre_py.runtime.launch.spec import LaunchSpec, MapEncoder, Value
-
-Place = tuple[int, int]
-"""A piece of memory: its address and its bytes."""
 
 
 class Options(NamedTuple):
