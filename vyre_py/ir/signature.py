@@ -127,7 +127,9 @@ class Signature:
 
 
 def _plain(value: Any) -> object:
-    return value.name if isinstance(value, ValueType) else attrs.asdict(value, False, _is_written)
+    if isinstance(value, ValueType):
+        return value.name
+    return attrs.asdict(value, recurse=False, filter=_is_written)
 
 
 def _is_written(field: attrs.Attribute[Any], value: object) -> bool:
