@@ -1,4 +1,4 @@
-"""Compares the reference, the simulator and a GPU on generated programs and on grids of operands.
+"""Compares the reference with the other devices on generated programs and on grids of operands.
 
     python scripts/differential.py --programs 20000 --record tests/data/recorded.json.xz
     python scripts/differential.py --device sim --programs 500 --parts programs
@@ -207,7 +207,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", action="append", help="may be repeated (default: sim and cuda)")
+    parser.add_argument("--device", action="append", help="may be repeated (default: sim, cpu and cuda)")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--programs", type=int, default=20_000, help="how many to generate")
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
@@ -218,7 +218,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("mismatches"), help="the folder for file tests")
     parser.add_argument("--record", type=Path, help="save the last device's results on edge values here")
     options = parser.parse_args()
-    options.device = options.device or ["sim", "cuda"]
+    options.device = options.device or ["sim", "cpu", "cuda"]
     try:
         for name in options.device:
             runtime.find_device(name)

@@ -60,7 +60,7 @@ def test_every_kernel_runs_on_random_arguments(vyre, bounds):
 
 def test_a_gpu_takes_part_where_there_is_one(vyre, any_gpu):
     status, out, _ = vyre("check saxpy.vyre")
-    assert status == 0 and "matches sim and cpu and cuda:0" in out
+    assert status == 0 and "matches sim and cuda:0" in out
 
 
 def test_a_fault_fails_and_the_other_kernels_still_run(vyre):

@@ -5,6 +5,7 @@ import multiprocessing
 import platform
 import signal
 import struct
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -252,6 +253,14 @@ def test_a_forked_child_has_threads_of_its_own():
     child.start()
     child.join(60)
     assert child.exitcode == 7
+
+
+def test_it_launches_while_python_exits():
+    script = f"""import atexit, numpy, vyre_py as vy
+kernel, y = vy.compile(vy.parse({SQUARES!r}), device="cpu")["k"], numpy.zeros(3200, "u8")
+kernel(y.copy(), grid=100)
+atexit.register(lambda: kernel(y, grid=100) or print(y[-1]))"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{3199**2}\n"
 
 
 def test_the_cache_keeps_machine_code_for_each_host(tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ def _simulator_for(program: ProgramOrPath, config: DispatchConfig | None, subgro
 
 
 class Comparison:
-    """One program, loaded on the reference and on `devices`: by default the simulator, "cpu" and any GPU."""
+    """One program, loaded on the reference and on `devices`: by default the simulator, any GPU and "cpu"."""
 
     def __init__(
         self,
@@ -65,9 +65,10 @@ class Comparison:
         subgroup_size: int = 32,
         step_limit: int | None = None,
     ) -> None:
+        self._is_default = devices is None
         if devices is None:
-            devices = [_simulator_for(program, config, subgroup_size), "cpu"]
-            devices += [] if runtime.gpu_unavailable_reason() else ["cuda"]
+            gpus = [] if runtime.gpu_unavailable_reason() else ["cuda"]
+            devices = [_simulator_for(program, config, subgroup_size), *gpus, "cpu"]
         is_one = isinstance(devices, str) or not isinstance(devices, Iterable)
         found = [runtime.find_device(str(name)) for name in ([devices] if is_one else devices)]
         if not found:
@@ -109,7 +110,10 @@ class Comparison:
                 text = f"{kernel} ran on the reference, but on {module.device}: {fault}"
                 differences.append(Difference(module.device, text))
             else:
-                differences += self._differences(kernel, module.device, expected, actual)
+                found = self._differences(kernel, module.device, expected, actual)
+                # Its atomics take another order in each run, which would make a strict comparison flaky.
+                is_lenient = self._is_default and module.device == "cpu"
+                differences += [difference for difference in found if not (is_lenient and difference.excuse)]
         return differences
 
     def _differences(

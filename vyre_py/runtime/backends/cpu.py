@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -59,9 +60,8 @@ def thread_count() -> int:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    """It starts a thread only when none is idle."""
-    return ThreadPoolExecutor(4096, "vyre-cpu")
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "vyre-cpu")
 
 
 if sys.platform != "win32":
@@ -137,8 +137,9 @@ class CpuBackend(Backend):
         entry, address = self._entries[name], words.ctypes.data
         helpers = []
         try:
-            for arena in arenas[1:]:
-                helpers.append(_pool().submit(_help, entry, words, arena, self))
+            with suppress(RuntimeError):  # Python starts no thread once it has begun to exit.
+                for arena in arenas[1:]:
+                    helpers.append(_pool(thread_count()).submit(_help, entry, words, arena, self))
             entry(address, arenas[0].ctypes.data, True)
             wait([helper for helper in helpers if not helper.cancel()])
         except BaseException:
