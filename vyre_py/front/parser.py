@@ -18,7 +18,6 @@ from vyre_py.grammars import read_grammar
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_BLOCK_DEPTH, MAX_NAME_LENGTH
 from vyre_py.ir.ops import PRECEDENCE
-from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.stages import stage, without_collection
 
 _source: ContextVar[Source] = ContextVar("source")
@@ -92,7 +91,7 @@ def _span(token: Any) -> Span:
 
 
 def _new_name(token: Token) -> str:
-    if token in VALUE_TYPES:
+    if token in n.RESERVED:
         raise ParseError(f"`{token}` is a type, and so is reserved", "choose another name", _span(token))
     if len(token) > MAX_NAME_LENGTH:
         raise ParseError(f"a name has at most {MAX_NAME_LENGTH} characters", "shorten it", _span(token))

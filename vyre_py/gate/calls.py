@@ -17,7 +17,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.builtins import BUILTINS, CALLABLES
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.ops import LIBRARY_OPS, NAMED_OPS, ORDERS, Op, allowed_orders
-from vyre_py.ir.types import BOOL, F64, LANE_COUNTS, U64, VALUE_TYPES, ValueType
+from vyre_py.ir.types import BOOL, F64, LANE_COUNTS, NUMBERS, U64, VALUE_TYPES, ValueType
 
 _FORMAT_PART = re.compile(r"(\{\{|\}\}|\{\}|[{}])")
 
@@ -123,6 +123,14 @@ def _len(checker: Expressions, node: n.Call) -> Checked:
     return t.Length(node.span, U64, memory_argument(given, node.args[0]))
 
 
+def _vector_sum(checker: Expressions, node: n.Call) -> Checked:
+    vector = checker.settle(checker.value(node.args[0]))
+    if vector.type.element not in NUMBERS:
+        fix = f"count what is true by converting first: {fixes.call('u32', 'v', node.span)}"
+        raise refuse("type-mismatch", f"`vector_sum` takes numbers, not {vector.type}", fix, node.span)
+    return t.VectorSum(node.span, vector.type.element, vector)
+
+
 def _like_element(checker: Expressions, reference: t.Reference, value: Value, what: str) -> t.Expr:
     type = reference.storage.type.element.with_lanes(checker.unify([value]).lanes)
     return checker.coerce(value, type, what)
@@ -132,7 +140,7 @@ def _load(checker: Expressions, node: n.Call) -> Checked:
     reference, _ = checker.address(node, node.args[:2])
     lanes = checker.constant_size(node.args[2], "the number of lanes")
     if lanes not in (1, *LANE_COUNTS):
-        raise refuse("bad-type", f"a load cannot have {lanes} lanes", "load 1, 2, 4, 8 or 16", node.span)
+        raise refuse("bad-type", f"a load cannot have {lanes} lanes", "load 1, 2, 3, 4, 8 or 16", node.span)
     return t.Element(node.span, reference.storage.type.element.with_lanes(lanes), reference)
 
 
@@ -222,6 +230,7 @@ _RULES: dict[str, Callable[[Expressions, n.Call], Checked]] = {
     "load": _load,
     "load_or": _load_or,
     "store": _store,
+    "vector_sum": _vector_sum,
     "fence": _fence,
     "barrier": _barrier,
     "subgroup_barrier": _barrier,

@@ -41,9 +41,9 @@ def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
         lanes = checker.constant_size(node.args[1], "the number of lanes")
         if isinstance(element, ValueType) and element.lanes == 1 and lanes in (1, *LANE_COUNTS):
             return element.with_lanes(lanes)
-        raise refuse("bad-type", "there is no such vector type", "write vec(T, 4): 1 to 16 lanes", node.span)
+        raise refuse("bad-type", "there is no such vector type", "give 1, 2, 3, 4, 8 or 16 lanes", node.span)
     if symbol is None:
-        raise checker.unknown(node.name, list(VALUE_TYPES), node.span)
+        raise checker.unknown(node.name, [name for name in VALUE_TYPES if name in n.RESERVED], node.span)
     if not isinstance(symbol, ValueType) or node.args:
         raise refuse("wrong-kind", f"`{node}` is not a type", "name a type, such as f32", node.span)
     return symbol

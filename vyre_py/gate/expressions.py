@@ -132,6 +132,8 @@ class Expressions:
         self, value: Value, type: ValueType, peers: Sequence[Value], owner: str, span: Span | None
     ) -> t.Expr:
         """`value` as `type`, which it shares with its `peers` among the operands of `owner`."""
+        if type.lanes > 1 and isinstance(value, t.Expr) and value.type is type.element:
+            return t.Vector(value.span, type, (value,))
         try:
             return self.coerce(value, type, f"this operand of {owner}")
         except Refused as refused:
@@ -160,13 +162,10 @@ class Expressions:
         raise refuse("type-mismatch", f"{what} must be an integer, but is {typed.type}", fix, typed.span)
 
     def unify(self, values: Sequence[Value]) -> ValueType:
-        """The type of the first typed value, or the default of them all."""
-        untyped = []
-        for value in values:
-            if isinstance(value, t.Expr):
-                return value.type
-            untyped.append(value)
-        return common_default(untyped)
+        """The type of the first vector, or else of the first typed value, or the default of them all."""
+        if types := [value.type for value in values if isinstance(value, t.Expr)]:
+            return next((type for type in types if type.lanes > 1), types[0])
+        return common_default([value for value in values if not isinstance(value, t.Expr)])
 
     def constant(self, value: Value, what: str) -> Number:
         result = value.value if isinstance(value, Untyped) else folding.evaluate(self.settle(value))
@@ -360,8 +359,12 @@ def _widening(
         types.append(value.default)
     constant = fixes.type_for(value.value, type) if isinstance(value, Untyped) else None
     wide = fixes.common_type([*types, constant] if constant else types)
-    if set(types) == {wide} or any(each.lanes not in (1, wide.lanes) for each in types):
+    if {each.element for each in types} == {wide.element} or any(
+        each.lanes not in (1, wide.lanes) for each in types
+    ):
         return None
+    if all(each.lanes == 1 for each in types if each.element is not wide.element):
+        wide = wide.element
     fix = fixes.for_operands(types, wide, span)
     if not isinstance(value, t.Expr):
         return Refused(refused.finding._replace(fix=fix))

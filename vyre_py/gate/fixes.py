@@ -68,7 +68,7 @@ def conversion(sources: Iterable[ValueType], target: ValueType, span: Span | Non
 def for_operands(types: Iterable[ValueType], target: ValueType, span: Span | None) -> str:
     """Converts those of an operation's operands that are not yet `target`."""
     given = list(dict.fromkeys(types))
-    others = [type for type in given if type is not target]
+    others = [type for type in given if type.element is not target.element]
     fix = f"convert each {' and '.join(map(str, others))} operand: {conversion(others, target, span)}"
     if target.element is F64 and all(type.element is not F64 for type in given):
         # Most cards are slow in f64, and most buffers are f32.

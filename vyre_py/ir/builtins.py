@@ -24,6 +24,7 @@ BUILTINS = {
     "load": Builtin(Effect.READS, 1, "buffer, index, lanes"),
     "load_or": Builtin(Effect.READS, 1, "buffer, index, fill"),
     "store": Builtin(Effect.WRITES, 0, "buffer, index, value"),
+    "vector_sum": Builtin(Effect.NONE, 1, "vector"),
     "fence": Builtin(Effect.ORDERS, 0, "acq_rel"),
     "barrier": _BARRIER,
     "subgroup_barrier": _BARRIER,

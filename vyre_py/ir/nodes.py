@@ -21,7 +21,8 @@ KEYWORDS = frozenset(
     {"const", "type", "fn", "kernel", "let", "var", "shared", "if", "else", "for", "in", "unroll", "while"}
     | {"break", "continue", "return", "true", "false"}
 )
-RESERVED = KEYWORDS | frozenset(VALUE_TYPES)
+RESERVED = KEYWORDS | {name for name, type in VALUE_TYPES.items() if type.lanes != 3}
+"""The three-lane types are builtins that a program's own names may hide."""
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 

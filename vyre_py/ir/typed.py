@@ -154,6 +154,13 @@ class Lane(Expr):
 
 
 @attrs.define(eq=False, repr=False)
+class VectorSum(Expr):
+    """The lanes added from the first to the last. A scalar is its own sum."""
+
+    vector: Expr
+
+
+@attrs.define(eq=False, repr=False)
 class Element(Expr):
     """The element at `reference`, and for a vector `type` those after it on the last axis.
 

@@ -14,7 +14,7 @@ Kind = Literal["bool", "signed", "unsigned", "float"]
 Access = Literal["in", "out", "inout"]
 Layout = Literal["plain", "tile", "phase_barrier", "accumulator"]
 
-LANE_COUNTS = (2, 4, 8, 16)
+LANE_COUNTS = (2, 3, 4, 8, 16)
 ACCESSES: tuple[Access, ...] = ("in", "out", "inout")
 
 

@@ -20,7 +20,7 @@ def from_bits(b: Builder, bits: Value, type: ValueType) -> Value:
 
 def part_types(type: ValueType) -> list[ValueType]:
     """The lanes, or words if narrow lanes fill some, so that what is only copied is never taken apart."""
-    if type.bits < 32 <= type.size * 8 and type.element is not BOOL:
+    if type.bits < 32 and type.size % 4 == 0 and type.element is not BOOL:
         return [U32] * (type.size // 4)
     return [type.element] * type.lanes
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from vyre_py.gate.descriptor import CheckedKernel
@@ -232,6 +232,16 @@ class _Translator(VariableBuilder):
         self.check_index(node, 0, index, constant(U64, vector.type.lanes), 1)
         return self.emit("lane", (vector, index), (node.type,))
 
+    def vector_sum(self, node: t.VectorSum) -> Sequence[Value]:
+        vector = self.value(node.vector)
+        self.at(node)
+        if vector.type.lanes == 1:
+            return (vector,)
+        lanes = [
+            self.emit("lane", (vector, constant(U64, k)), (node.type,))[0] for k in range(vector.type.lanes)
+        ]
+        return (reduce(partial(self.op, "add"), lanes),)
+
     def check_index(self, node: t.Node, axis: int, index: Value, extent: Value, count: int) -> None:
         if self.shared.traps and (site := self.kernel.sites.get((node, axis))) is not None:
             self.emit("check_index", (index, extent), data=(site, count))
@@ -313,6 +323,7 @@ _EXPRESSIONS: dict[type, Callable[[_Translator, Any], Sequence[Value]]] = {
     t.Bitcast: lambda b, node: b.compute(node, "bitcast", [node.value]),
     t.Vector: _Translator.vector,
     t.Lane: lambda b, node: b.lane(node, b.value(node.vector), b.value(node.index)),
+    t.VectorSum: _Translator.vector_sum,
     t.Element: _Translator.element,
     t.Atomic: _Translator.atomic,
     t.Special: _Translator.intrinsic,

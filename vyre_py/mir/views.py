@@ -184,7 +184,7 @@ class Memory:
     def plan_wide(self, row: View, index: Value, type: ValueType, guarded: bool) -> tuple[View, Value, bool]:
         """Where a wide access starts, when it may be made, and if single lanes may be in range otherwise."""
         start = self.part(row, index, guarded=False)
-        if row.storage.space == "private":
+        if row.storage.space == "private" or type.lanes == 3:
             return start, FALSE, True
         aligned = self._is_aligned(start, min(type.size, WIDEST_BYTES)) if self._is_gpu else TRUE
         inside = self.is_all_inside(index, type.lanes, row.extents[0]) if guarded else TRUE

@@ -218,9 +218,18 @@ def _pow(cx: Context, node: ast.Call) -> n.Expr:
     return operators.binary(cx, "**", base, exponent, cx.span(node))
 
 
+def _sum(cx: Context, node: ast.Call) -> n.Expr:
+    _require(cx, node, 1)
+    (vector,) = operands(cx, node.args)
+    if cx.checker.memory(vector) or cx.known(vector).type.lanes == 1:
+        raise cx.refuse(node, "in a kernel, `sum` takes a vector", "add up arrays with `for` loops")
+    return n.Call("vector_sum", (vector,), cx.span(node))
+
+
 _PYTHON: dict[Any, Callable[[Context, ast.Call], n.Expr]] = {
     print: _print,
     pow: _pow,
+    sum: _sum,
     min: partial(_extreme, "min"),
     max: partial(_extreme, "max"),
     abs: partial(_same, "abs"),

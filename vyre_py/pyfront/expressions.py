@@ -30,7 +30,6 @@ _INSTEAD: dict[type[ast.AST], str] = {
     ast.Lambda: "write a function under @vy.function",
     ast.NamedExpr: "assign it in a statement of its own",
     ast.Attribute: "take a length with len(b), and an element or lane with b[i]",
-    ast.BinOp: "write a loop, or use vy.mma",
     ast.Compare: "compare with ==, !=, <, <=, > or >=",
 }
 
@@ -53,6 +52,9 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
         case ast.BinOp(left, op, right) if type(op) in SYMBOLS:
             a, b = operands(cx, [left, right])
             return operators.binary(cx, SYMBOLS[type(op)], a, b, span)
+        case ast.BinOp(left, ast.MatMult(), right):
+            a, b = operands(cx, [left, right])
+            return operators.dot(cx, a, b, span)
         case ast.BoolOp(op, [first, *others]):
             result = condition(cx, first)
             for other in others:

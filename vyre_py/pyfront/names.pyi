@@ -19,6 +19,8 @@ class _Vector(Generic[_T]):
     def __getitem__(self, lane: int) -> _T: ...
     def __setitem__(self, lane: int, value: _T) -> None: ...
     def __neg__(self) -> Self: ...
+    def __iter__(self) -> Iterator[_T]: ...
+    def __matmul__(self, other: Self) -> _T: ...
     def __invert__(self) -> Self: ...
     def __add__(self, other: Self | _T) -> Self: ...
     def __radd__(self, other: _T) -> Self: ...
@@ -104,54 +106,67 @@ bf16: TypeAlias = float
 f32: TypeAlias = float
 f64: TypeAlias = float
 boolx2: TypeAlias = _Vector[bool]
+boolx3: TypeAlias = _Vector[bool]
 boolx4: TypeAlias = _Vector[bool]
 boolx8: TypeAlias = _Vector[bool]
 boolx16: TypeAlias = _Vector[bool]
 i8x2: TypeAlias = _Vector[int]
+i8x3: TypeAlias = _Vector[int]
 i8x4: TypeAlias = _Vector[int]
 i8x8: TypeAlias = _Vector[int]
 i8x16: TypeAlias = _Vector[int]
 i16x2: TypeAlias = _Vector[int]
+i16x3: TypeAlias = _Vector[int]
 i16x4: TypeAlias = _Vector[int]
 i16x8: TypeAlias = _Vector[int]
 i16x16: TypeAlias = _Vector[int]
 i32x2: TypeAlias = _Vector[int]
+i32x3: TypeAlias = _Vector[int]
 i32x4: TypeAlias = _Vector[int]
 i32x8: TypeAlias = _Vector[int]
 i32x16: TypeAlias = _Vector[int]
 i64x2: TypeAlias = _Vector[int]
+i64x3: TypeAlias = _Vector[int]
 i64x4: TypeAlias = _Vector[int]
 i64x8: TypeAlias = _Vector[int]
 i64x16: TypeAlias = _Vector[int]
 u8x2: TypeAlias = _Vector[int]
+u8x3: TypeAlias = _Vector[int]
 u8x4: TypeAlias = _Vector[int]
 u8x8: TypeAlias = _Vector[int]
 u8x16: TypeAlias = _Vector[int]
 u16x2: TypeAlias = _Vector[int]
+u16x3: TypeAlias = _Vector[int]
 u16x4: TypeAlias = _Vector[int]
 u16x8: TypeAlias = _Vector[int]
 u16x16: TypeAlias = _Vector[int]
 u32x2: TypeAlias = _Vector[int]
+u32x3: TypeAlias = _Vector[int]
 u32x4: TypeAlias = _Vector[int]
 u32x8: TypeAlias = _Vector[int]
 u32x16: TypeAlias = _Vector[int]
 u64x2: TypeAlias = _Vector[int]
+u64x3: TypeAlias = _Vector[int]
 u64x4: TypeAlias = _Vector[int]
 u64x8: TypeAlias = _Vector[int]
 u64x16: TypeAlias = _Vector[int]
 f16x2: TypeAlias = _Vector[float]
+f16x3: TypeAlias = _Vector[float]
 f16x4: TypeAlias = _Vector[float]
 f16x8: TypeAlias = _Vector[float]
 f16x16: TypeAlias = _Vector[float]
 bf16x2: TypeAlias = _Vector[float]
+bf16x3: TypeAlias = _Vector[float]
 bf16x4: TypeAlias = _Vector[float]
 bf16x8: TypeAlias = _Vector[float]
 bf16x16: TypeAlias = _Vector[float]
 f32x2: TypeAlias = _Vector[float]
+f32x3: TypeAlias = _Vector[float]
 f32x4: TypeAlias = _Vector[float]
 f32x8: TypeAlias = _Vector[float]
 f32x16: TypeAlias = _Vector[float]
 f64x2: TypeAlias = _Vector[float]
+f64x3: TypeAlias = _Vector[float]
 f64x4: TypeAlias = _Vector[float]
 f64x8: TypeAlias = _Vector[float]
 f64x16: TypeAlias = _Vector[float]
@@ -176,6 +191,7 @@ def phase_barrier(arrivals: int, /) -> object: ...
 def accumulator(rows: int, cols: int, /) -> object: ...
 def bitcast(type: type[_T], value: object, /) -> _T: ...
 def load_vector(buffer: In[_T], index: int, lanes: int, /) -> _Vector[_T]: ...
+def vector_sum(vector: _Vector[_T], /) -> _T: ...
 def load_or(buffer: In[Any], index: int, fill: _T, /) -> _T: ...
 def store(buffer: Out[_T], index: int, value: _T | _Vector[_T], /) -> None: ...
 def barrier() -> None: ...

@@ -67,6 +67,12 @@ def helper(
     """The call of a function of `a` and `b`, whose body is `.vyre` text."""
     parameters = ", ".join(f"{letter}: {type}" for letter, type in zip("ab", types, strict=False))
     wanted, span = "_".join([name, *dict.fromkeys(type.name for type in types)]), args[0].span
+    args = [
+        n.Call(type.name, (arg,), span)
+        if type.lanes > 1 and cx.known(arg)[:2] == (type.element, False)
+        else arg
+        for arg, type in zip(args, types, strict=True)
+    ]
     return n.Call(
         cx.unit.operator(wanted, f"({parameters}) -> {result} {{ {body} }}", span), tuple(args), span
     )
@@ -172,6 +178,12 @@ def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) ->
     left, right = integers.alike(cx, [left, right], may_wrap=True)
     result = n.Binary(symbol, left, right, span)
     return integers.signed(cx, result) if symbol == "-" else result
+
+
+def dot(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    if any(cx.checker.memory(side) or cx.known(side).type.lanes == 1 for side in (left, right)):
+        raise refusal("in a kernel, `@` takes two vectors", "write a loop, or use vy.mma", span)
+    return n.Call("vector_sum", (n.Binary("*", left, right, span),), span)
 
 
 def _divide(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:

@@ -37,7 +37,7 @@ def _has_work(function: Function) -> bool:
 
 
 def _narrows_pairs(source: ValueType, type: ValueType) -> bool:
-    return source.element is F32 and type.element in (F16, BF16) and type.lanes > 1
+    return source.element is F32 and type.element in (F16, BF16) and type.lanes % 2 == 0
 
 
 class _Splitter(Rewriter):

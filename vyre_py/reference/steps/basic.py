@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ def vector(lanes: int, *values: Array) -> Array:
         return values[0][None].repeat(lanes, axis=0)
     threads = max(map(len, values))
     return np.array([spread(value, threads) for value in values])
+
+
+def vector_sum(add: Function, vector: Array) -> Array:
+    total: Array = reduce(add, np.atleast_2d(vector))
+    return total
 
 
 def enters_loop(start: Array, stop: Array, step: Array) -> Array:

@@ -150,6 +150,13 @@ class Flattener(Addressing):
         lanes = [self.value(lane) for lane in node.lanes]
         return self.out.compute(node.type.size, partial(basic.vector, node.type.lanes), *lanes, cost=5)
 
+    def visit_VectorSum(self, node: t.VectorSum) -> int:
+        function, lanes = (
+            partial(basic.vector_sum, meanings.lanewise("add", node.type)),
+            node.vector.type.lanes,
+        )
+        return self.out.compute(node.type.size, function, self.value(node.vector), cost=lanes)
+
     def visit_Lane(self, node: t.Lane) -> int:
         vector = self.value(node.vector)
         return self.read_lane(node, vector, self.value(node.index))

@@ -32,7 +32,7 @@ def any_type(d: Draft, *, vectors: bool = True) -> ValueType:
 
 
 def any_lanes(d: Draft) -> int:
-    return d.choose.weighted({1: 80, 2: 11, 4: 6, 8: 2, 16: 1})
+    return d.choose.weighted({1: 78, 2: 10, 3: 4, 4: 5, 8: 2, 16: 1})
 
 
 def integer_type(d: Draft) -> ValueType:
@@ -199,6 +199,8 @@ def apply(d: Draft, op: Op, type: ValueType, varies: Varies, depth: int) -> str:
         if role in "NLC":
             scalar = BOOL if role == "C" else integer_type(d)
             wanted = scalar.with_lanes(type.lanes if role != "L" and d.choose.chance(60) else 1)
+        elif role == "T" and op.operands.index("T") != position and type.lanes > 1 and d.choose.chance(20):
+            wanted = type.element
         else:
             wanted = role_type(role, type)
         if all_constant or (position != never_constant and d.choose.chance(25)):
@@ -208,7 +210,7 @@ def apply(d: Draft, op: Op, type: ValueType, varies: Varies, depth: int) -> str:
         else:
             operands.append(expression(d, wanted, varies, d.choose.between(0, depth)))
     if op.name == "copysign":
-        operands[1] = d.without_nan(operands[1], type)
+        operands[1] = d.without_nan(f"{type}({operands[1]})", type)
     return spell(op, operands)
 
 
@@ -259,7 +261,11 @@ def _lane(d: Draft, type: ValueType, varies: Varies, depth: int) -> str:
     held = [v.type for v in d.body.variables if v.type.lanes > 1 and v.varies <= varies]
     vector = d.choose.pick(held or [type.with_lanes(2)])
     d.spend(vector.lanes)
-    text = f"{expression(d, vector, varies, 0 if held else depth)}[{index(d, vector.lanes, 1, varies)}]"
+    text = expression(d, vector, varies, 0 if held else depth)
+    if vector.element is not BOOL and d.choose.chance(30):
+        text = f"vector_sum({text})"
+    else:
+        text = f"{text}[{index(d, vector.lanes, 1, varies)}]"
     return text if vector.element is type else f"{type}({text})"
 
 

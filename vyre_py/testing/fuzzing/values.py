@@ -40,7 +40,9 @@ def observe(d: Draft, variable: Variable) -> None:
     if type.element is BOOL:
         type = U8.with_lanes(type.lanes)
         text = f"{type}({text})"
-    if type.size > U64.size:
+    if type.lanes == 3:
+        parts = [f"u64(bitcast({type.element.unsigned}, {text}[{k}]))" for k in range(3)]
+    elif type.size > U64.size:
         words, count = d.fresh("words"), type.size // U64.size
         d.line(f"let {words} = bitcast({U64.with_lanes(count)}, {text});")
         parts = [f"{words}[{k}]" for k in range(count)]
