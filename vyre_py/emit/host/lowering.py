@@ -20,8 +20,6 @@ from vyre_py.mir.status import fault_details
 from vyre_py.mir.views import ZERO, as_stored
 
 _POLL = Llvm("call i64 @poll(ptr %launch, i64 %arena)")
-_SUSPENSION_COST = 32
-"""In operations."""
 
 
 def _id(b: HostRewriter, instruction: Instruction) -> Value:
@@ -86,7 +84,7 @@ class _Lowering(HostRewriter):
             store(self, self.step_counter(), steps)
             with self.when(self.op("gt", steps, ambient(self, LaunchWord.STEP_LIMIT, U64))):
                 self.halt(constant(I64, Halt.STEP_LIMIT), *self.position())
-        self._use_fuel(sum(map(tensor_cores.cost, walk(body))) + _SUSPENSION_COST * yields)
+        self._use_fuel(sum(map(tensor_cores.cost, walk(body))))
         if yields:
             self.note_progress()
             self.suspend()
