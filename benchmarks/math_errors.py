@@ -24,7 +24,11 @@ def worst_over_all_inputs(name, type, budget=0):
 
     dtype = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}[type]
     bits = 8 * dtype.itemsize
-    function = {"rcp": torch.reciprocal, "rsqrt": lambda x: 1 / x.sqrt()}.get(name) or getattr(torch, name)
+    function = {
+        "rcp": torch.reciprocal,
+        "rsqrt": lambda x: 1 / x.sqrt(),
+        "cbrt": lambda x: (x.abs() ** (1 / 3)).copysign(x),
+    }.get(name) or getattr(torch, name)
     kernel = ms.compiled(name, type, "cuda", budget)
     offsets = torch.arange(min(CHUNK, 1 << bits), device="cuda", dtype=torch.int32)
     worst, where = 0.0, None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -20,11 +21,26 @@ _MPMATH = {
     "exp2": lambda x: 2**x,
     "log2": lambda x: mp.log(x, 2),
     "pow": mp.power,
+    "cbrt": lambda x: mp.cbrt(abs(x)),
+    "lgamma": lambda x: mp.loggamma(x).real,
+    "erfc": lambda x: mp.erfc(max(min(x, 99), -99)),
 }
+
+
+def _lgamma(x):
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
 _NUMPY = {
     "rcp": np.reciprocal,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
+    "lgamma": np.vectorize(_lgamma, otypes=[np.float64]),
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
 }
 _HARDEST_REDUCTIONS = {"f32": 16367173 * 2.0**72, "f64": 6381956970095103 * 2.0**797}
 """The floats closest to a multiple of pi/2."""
@@ -85,14 +101,19 @@ def errors_against_mpmath(name, arguments, results):
     def error(result, rough, *point):
         if math.isnan(rough) or math.isnan(result):
             return 0 if math.isnan(rough) and math.isnan(result) else math.inf
+        if name == "lgamma" and abs(rough) < 1e-9:
+            # Python's is too rough beside a zero even to give the sign.
+            rough = float(function(mpf(point[0])))
         if math.copysign(1, result) != math.copysign(1, rough):
             return math.inf
         if all(0 < abs(value) < math.inf for value in (rough, *point)):
             exact = abs(function(*map(mpf, point)))
         elif rough == 0 and all(0 < abs(value) < math.inf for value in point):
             exact = 0 if result == 0 else abs(function(*map(mpf, point)))
-        elif abs(rough) in (0, 1, math.inf):
+        elif abs(rough) in (0, 0.5, 1, 2, math.inf):
             return 0 if result == rough else math.inf
+        elif name == "hypot":
+            exact = mpf(rough)
         else:
             # All other values at a zero or an infinity are multiples of pi/4.
             exact = mp.pi / 4 * round(abs(rough) / (math.pi / 4))
@@ -125,6 +146,10 @@ def hard_cases(name, type):
         hardest = _HARDEST_REDUCTIONS[type]
         centres = [2.0**17, 2.0**36, hardest, 2 * hardest, *np.arange(1, 9) * math.pi / 4]
         centres += [k * math.pi / 2 for k in _closest_multiples(info.nmant + 1, range(1, 44))]
+    if name == "lgamma":
+        centres = [*np.arange(1, 18) / 2, 16, 32, *_zeros_of_lgamma()]
+    if name in ("log1p", "asinh", "acosh"):
+        centres += [math.sqrt(2) - 1, 1 - math.sqrt(0.5), info.eps / 2, info.eps**0.5, 2 / info.eps, 2.0**28]
     x = _around(np.array(centres, DTYPES[type]), np.arange(-2, 3)[:, None]).ravel()
     x = np.concatenate([x, -x])
     return [x] if name in ONE_ARGUMENT else [x, np.roll(x, 7)]
@@ -140,6 +165,15 @@ def _closest_multiples(precision, exponents):
             yield k
 
 
+@cache
+def _zeros_of_lgamma():
+    """The sizes of the negative ones that f64 can tell from a pole."""
+    with mp.workprec(100):
+        starts = [n + side / mp.factorial(n) for n in range(3, 19) for side in (-1, 1)]
+        roots = [mp.findroot(lambda a: mp.rgamma(-a) ** 2 - 1, a, solver="newton") for a in (2.45, *starts)]
+    return list(map(float, roots))
+
+
 def _around(values, steps):
     integer = np.dtype(f"i{values.itemsize}")
     return (values.view(integer) + steps.astype(integer)).view(values.dtype)
@@ -150,6 +184,7 @@ def random_samples(name, type, count, seed=0):
     rng, dtype, share = np.random.default_rng(seed), np.dtype(DTYPES[type]), count // 5
     info = np.finfo(dtype)
     reach = (info.nmant - info.minexp + 2) * (1 if name in ("exp2", "pow") else math.log(2))
+    reach = {"erfc": math.sqrt(reach), "lgamma": 40}.get(name, reach)
 
     def mixed():
         signs = rng.choice([-1, 1], share)

@@ -9,7 +9,7 @@ coefficients are rounded one at a time, lowest first, and the higher ones make u
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -268,7 +268,99 @@ def erf(f: Format) -> list[str]:
     ]
 
 
-PARTS = (layout, exp, exp2, decompose, log, power, trigonometric, arcsine, arctangent, hyperbolic, tanh, erf)
+def erfc(f: Format) -> list[str]:
+    end = next(k for k in range(1, 30) if mp.erfc(k) < mpf(2) ** -(f.max_exponent + f.precision))
+    centre = mpf(3)
+
+    def curve(q: mpf) -> mpf:
+        a = centre * (1 + q) / (1 - q)
+        return mp.log(mp.erfc(a) * (1 + 2 * a)) + a * a
+
+    meaning = "log(erfc(a) (1 + 2 a)) + a^2 at x = (a - ERFC_CENTRE) / (a + ERFC_CENTRE)"
+    low, high = ((a - centre) / (a + centre) for a in (0.5, end))
+    return [
+        f.constants(ERFC_IS_ZERO=end, ERFC_CENTRE=centre),
+        f.polynomial("erfc_rest", meaning, curve, lambda _: 1, low, high, ulp=0.15),
+    ]
+
+
+def expm1(f: Format) -> list[str]:
+    return [
+        f.polynomial(
+            "expm1_tail",
+            "(exp(x) - 1 - x) / x^2",
+            lambda x: (mp.expm1(x) - x) / x**2,
+            lambda x: x**2 / mp.expm1(x),
+            -0.3467,
+            0.3467,
+            ulp=0.1,
+        )
+    ]
+
+
+def logarithms(f: Format) -> list[str]:
+    return [f.words("LOG10_E", 1 / mp.ln10)]
+
+
+def cbrt(f: Format) -> list[str]:
+    return [
+        f.constants(CBRT_TWO=mp.cbrt(2), CBRT_HALF=mp.cbrt(0.5)),
+        f.polynomial(
+            "rough_inverse_cbrt",
+            "(1 + x)^(-1/3)",
+            lambda x: 1 / mp.cbrt(1 + x),
+            lambda x: mp.cbrt(1 + x),
+            mp.sqrt(0.5) - 1,
+            mp.sqrt(2) - 1,
+            # Newton's step leaves 8 times the square of this error.
+            ulp=2 ** (f.precision / 2 - 4),
+        ),
+    ]
+
+
+def lgamma(f: Format) -> list[str]:
+    def stirling(x: mpf) -> mpf:
+        a = 1 / mp.sqrt(x)
+        return a * (mp.loggamma(a) - (a - 0.5) * mp.log(a) + a - mp.log(2 * mp.pi) / 2)
+
+    pair, start = replace(f, precision=2 * f.precision + 1), 8
+    tolerance = mpf(2) ** -(pair.precision + 2)
+    tail, _ = fit(pair, lambda z: (mp.rgamma(1 + z) - 1) / z, lambda z: z, mpf(-0.5), mpf(0.5), tolerance)
+    rows = [f"    [{f.literal(term)}, {f.literal(term - f.round(term))}]," for term in (mpf(1), *tail)]
+    # Beyond this, even the floats beside a pole give a logarithm far below 0.
+    reflection = next(k for k in (16, 32) if mp.factorial(k) > 2 ** (1.5 * f.precision))
+    return [
+        f.constants(
+            STIRLING_START=start,
+            STIRLING_CONSTANT=(mp.log(2 * mp.pi) - 1) / 2,
+            REFLECTION_START=-reflection,
+        ),
+        "\n".join(
+            [
+                "# The coefficients of 1 / gamma(1 + z) on [-0.5, 0.5], lowest first, each in two words.",
+                f"const INVERSE_GAMMA_TERMS = {len(rows)};",
+                "const INVERSE_GAMMA: T[INVERSE_GAMMA_TERMS][2] = [",
+                *rows,
+                "];",
+            ]
+        ),
+        f.polynomial(
+            "stirling_tail",
+            "a (lgamma(a) - (a - 1/2) log(a) + a - log(2 pi) / 2) at x = 1 / a^2",
+            stirling,
+            lambda x: mp.sqrt(x) / start,
+            0,
+            start**-2,
+            ulp=0.05,
+        ),
+        even_tail(f, "sinc", mp.sincpi, 0.5),
+    ]
+
+
+PARTS = (
+    *(layout, exp, exp2, expm1, decompose, log, logarithms, power, cbrt),
+    *(trigonometric, arcsine, arctangent, hyperbolic, tanh, erf, erfc, lgamma),
+)
 
 
 def derive() -> dict[str, str]:

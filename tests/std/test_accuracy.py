@@ -79,14 +79,24 @@ def test_results_that_a_float_can_hold_are_exact(type):
     x = np.random.default_rng(0).lognormal(0, 10, 5000).astype(ms.DTYPES[type])
     assert evaluate("pow", x, np.ones_like(x)) == x.tolist()
 
-    for name in ("exp", "cos", "cosh"):
+    tens = [k for k in range(23) if 5**k < 2 ** (info.nmant + 1)]
+    assert evaluate("log10", [10.0**k for k in tens]) == tens
+    roots = [math.ldexp(k, shift) for k in range(-255, 256) for shift in (-45, 0, 30)]
+    assert evaluate("cbrt", [root * root * root for root in roots]) == roots
+    triples = [(m * m - k * k, 2 * m * k, m * m + k * k) for m in range(45) for k in range(m)]
+    a, b, c = np.array(triples).T * float(info.smallest_subnormal)
+    assert evaluate("hypot", a, b) == c.tolist()
+    assert evaluate("hypot", x, np.zeros_like(x)) == x.tolist()
+    assert evaluate("lgamma", [1, 2]) == [0, 0]
+
+    for name in ("exp", "cos", "cosh", "erfc"):
         assert evaluate(name, [0.0, -0.0]) == [1, 1]
     for name in ("tanh", "erf"):
         assert evaluate(name, [20, -1e30, math.inf]) == [1, -1, 1]
 
 
 @wide_types
-@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "erf"])
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "erf", "sigmoid"])
 def test_bounded_functions_stay_inside_one(name, type):
     assert np.nanmax(np.abs(on_reference(name, type)[1])) == 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import VALUE_TYPES
 
 _SPELLINGS = {
@@ -44,7 +45,15 @@ _SPELLINGS = {
     "u32": "uint unsigned",
     "u64": "size_t usize",
 }
+UFUNCS = {
+    **{name: name for name, op in OPS.items() if op.group in ("float", "math")},
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{"isnan": "is_nan", "isinf": "is_inf", "isfinite": "is_finite", "rint": "round", "fabs": "abs"},
+    **{"absolute": "abs", "power": "pow", "reciprocal": "rcp", "gammaln": "lgamma", "expit": "sigmoid"},
+}
+"""The builtins that mean on floats what NumPy's and SciPy's ufuncs of these names do."""
 _OURS = {foreign: ours for ours, spellings in _SPELLINGS.items() for foreign in spellings.split()}
+_OURS |= {foreign: ours for foreign, ours in UFUNCS.items() if foreign != ours}
 
 
 def vyre_name(foreign: str) -> str | None:

@@ -6,13 +6,16 @@ import ast
 import inspect
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
+
+import numpy as np
 
 from vyre_py.errors import Span
 from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
 from vyre_py.ir.builtins import CALLABLES
+from vyre_py.ir.foreign_names import UFUNCS
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F64
 from vyre_py.pyfront import indices, integers, operators
@@ -49,7 +52,8 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
         return _conversion(cx, node, callee, type)
     spelt = ast.unparse(node.func)
     is_python = inspect.isbuiltin(callee) and (callee in _MATH or callee in _WHOLE or callee in _PYTHON)
-    if not type and not is_python:
+    ufunc = UFUNCS.get(callee.__name__) if isinstance(callee, np.ufunc) else None
+    if not type and not is_python and not ufunc:
         name = getattr(callee, "__name__", "")
         if name == "load" or (name in NAMES and not inspect.isfunction(callee)):
             fix = f"use vy.{'load_vector' if name == 'load' else name}"
@@ -76,14 +80,29 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
             return operators.unary(cx, "pos", args[0], span)
         whole = n.Call("i64", (n.Call(_WHOLE[callee], tuple(args), span),), span)
         return operators.fold(cx, callee, args, span) or whole
-    name = _MATH[callee]
-    _require(cx, node, 2 if name == "%" else len(NAMED_OPS[name].operands))
-    if folded := operators.fold(cx, callee, args, span):
+    return _math(cx, node, ufunc or _MATH[callee], partial(_as_python, callee) if ufunc else callee, args)
+
+
+def _as_python(ufunc: np.ufunc, *values: float) -> Any:
+    """A result that takes its context's type, as `math`'s does."""
+    with np.errstate(all="ignore"):
+        return ufunc(*values).item()
+
+
+def _math(cx: Context, node: ast.Call, name: str, function: Callable[..., Any], args: list[n.Expr]) -> n.Expr:
+    span, spelt = cx.span(node), ast.unparse(node.func)
+    if function is not math.hypot or len(args) < 2:
+        _require(cx, node, 2 if name == "%" else len(NAMED_OPS[name].operands))
+    if folded := operators.fold(cx, function, args, span):
         return folded
     if not (given := cx.checker.common(args)).is_float:
         fix = fixes.for_operands([given], F64.with_lanes(given.lanes), span)
         raise cx.refuse(node, f"in a kernel, `{spelt}` takes floats", fix)
-    return n.Binary("%", args[0], args[1], span) if name == "%" else n.Call(name, tuple(args), span)
+    if name == "%":
+        return n.Binary("%", args[0], args[1], span)
+    cx.unit.reserve(name)
+    first = n.Call(name, tuple(args[:2]), span)
+    return reduce(lambda so_far, arg: n.Call(name, (so_far, arg), span), args[2:], first)
 
 
 def _require(cx: Context, node: ast.Call, count: int) -> None:
@@ -137,6 +156,7 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
         raise cx.refuse(node, f"`vy.{name}(...)` is not a value", fix)
     if any(keyword.arg != "order" for keyword in node.keywords):
         raise cx.refuse(node, f"`vy.{name}` takes its arguments in order", "leave their names out")
+    cx.unit.reserve(name)
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
     args = cx.in_order([partial(_argument, cx, name, arg) for arg in given])
     is_access = name in _ACCESSES and name != "load_or" and len(args) > 1

@@ -73,7 +73,7 @@ class Context:
         return refusal(message, fix, self.span(node))
 
     def fresh(self, wanted: str, avoided: set[str] | None = None) -> str:
-        name = free_name(wanted, self._taken, self.unit.top_names, avoided or set())
+        name = free_name(wanted, self._taken, self.unit.top_names, self.unit.reserved, avoided or set())
         self._taken.add(name)
         self.unit.local_names.add(name)
         return name

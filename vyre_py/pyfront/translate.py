@@ -65,10 +65,10 @@ def translate(
     the program's own, which a `DispatchConfig` can override. Python never runs it, so it may not be valid.
     """
     widenings: dict[tuple[Definition, str], Widening] = {}
-    skips_dead_code, overridable = False, set[str]()
+    skips_dead_code, overridable, reserved = False, set[str](), set[str]()
     while True:
         unit = Unit(subgroup_size, overrides, _function, widenings, skips_dead_code)
-        unit.overridable = overridable
+        unit.overridable, unit.reserved = overridable, reserved
         try:
             translation = _kernel(unit, definition, attributes)
             if unit.has_dead_code and not skips_dead_code:

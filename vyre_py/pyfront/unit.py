@@ -31,6 +31,12 @@ from vyre_py.pyfront.source import Definition, refusal
 _OPERATORS_LOCALS = ("a", "b", "rest", "up", "near", "whole")
 _KNOWN_WORDS = n.RESERVED | {*CALLABLES, *AXIS_BUILTINS, *PLAIN_BUILTINS, *ORDERS}
 _KNOWN_WORDS |= {f"{name}_" for name in _OPERATORS_LOCALS}
+# Builtins that 0.1.0 lacked. Callers know its parameters and constants by such names, so one gets a suffix
+# only in a program that calls the builtin.
+_KNOWN_WORDS -= {
+    *("log1p", "expm1", "log10", "hypot", "cbrt", "erfc", "lgamma", "asinh", "acosh", "atanh", "sigmoid"),
+    *("workgroup_add", "workgroup_min", "workgroup_max", "workgroup_scan_add", "grid_barrier"),
+}
 _TABLES = (list, tuple, range, np.ndarray)
 
 
@@ -43,7 +49,7 @@ class Widening(NamedTuple):
 
 
 class Restart(Exception):
-    """Starts the translation again, since a new `Widening` changes what is already translated."""
+    """Starts the translation again, since a new `Widening` or reserved name changes what is translated."""
 
 
 class Unit:
@@ -71,10 +77,17 @@ class Unit:
         self.facts: dict[str, Facts] = {}
         """Of the constants, and of the tables' entries."""
         self.overridable: set[str] = set()
+        self.reserved: set[str] = set()
+        """The builtins that are called, which no name may hide."""
         self.overrides = overrides
         self._translate = translate
         self._names: dict[Hashable, str] = {}
         self._open: set[Definition] = set()
+
+    def reserve(self, builtin: str) -> None:
+        self.reserved.add(builtin)
+        if builtin in self.top_names or builtin in self.local_names:
+            raise Restart
 
     def overridden(self, name: str, value: Any) -> Any:
         self.overridable.add(name)
@@ -136,7 +149,7 @@ class Unit:
         self, key: Hashable, wanted: str, make: Callable[[str], n.Const | n.TypeAlias | n.Function]
     ) -> str:
         if key not in self._names:
-            name = free_name(wanted, self.top_names, self.local_names, {*LAYOUTS, "vec"})
+            name = free_name(wanted, self.top_names, self.local_names, self.reserved, {*LAYOUTS, "vec"})
             self.top_names.add(name)
             item = make(name)
             self.checker.define(item)

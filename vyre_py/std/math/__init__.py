@@ -16,6 +16,7 @@ from vyre_py.ir.types import F64, ValueType
 # A name with {} is a derived file, of which there is one for each type.
 _EXP = ("scale", "exp", "exp_{}")
 _LOG = ("decompose", "decompose_{}", "log", "log_{}")
+_LOGARITHMS = (*_LOG, "pairs", "logarithms", "logarithms_{}")
 _FILES = {
     **dict.fromkeys(("rcp", "rsqrt"), ("roots",)),
     "exp": _EXP,
@@ -28,6 +29,14 @@ _FILES = {
     **dict.fromkeys(("sinh", "cosh"), ("pairs", "scale", "hyperbolic", "hyperbolic_{}")),
     "tanh": (*_EXP, "tanh", "tanh_{}"),
     "erf": (*_EXP, "erf", "erf_{}"),
+    "erfc": (*_LOGARITHMS, "scale", "exp_{}", "power", "erf_{}", "erfc", "erfc_{}"),
+    **dict.fromkeys(("log1p", "log10"), _LOGARITHMS),
+    **dict.fromkeys(("asinh", "acosh", "atanh"), (*_LOGARITHMS, "inverse_hyperbolic")),
+    "expm1": ("pairs", "scale", "exp_{}", "expm1", "expm1_{}"),
+    "sigmoid": (*_EXP, "pairs", "sigmoid"),
+    "hypot": ("hypot",),
+    "cbrt": ("pairs", "scale", "decompose", "decompose_{}", "cbrt", "cbrt_{}"),
+    "lgamma": (*_LOGARITHMS, "lgamma", "lgamma_{}"),
 }
 
 
