@@ -54,6 +54,12 @@ class Parameter:
     """For an N-d array that the grid covers: its axis along `global_id.x`, then those along `.y` and `.z`."""
 
     @property
+    def declared(self) -> str:
+        """Its access and type, as in `.vyre` text."""
+        extents = ", ".join("_" if extent is None else str(extent) for extent in self.shape)
+        return f"{self.access} {self.type}[{extents}]" if self.access else str(self.type)
+
+    @property
     def words(self) -> int:
         """How many 8-byte parameters a buffer is passed as."""
         return 1 + 2 * len(self.shape) if self.shape else 2

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from vyre_py.errors import DeviceError
 from vyre_py.forks import delaying_forks
 from vyre_py.ir.config import DispatchConfig, bad_option, whole_number
+from vyre_py.ir.signature import Layout
 from vyre_py.ptx.entries import Entry, ptx_text, read_entries
 from vyre_py.runtime.backends.gpu import GpuBackend
 from vyre_py.runtime.backends.interpreters import ReferenceBackend, SimulatorBackend
@@ -40,13 +42,26 @@ def compile(
     _check_step_limit(step_limit)
     found = find_device(device)
     compilation = Compilation(program, config, found.target, subgroup_size)
-    if found.kind == "cpu":
-        from vyre_py.runtime.backends.cpu import CpuBackend
-
-        return Module(CpuBackend(found, compilation, step_limit), compilation.ptx)
     if found.kind == "reference":
         return Module(ReferenceBackend(found, compilation.descriptor, checks, step_limit), compilation.ptx)
-    return _load(compilation.ptx(), found, spans=compilation.site_span, step_limit=step_limit)
+    module = _load_compiled(compilation, found, step_limit)
+    module._backend.specialise = partial(_load_variant, compilation, found, step_limit)
+    return module
+
+
+def _load_compiled(compilation: Compilation, device: Device, step_limit: int | None) -> Module:
+    if device.kind == "cpu":
+        from vyre_py.runtime.backends.cpu import CpuBackend
+
+        return Module(CpuBackend(device, compilation, step_limit), compilation.ptx)
+    return _load(compilation.ptx(), device, spans=compilation.site_span, step_limit=step_limit)
+
+
+@delaying_forks()
+def _load_variant(
+    general: Compilation, device: Device, step_limit: int | None, kernel: str, layouts: Mapping[int, Layout]
+) -> Backend:
+    return _load_compiled(general.specialised(kernel, layouts), device, step_limit)._backend
 
 
 @untraced

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import statistics
 from collections.abc import Sequence
@@ -10,11 +11,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from vyre_py.errors import LaunchError
-from vyre_py.ir.types import SCALARS
-from vyre_py.runtime.arrays.description import ArrayInfo, numpy_name
-from vyre_py.runtime.arrays.device_array import DeviceArray
-from vyre_py.runtime.cuda import driver, streams
+from vyre_py.ir.signature import Parameter
+from vyre_py.runtime.arrays.copies import gpu_copy, refill
+from vyre_py.runtime.arrays.description import ArrayInfo
+from vyre_py.runtime.cuda import driver, memory, streams
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch.checks import as_buffer
 from vyre_py.runtime.module import Dimensions, Kernel
@@ -35,16 +35,9 @@ def _buffer(argument: Any, device: Device) -> ArrayInfo | None:
     return as_buffer(argument, "an argument", device, streams.DEFAULT)
 
 
-def _dtype(buffer: ArrayInfo) -> np.dtype[Any]:
-    for scalar in SCALARS:
-        if numpy_name(scalar) == buffer.dtype:
-            return scalar.dtype
-    raise LaunchError(f"an argument is an array of {buffer.dtype}", "convert it to its parameter's type")
-
-
 def size_of(argument: Any, device: Device) -> Size:
     if buffer := _buffer(argument, device):
-        return Size(buffer.size, (buffer.dtype, tuple(buffer.shape)))
+        return Size(buffer.size, (buffer.dtype, tuple(buffer.shape), buffer.strides))
     return Size(0, int(argument) if isinstance(argument, (numbers.Integral, np.bool_)) else None)
 
 
@@ -56,7 +49,7 @@ class Bench:
         self._given = arguments
         self._owned = ExitStack()
         self._originals: dict[int, Any] = {}
-        self._copies: dict[int, DeviceArray] = {}
+        self._copies: dict[int, ArrayInfo] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -64,26 +57,28 @@ class Bench:
     def __exit__(self, *_: object) -> None:
         self._owned.close()
 
-    def _original(self, position: int) -> Any:
-        if position not in self._originals:
-            argument = self._given[position]
-            if isinstance(argument, np.ndarray):
-                argument = self._owned.enter_context(DeviceArray(argument, self._device.name))
-            self._originals[position] = argument
-        return self._originals[position]
+    def _copy(self, argument: Any, parameter: Parameter) -> ArrayInfo:
+        # A launch would copy a NumPy array to an aligned address.
+        align = memory.ALIGNMENT if isinstance(argument, np.ndarray) else 1
+        copy = gpu_copy(argument, self._device.name, math.lcm(align, parameter.align))
+        self._owned.enter_context(copy.value)
+        return copy
 
     def time(self, kernel: Kernel, grid: Dimensions) -> float:
         """The median milliseconds of a launch."""
         assert kernel.signature
-        arguments, resets = [self._original(position) for position in range(len(self._given))], []
-        kernel.bind(*arguments, grid=grid)  # Refuses what a launch on the arguments themselves would.
+        kernel.bind(*self._given, grid=grid)  # Refuses what a launch on the arguments themselves would.
+        arguments, resets = list(self._given), []
         for position, parameter in enumerate(kernel.signature.parameters):
+            if isinstance(arguments[position], np.ndarray) and parameter.access:
+                if position not in self._originals:
+                    self._originals[position] = self._copy(arguments[position], parameter)
+                arguments[position] = self._originals[position]
             if parameter.is_written and (source := _buffer(arguments[position], self._device)):
                 if position not in self._copies:
-                    copy = DeviceArray.empty(source.size, _dtype(source), self._device.name)
-                    self._copies[position] = self._owned.enter_context(copy)
+                    self._copies[position] = self._copy(source, parameter)
                 arguments[position] = self._copies[position]
-                resets += [(self._copies[position].address, source)] if source.nbytes else []
+                resets.append((self._copies[position], source))
         launch = kernel.bind(*arguments, grid=grid, stream=streams.DEFAULT)
         gpu = self._device.require_gpu()
         with gpu.current():
@@ -92,8 +87,8 @@ class Bench:
         # The first run warms up, and is not counted.
         while len(times) <= _FEWEST_RUNS or (len(times) <= _MOST_RUNS and sum(times) < _ENOUGH_MILLISECONDS):
             with gpu.current():
-                for address, source in resets:
-                    driver.call("cuMemcpyDtoDAsync", address, source.address, source.nbytes, streams.DEFAULT)
+                for copy, source in resets:
+                    refill(copy, source)
             with GpuTimer(self._device.name) as timer:
                 launch()
             times.append(timer.milliseconds)

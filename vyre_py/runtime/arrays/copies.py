@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from vyre_py.errors import LaunchError
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo
-from vyre_py.runtime.arrays.device_array import as_dtype
+from vyre_py.runtime.arrays.device_array import DeviceArray, as_dtype
 from vyre_py.runtime.arrays.libraries import describe_array
 from vyre_py.runtime.cuda import driver, memory, streams
 from vyre_py.runtime.devices import find_device
@@ -38,6 +39,39 @@ def host_copy(argument: Any) -> Any:
             memory.download(data, start, streams.DEFAULT)
             driver.call("cuStreamSynchronize", streams.DEFAULT)
     return np.ndarray(array.shape, _dtype(array), data, array.address - start, array.strides)
+
+
+def gpu_copy(argument: Any, device: str, align: int) -> ArrayInfo:
+    """An array in memory of its own on a GPU, at a multiple of `align`. A launch takes it as an array.
+
+    Closing its `value` frees it.
+    """
+    array = describe_array(argument, "an argument")
+    assert array
+    if array.device == HOST and not array.geometry.has_whole_strides:
+        return gpu_copy(np.ascontiguousarray(argument), device, align)
+    (start, size), step = array.span, math.lcm(align, array.itemsize & -array.itemsize)
+    room = max(memory.ALIGNMENT, step)
+    storage = DeviceArray.empty((size + room) // array.itemsize + 1, _dtype(array), device)
+    whole = describe_array(storage)
+    assert whole
+    address = storage.address + array.address - start
+    address += (array.address - array.address % step - address) % room
+    copy = whole._replace(address=address, shape=array.shape, strides=array.strides, size=array.size)
+    with find_device(device).require_gpu().current():
+        driver.call("cuCtxSynchronize")
+        refill(copy, array)
+        driver.call("cuStreamSynchronize", streams.DEFAULT)
+    return copy
+
+
+def refill(copy: ArrayInfo, original: ArrayInfo) -> None:
+    """Gives a `gpu_copy` its original's content, on the default stream. Needs the context."""
+    start, size = copy.span
+    if original.device == HOST:
+        memory.upload(start, original.host, streams.DEFAULT)
+    elif size:
+        driver.call("cuMemcpyDtoDAsync", start, original.span[0], size, streams.DEFAULT)
 
 
 def _dtype(array: ArrayInfo) -> np.dtype[Any]:

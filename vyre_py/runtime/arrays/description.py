@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vyre_py.ir.types import BF16, BOOL, ValueType
 from vyre_py.runtime.arrays.device_array import DeviceArray
-from vyre_py.runtime.arrays.strides import c_strides, numpy_view, span
+from vyre_py.runtime.arrays.strides import Geometry, geometry, numpy_view
 
 HOST = "cpu"
 
@@ -46,16 +46,16 @@ class ArrayInfo(NamedTuple):
         return self.size * self.itemsize
 
     @property
-    def byte_strides(self) -> tuple[int, ...]:
-        return c_strides(self.shape, self.itemsize) if self.strides is None else self.strides
+    def geometry(self) -> Geometry:
+        return geometry(self.shape, self.strides, self.itemsize)
 
     @property
     def span(self) -> Place:
         """From its lowest byte to its highest, which takes in the gaps of a strided view."""
         if self.strides is None:
             return self.address, self.nbytes
-        offset, size = span(self.shape, self.strides, self.itemsize)
-        return self.address + offset, size
+        found = self.geometry
+        return self.address + found.start, found.end - found.start
 
     @property
     def host(self) -> NDArray[np.uint8]:
@@ -68,7 +68,8 @@ class ArrayInfo(NamedTuple):
     def elements(self) -> NDArray[np.void]:
         """An array in host memory as a NumPy view, of no type."""
         assert self.device == HOST
-        return numpy_view(self.address, tuple(self.shape), f"|V{self.itemsize}", self, self.strides)
+        found = self.geometry
+        return numpy_view(self.address, found.shape, f"|V{self.itemsize}", self, found.byte_strides)
 
 
 class Inline(NamedTuple):
@@ -78,9 +79,13 @@ class Inline(NamedTuple):
     """
 
     matches: str
-    """Whether it has the type, dtype, device and strides of the array that this was made from."""
+    """Whether it has the type, dtype and device of the array that this was made from."""
+    is_contiguous: str
     address: str
     size: str
+    strides: str
+    """In `stride_unit`s of bytes, or None for C order. Its shape is `{a}.shape`."""
+    stride_unit: int
     constants: dict[str, Any]
     """What the expressions call `{a}_name`, by name."""
     once: str = "True"

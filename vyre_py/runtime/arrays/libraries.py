@@ -14,6 +14,7 @@ from vyre_py.errors import LaunchError, VyreError
 from vyre_py.runtime.arrays import dlpack
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo, Inline, Library, StreamSource
 from vyre_py.runtime.arrays.device_array import DeviceArray, as_dtype
+from vyre_py.runtime.arrays.strides import geometry
 from vyre_py.runtime.cuda import driver, streams
 from vyre_py.runtime.devices import Device
 
@@ -23,6 +24,8 @@ def describe_array(value: Any, label: str = "the array", stream: object = None) 
 
     `label` names it in errors.
     """
+    if isinstance(value, ArrayInfo):
+        return value
     try:
         handle = streams.DEFAULT if stream is None else streams.stream_handle(stream)
         return library_of(value.__class__).describe(value, handle)
@@ -96,14 +99,8 @@ def _name(dtype_or_device: object) -> str:
 def _unless_contiguous(
     strides: tuple[int, ...] | None, shape: tuple[int, ...], itemsize: int
 ) -> tuple[int, ...] | None:
-    if strides is None or 0 in shape:
-        return None
-    expected = itemsize
-    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if extent != 1 and stride != expected:
-            return strides
-        expected *= extent
-    return None
+    steps = None if strides is None else tuple(map(int, strides))
+    return None if geometry(shape, steps, itemsize).contiguous == len(shape) else steps
 
 
 class _NumPy(Library):
@@ -140,7 +137,7 @@ class _Vyre(Library):
     def inline(self, sample: ArrayInfo) -> Inline:
         matches = "type({a}) is {a}_type and {a}._gpu is gpu and {a}.dtype == {a}_dtype"
         constants = {"type": DeviceArray, "dtype": sample.value.dtype}
-        return Inline(matches, "{a}.address", "{a}.size", constants)
+        return Inline(matches, "True", "{a}.address", "{a}.size", "None", 1, constants)
 
 
 class _Torch(Library):
@@ -200,12 +197,13 @@ class _Torch(Library):
         # Exact types: a subclass may mean anything by these attributes.
         matches = (
             "type({a}) in {a}_types and {a}.dtype is {a}_dtype and {a}.get_device() == ordinal"
-            " and {a}.is_contiguous() and not {a}.is_neg()"
+            " and not {a}.is_neg()"
         )
         if sample.dtype.startswith("complex"):
             matches += " and not {a}.is_conj()"
         constants = {"types": self._plain_types, "dtype": tensor.dtype}
-        return Inline(matches, "{a}.data_ptr()", "{a}.numel()", constants, "{a}.is_cuda")
+        reads = "{a}.is_contiguous()", "{a}.data_ptr()", "{a}.numel()", "{a}.stride()"
+        return Inline(matches, *reads, sample.itemsize, constants, "{a}.is_cuda")
 
 
 class _CuPy(Library):
@@ -235,12 +233,11 @@ class _CuPy(Library):
 
     def inline(self, sample: ArrayInfo) -> Inline:
         array = sample.value
-        matches = (
-            "type({a}) is {a}_type and {a}.dtype == {a}_dtype and {a}.device.id == ordinal"
-            " and {a}.flags.c_contiguous"
-        )
+        matches = "type({a}) is {a}_type and {a}.dtype == {a}_dtype and {a}.device.id == ordinal"
         constants = {"type": self._cupy.ndarray, "dtype": array.dtype}
-        return Inline(matches, "{a}.data.ptr", "{a}.size", constants)
+        return Inline(
+            matches, "{a}.flags.c_contiguous", "{a}.data.ptr", "{a}.size", "{a}.strides", 1, constants
+        )
 
 
 class _Protocols(Library):

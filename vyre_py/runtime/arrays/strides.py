@@ -1,7 +1,8 @@
-"""The geometry of strided arrays. Strides and offsets are in bytes, and no memory is read."""
+"""The geometry of strided arrays. No memory is read here."""
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vyre_py.ir.signature import Layout
+
 Ints = tuple[int, ...]
 
+VECTOR_BYTES = 16
+"""The widest access, and so the only alignment worth a variant."""
 _MOST_WORK = 1 << 20
 """Whether two views meet is an integer program, which only contrived strides make hard."""
 _ANYWHERE = 1 << 62
@@ -33,30 +38,60 @@ def numpy_view(
 
 
 def c_strides(shape: Ints, itemsize: int) -> Ints:
-    strides = []
-    for extent in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= extent
-    return tuple(reversed(strides))
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def span(shape: Ints, strides: Ints, itemsize: int) -> tuple[int, int]:
-    """The offset of the lowest byte from the first element, and the bytes from there to the highest."""
-    if 0 in shape:
-        return 0, 0
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    return sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + itemsize
+class Geometry:
+    """All that a launch asks about an array but its address. `geometry` makes each one once."""
+
+    def __init__(self, shape: Ints, byte_strides: Ints, itemsize: int) -> None:
+        packed, size = c_strides(shape, itemsize), math.prod(shape)
+        # A library may give any stride for an axis that is never stepped along.
+        axes = list(zip(shape, byte_strides, packed, strict=True))
+        steps = tuple(given if size and extent > 1 else usual for extent, given, usual in axes)
+        self.shape, self.size, self.itemsize, self.byte_strides = shape, size, itemsize, steps
+        self.strides = tuple(step // itemsize for step in steps)
+        """In elements."""
+        self.has_whole_strides = not any(step % itemsize for step in steps)
+
+        reaches = [(extent - 1) * step for extent, step in zip(shape, steps, strict=True) if size]
+        self.start = sum(reach for reach in reaches if reach < 0)
+        """The offset of the lowest byte from element [0, ..., 0]."""
+        self.end = sum(reach for reach in reaches if reach > 0) + itemsize if size else 0
+
+        rank = len(shape)
+        self.contiguous = next((k for k in range(rank) if steps[~k] != packed[~k]), rank)
+        """As in `Parameter`."""
+        moving = [step * (size > 0 and extent > 1) for extent, step in zip(shape, steps, strict=True)]
+        self.pitches = [math.gcd(*moving[: -max(k, 1)]) for k in range(rank + 1)]
+        """By `Parameter.contiguous`: what divides the strides that `Parameter.align` speaks of."""
+        self.layouts = self._layout(1), self._layout(VECTOR_BYTES)
+        """Of its variant, by whether the address is aligned."""
+
+    def _layout(self, align: int) -> Layout:
+        """Few kinds, since each costs a compilation."""
+        if not self.contiguous:
+            return Layout()
+        contiguous = self.contiguous if self.contiguous == len(self.shape) else 1
+        lanes = VECTOR_BYTES // math.gcd(VECTOR_BYTES, self.itemsize)
+        if align == 1 or self.pitches[contiguous] % align:
+            return Layout(contiguous)
+        return Layout(contiguous, align, 1 if self.shape[-1] % lanes else lanes)
+
+
+@lru_cache(maxsize=4096)
+def geometry(shape: Ints, strides: Ints | None, itemsize: int, unit: int = 1) -> Geometry:
+    """`strides` count `unit`s of bytes, and are None for C order."""
+    steps = c_strides(shape, itemsize) if strides is None else tuple(step * unit for step in strides)
+    return Geometry(tuple(shape), steps, itemsize)
 
 
 @lru_cache(maxsize=1024)
-def overlap(distance: int, first: tuple[Ints, Ints, int], second: tuple[Ints, Ints, int]) -> bool:
-    """Whether two views may share a byte. Each is a shape, strides and an item size.
-
-    The second starts `distance` after the first.
-    """
+def overlap(first: Geometry, second: Geometry, distance: int) -> bool:
+    """Whether two arrays may share a byte, if the second's address is `distance` after the first's."""
     a, b = (
-        numpy_view(_ANYWHERE + start, tuple(shape), f"|V{itemsize}", None, tuple(strides))
-        for start, (shape, strides, itemsize) in ((0, first), (distance, second))
+        numpy_view(_ANYWHERE + offset, each.shape, f"|V{each.itemsize}", None, each.byte_strides)
+        for offset, each in ((0, first), (distance, second))
     )
     try:
         return bool(np.shares_memory(a, b, max_work=_MOST_WORK))  # type: ignore[arg-type]
@@ -64,14 +99,18 @@ def overlap(distance: int, first: tuple[Ints, Ints, int], second: tuple[Ints, In
         return True
 
 
-@lru_cache(maxsize=1024)
-def overlaps_itself(shape: Ints, strides: Ints, itemsize: int) -> bool:
-    """Whether two indices may reach the same byte. There is then a first axis on which they differ."""
-    return 0 not in shape and any(
-        overlap(
-            strides[k],
-            (shape[k + 1 :], strides[k + 1 :], itemsize),
-            ((shape[k] - 1, *shape[k + 1 :]), strides[k:], itemsize),
-        )
-        for k in range(len(shape))
-    )
+@lru_cache(maxsize=4096)
+def overlaps_itself(array: Geometry) -> bool:
+    """Whether two indices may reach the same byte."""
+    axes = sorted((abs(step), extent) for extent, step in zip(array.shape, array.byte_strides, strict=True))
+    shape: Ints = ()
+    steps: Ints = ()
+    reach = array.itemsize
+    for step, extent in axes if array.size else ():
+        # The axes so far do not overlap, so their first copy along this axis would have to meet a later one.
+        if step < reach and extent > 1:
+            later = Geometry((extent - 1, *shape), (step, *steps), array.itemsize)
+            if overlap(Geometry(shape, steps, array.itemsize), later, step):
+                return True
+        shape, steps, reach = (extent, *shape), (step, *steps), reach + (extent - 1) * step
+    return False

@@ -124,12 +124,13 @@ class CpuBackend(Backend):
         words[LaunchWord.MOST_POLLS] = U64.max if self._step_limit else DEFAULT_WORK_LIMIT // FUEL_PER_POLL
         words[LaunchWord.STATUS] = 0 if record is None else record.ctypes.data
         words[LaunchWord.SAVE_THREAD : LaunchWord.PARAMETERS] = _PYTHON_FUNCTIONS
-        for value in launch.values:
-            words += (
-                (int.from_bytes(value, "little"), 0)
-                if isinstance(value, bytes)
-                else (value.address, value.size)
-            )
+        for k, value in enumerate(launch.values):
+            if isinstance(value, bytes):
+                words += int.from_bytes(value, "little"), 0
+            elif k in launch.spec.arrays:
+                words += value.address, *value.shape, *(step % 2**64 for step in value.geometry.strides)
+            else:
+                words += value.address, value.size
         return np.array(words, np.uint64)
 
     def _work(self, name: str, words: Words, arenas: list[Words]) -> None:

@@ -20,6 +20,7 @@ from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch import fast_path, status_record
 from vyre_py.runtime.launch.backend import Backend, FastPath
 from vyre_py.runtime.launch.checks import Launch, check_shared
+from vyre_py.runtime.launch.spec import Layouts
 
 _PATTERNS_PER_KERNEL = 64
 
@@ -44,6 +45,8 @@ class GpuBackend(Backend):
         self._handle = handle
         self._functions: dict[str, _Function] = {}
         self._fast_paths: dict[Hashable, FastPath | None] = {}
+        self._variant_functions: dict[str, dict[Layouts, Any]] = {name: {} for name in entries}
+        """For each kernel, the handles that its fast paths choose from."""
         self._records = Records(self._gpu, spans)
         self._loans = streams.Loans()
         self._alive = [True]
@@ -123,7 +126,7 @@ class GpuBackend(Backend):
             return record.collect() if record else None
 
     def bind(self, launch: Launch) -> Callable[[], None]:
-        general, function = super().bind(launch), self._function(launch)
+        general, function = super().bind(launch), self.variant(launch)._function(launch)
         if any(buffer.library.is_borrowed for buffer in launch.buffers):
             # DLPack made them ready for today's stream alone, and later launches may be on another.
             with self._gpu.current():
@@ -140,10 +143,10 @@ class GpuBackend(Backend):
             if len(known) < _PATTERNS_PER_KERNEL * len(self.specs):
                 known[pattern] = None
             return None
+        functions = self._variant_functions[launch.entry.name]
+        functions[launch.spec.layouts(launch.values)] = self.variant(launch)._function(launch)
         if known[pattern] is None:
-            known[pattern] = fast_path.generate(
-                launch, arguments, self._gpu, self._function(launch), self._alive
-            )
+            known[pattern] = fast_path.generate(launch, arguments, self._gpu, functions, self._alive)
         return known[pattern]
 
     def _finish(self) -> KernelFault | None:
@@ -167,7 +170,7 @@ def staged(launch: Launch, device: Device, stream: int) -> Iterator[Launch]:
     with ExitStack() as cleanup:
         addresses = {}
         for place, buffer in hosts.items():
-            copy = memory.Allocation(device.require_gpu(), buffer.nbytes + alignment - memory.ALIGNMENT)
+            copy = memory.Allocation(device.require_gpu(), place[1] + alignment - memory.ALIGNMENT)
             cleanup.callback(copy.free)
             addresses[place] = copy.address + -copy.address % alignment
             # An `out` buffer goes too, since what the kernel does not write keeps its content.

@@ -44,7 +44,9 @@ class ReferenceBackend(Backend):
             if isinstance(value, bytes):
                 arguments.append(np.frombuffer(value, parameter.type.dtype)[0])
             else:
-                arguments.append(value.host.view(parameter.type.dtype))
+                arguments.append(
+                    (value.elements if parameter.shape else value.host).view(parameter.type.dtype)
+                )
         try:
             run(
                 self._descriptor,
@@ -95,7 +97,7 @@ class SimulatorBackend(Backend):
         for place, buffer in launch.host_buffers().items():
             data = buffer.host
             # The simulator keeps an address's low bits, where a GPU would get an aligned copy.
-            if buffer.address % ALIGNMENT % launch.spec.alignment:
+            if buffer.strides is None and buffer.address % ALIGNMENT % launch.spec.alignment:
                 data = aligned_copy(data)
                 copies += [(buffer.host, data)] if buffer.writable else []
             staged[place] = memory.map(data, buffer.writable)

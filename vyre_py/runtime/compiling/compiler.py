@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from vyre_py.errors import Source, Span, shown
@@ -19,6 +20,7 @@ from vyre_py.stages import TRACE
 if TYPE_CHECKING:
     from vyre_py.gate.descriptor import KernelDescriptor
     from vyre_py.ir.nodes import Program
+    from vyre_py.ir.signature import Layout
 
 ProgramOrPath: TypeAlias = "Program | str | os.PathLike[str]"
 
@@ -42,6 +44,15 @@ class Compilation:
         self._config = config or DispatchConfig()
         self._target = target
         self._subgroup_size = width
+        self._variant: tuple[str, Mapping[int, Layout]] | None = None
+        self._general: Compilation | None = None
+
+    def specialised(self, kernel: str, layouts: Mapping[int, Layout]) -> Compilation:
+        """Of one kernel, for calls whose N-d arrays, by position, have these layouts."""
+        variant = copy.copy(self)
+        vars(variant).pop("descriptor", None)
+        variant._variant, variant._general = (kernel, layouts), self
+        return variant
 
     @cached_property
     def program(self) -> Program:
@@ -53,6 +64,8 @@ class Compilation:
 
     @cached_property
     def descriptor(self) -> KernelDescriptor:
+        if self._general and self._variant:
+            return self._general.descriptor.specialised(*self._variant)
         from vyre_py.gate import check
 
         return check(self.program, self._config, self._target.name, self._subgroup_size)
@@ -63,19 +76,17 @@ class Compilation:
     def key(self, *host: object) -> str:
         """Changes with anything that decides the PTX, or with `host` the machine code."""
         tools = versions.compiler_fingerprint(), versions.llvm_fingerprint()
-        options = pickle.dumps(self._config), self._target.name, hex(self._subgroup_size)
+        options = pickle.dumps(self._config), self._target.name, hex(self._subgroup_size), self._variant
         return cache.make_key(host or "ptx", *tools, *options, *self._identity())
 
     def ptx(self) -> str:
         return cached(self.key, lambda: self._emit().encode()).decode()
 
     def _emit(self) -> str:
-        program = self.program
-        from vyre_py.emit.pipeline import program_to_ptx_for_sm_and_subgroup
+        descriptor = self.descriptor
+        from vyre_py.emit.pipeline import descriptor_to_ptx
 
-        return program_to_ptx_for_sm_and_subgroup(
-            program, self._config, self._target.name, self._subgroup_size
-        )
+        return descriptor_to_ptx(descriptor)
 
     def _identity(self) -> tuple[object, ...]:
         given = self._given

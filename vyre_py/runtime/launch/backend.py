@@ -5,15 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self, cast
 
 from vyre_py.errors import KernelFault, LaunchError
+from vyre_py.ir.signature import Layout
 from vyre_py.ptx.entries import Entry
 from vyre_py.runtime.arrays.device_array import DeviceArray
 from vyre_py.runtime.cuda import driver
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch.checks import Launch
-from vyre_py.runtime.launch.spec import LaunchSpec
+from vyre_py.runtime.launch.packing import packed
+from vyre_py.runtime.launch.spec import LaunchSpec, Layouts
 from vyre_py.runtime.torch_compile import untraced
 
 FastPath = Callable[[Sequence[Any], object, object, object, object], bool]
@@ -28,6 +30,9 @@ class Backend(ABC):
         self.specs = {name: LaunchSpec(entry, ptx) for name, entry in entries.items()}
         self.closed = False
         self._deferred_fault: KernelFault | None = None
+        self.specialise: Callable[[str, Mapping[int, Layout]], Backend] | None = None
+        """Compiles and loads a variant of a kernel, if the module has its source."""
+        self._variants: dict[tuple[str, Layouts], Backend] = {}
 
     @abstractmethod
     def _run(self, launch: Launch) -> KernelFault | None:
@@ -56,10 +61,25 @@ class Backend(ABC):
             return
         for mark, arrays in launch.write_marks():
             mark(arrays)
-        fault = self._run(launch)
+        if launch.spec.arrays:
+            with packed(launch, for_gpu=self.device.kind == "cuda") as usable:
+                fault = self.variant(usable)._run(usable)
+        else:
+            fault = self._run(launch)
         if fault is not None and launch.wait:
             raise fault
         self._deferred_fault = self._deferred_fault or fault
+
+    def variant(self, launch: Launch) -> Self:
+        """What has the best code for the strides and alignment of a launch's N-d arrays."""
+        key = name, layouts = launch.entry.name, launch.spec.layouts(launch.values)
+        if (found := self._variants.get(key)) is None:
+            arrays = launch.spec.arrays
+            wanted = dict(zip(arrays, layouts, strict=True))
+            if self.specialise is None or all(p.assuming(wanted[k]) == p for k, p in arrays.items()):
+                return self
+            found = self._variants.setdefault(key, self.specialise(name, wanted))
+        return cast(Self, found)
 
     def bind(self, launch: Launch) -> Callable[[], None]:
         return partial(self.launch, launch)
@@ -71,8 +91,8 @@ class Backend(ABC):
     @untraced
     def synchronize(self) -> None:
         self.check_open()
-        latest = self._finish()
-        fault, self._deferred_fault = self._deferred_fault or latest, None
+        latest = [backend._finish() for backend in (self, *self._variants.values())]
+        fault, self._deferred_fault = self._deferred_fault or next(filter(None, latest), None), None
         if fault is not None:
             raise fault
 
@@ -84,7 +104,8 @@ class Backend(ABC):
                 self.synchronize()
         finally:
             self.closed = True
-            self._release()
+            for backend in (self, *self._variants.values()):
+                backend._release()
 
 
 class ForkedBackend(Backend):

@@ -84,12 +84,12 @@ class Launch(NamedTuple):
     def host_buffers(self) -> dict[Place, ArrayInfo]:
         """Each piece of host memory once."""
         ordered = sorted(self.buffers, key=lambda array: array.writable)
-        return {(array.address, array.nbytes): array for array in ordered if array.device == HOST}
+        return {array.span: array for array in ordered if array.device == HOST}
 
     def relocated(self, addresses: Mapping[Place, int], device: str) -> Launch:
         """The same launch on copies of the host buffers, at these addresses of a device."""
         values = [
-            value._replace(address=addresses[value.address, value.nbytes], device=device)
+            value._replace(address=addresses[value.span] + value.address - value.span[0], device=device)
             if isinstance(value, ArrayInfo) and value.device == HOST
             else value
             for value in self.values
@@ -140,7 +140,7 @@ def in_order(spec: LaunchSpec, positional: Sequence[Any], named: Mapping[str, An
 
 
 def as_buffer(value: Any, label: str, device: Device, stream: int) -> ArrayInfo | None:
-    """`value` as a contiguous array that the device can reach, or None if it is no array."""
+    """`value` as an array that the device can reach, or None if it is no array."""
     array = describe_array(value, label, stream)
     if array is None:
         return None
@@ -149,12 +149,15 @@ def as_buffer(value: Any, label: str, device: Device, stream: int) -> ArrayInfo 
         fix = f"move it to {device.name}, or pass a NumPy array" if device.gpu else "pass a NumPy array"
         fix += f', or compile with device="{place}"' if place.startswith("cuda") else ""
         raise LaunchError(f"{label} is on {place}, and the kernel is on {device.name}", fix)
-    if array.strides is not None:
-        fix = f"pass a C-contiguous copy, {array.library.contiguous_copy}, and copy a result back from it"
-        raise LaunchError(f"{label} is a strided or transposed view", fix)
     if array.size and not array.address:
         raise LaunchError(f"{label} has no memory behind it", "pass an array that holds data")
     return array if array.device or device.gpu else array._replace(device=HOST)
+
+
+def _check_contiguous(array: ArrayInfo, label: str, other_fix: str = "") -> None:
+    if array.strides is not None:
+        fix = f"pass a C-contiguous copy, {array.library.contiguous_copy}, and copy a result back from it"
+        raise LaunchError(f"{label} is a strided or transposed view", fix + other_fix)
 
 
 def _declared(parameter: Parameter, value: Any, label: str, device: Device, stream: int) -> Value:
@@ -165,6 +168,9 @@ def _declared(parameter: Parameter, value: Any, label: str, device: Device, stre
     if array is None:
         message = f"{label} is a buffer of {parameter.type}, and was given {shown(value)}"
         raise LaunchError(message, f"pass a NumPy array or a device array of {expected}")
+    if not parameter.shape:
+        declare = "; or give the parameter axes, since an N-d array takes any strides"
+        _check_contiguous(array, label, "" if parameter.tensor else declare)
     if array.dtype != expected:
         message = f"{label} is a buffer of {parameter.type}, and was given an array of {array.dtype}"
         raise LaunchError(message, f"pass an array of {expected}; nothing is converted implicitly")
@@ -178,6 +184,7 @@ def _raw(parameter: RawParameter, value: Any, label: str, device: Device, stream
     array = as_buffer(value, label, device, stream)
     if array is None or parameter.size != 8 or parameter.type == "f64":
         return raw_scalar(parameter, value, label)
+    _check_contiguous(array, label)
     return array
 
 

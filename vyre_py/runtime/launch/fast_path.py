@@ -10,7 +10,8 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock
 from vyre_py.runtime.cuda.tensor_maps import driver_map
 from vyre_py.runtime.launch.backend import FastPath
 from vyre_py.runtime.launch.checks import Launch
+from vyre_py.runtime.launch.spec import FUNCTIONS, Layouts
 from vyre_py.runtime.torch_compile import is_traced
 
 _BLOCKS_KEPT = 256
@@ -56,11 +58,14 @@ def fast_path(arguments, grid, block, shared, stream):
         numbers = {numbers}, x, y, z, handle
         memory = known = checked.get(numbers)
         if known is None:
+            {views}
             if x is None:
-                x = {covering}
-            if not (x > 0 and {rules}):
+                x, y, z = {covering}
+            if not (x > 0 < y * z and {rules}):
                 return False
-            memory = idle.pop() if idle else new_block()
+            variant = {variant}
+            idle = idle_blocks[variant]
+            memory = idle.pop() if idle else new_block(functions[variant])
             pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {fields})
     except Exception:
         return False
@@ -177,14 +182,22 @@ def _shape_matches(launch: Launch) -> str:
 
 
 def generate(
-    launch: Launch, arguments: Sequence[Any], gpu: driver.Gpu, function: Any, alive: list[bool]
+    launch: Launch,
+    arguments: Sequence[Any],
+    gpu: driver.Gpu,
+    functions: Mapping[Layouts, Any],
+    alive: list[bool],
 ) -> FastPath:
-    """Straight-line code that checks and launches the calls of this one's pattern."""
+    """Straight-line code that checks and launches the calls of this one's pattern.
+
+    `functions` has the variants that are loaded, and may gain more.
+    """
     spec = launch.spec
-    rules = [f"({rule.test})" for rule in spec.rules]
+    rules = [f"({rule.test})" for rule in (*spec.shape_rules, *spec.rules)]
     used = set(re.findall(r"\w+", " ".join([*rules, *(field.source for field in spec.fields)])))
-    matches, reads, numbers, packed_as = [_shape_matches(launch)], [], [], {}
-    names: dict[str, Any] = {}
+    matches, reads, views, packed_as = [_shape_matches(launch)], [], [], {}
+    numbers: list[str] = []
+    names: dict[str, Any] = dict(FUNCTIONS)
     for k, (parameter, value, given) in enumerate(
         zip(spec.parameters, launch.values, arguments, strict=True)
     ):
@@ -193,10 +206,18 @@ def generate(
             names |= {f"a{k}_{name}": constant for name, constant in inline.constants.items()}
             names[f"on_host{k}"] = False
             matches.append(inline.matches.format(a=f"a{k}"))
-            for name, read in {f"address{k}": inline.address, f"size{k}": inline.size}.items():
-                if name in used or read is inline.address:
-                    reads.append(f"{name} = {read.format(a=f'a{k}')}")
-                    numbers.append(name)
+            wanted = {f"address{k}": inline.address}
+            if k in spec.arrays:
+                wanted |= {f"shape{k}": "{a}.shape", f"strides{k}": inline.strides}
+                views.append(
+                    f"view{k} = geometry(shape{k}, strides{k}, {value.itemsize}, {inline.stride_unit})"
+                )
+                views.append(f"size{k} = view{k}.size")
+            else:
+                matches.append(inline.is_contiguous.format(a=f"a{k}"))
+                wanted |= {f"size{k}": inline.size} if f"size{k}" in used else {}
+            reads += [f"{name} = {read.format(a=f'a{k}')}" for name, read in wanted.items()]
+            numbers += wanted
             rules.append(f"address{k} and " + inline.once.format(a=f"a{k}"))
             packed_as[f"bits{k}"] = f"address{k}", "Q"
         else:
@@ -221,7 +242,9 @@ def generate(
         numbers=", ".join(numbers),
         kept=_BLOCKS_KEPT,
         forget=_MISSES_TO_FORGET,
-        covering=spec.covering_grid or 0,
+        views="; ".join(views),
+        covering=spec.covering_grid or "0, 0, 0",
+        variant=spec.variant,
         rules=" and ".join(rules),
         choose_stream=_LIBRARY_STREAM if current_stream else _OWN_STREAM,
         block=", ".join(map(str, launch.block)),
@@ -238,9 +261,10 @@ def generate(
         "current_stream": current_stream,
         "gpu": gpu,
         "checked": {},
-        "idle": [],
+        "functions": functions,
+        "idle_blocks": defaultdict(list),
         "misses": itertools.count(1),
-        "new_block": partial(LaunchBlock, gpu, function, bytes(CONFIG.size), blank),
+        "new_block": partial(LaunchBlock, gpu, config=bytes(CONFIG.size), values=blank),
         "ordinal": gpu.ordinal,
         "pack": struct.Struct(CONFIG.format + "".join(codes)).pack_into,
         "stream_handle": streams.stream_handle,

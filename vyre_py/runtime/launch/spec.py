@@ -4,6 +4,7 @@ Both are Python expressions, which `checks` evaluates and `fast_path` inlines. S
 added here alone. Only numbers from a kernel enter an expression, never its text. The names are:
 
     address3, size3, on_host3   of the array that is argument 3
+    view3                       its `Geometry`, if it is an N-d array
     number3, bits3              of a scalar there: its value if it is an integer, and its bytes
     x, y, z                     the grid
     status, tensor_map          from the device: the address of the status record, and a `MapEncoder`
@@ -19,13 +20,16 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+import attrs
+
 from vyre_py.errors import LaunchError
 from vyre_py.forks import cached_property
 from vyre_py.gate.targets import MAX_GRID
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT
-from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ir.signature import Layout, Parameter, Signature
 from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Entry, Extent, RawParameter
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo
+from vyre_py.runtime.arrays.strides import VECTOR_BYTES, geometry, overlap, overlaps_itself
 from vyre_py.runtime.cuda.memory import ALIGNMENT
 from vyre_py.runtime.launch.scalars import shown
 
@@ -36,6 +40,10 @@ Value = bytes | ArrayInfo
 """An argument of the right kind: a scalar's bytes, or an array."""
 MapEncoder = Callable[[int, int, int, int, int], bytes]
 """Makes a map from an address, the size of an element, the tensor's rows and columns, and the box's rows."""
+Layouts = tuple[Layout, ...]
+"""Names a variant of a kernel: one for each of its N-d arrays."""
+FUNCTIONS = {"shown": shown, "geometry": geometry, "overlap": overlap, "overlaps_itself": overlaps_itself}
+"""What the expressions call."""
 
 
 class Rule(NamedTuple):
@@ -71,10 +79,7 @@ class LaunchSpec:
         if self.signature is None:
             parts = [f"{p.name}: {p.type or f'{p.size} bytes'}" for p in self.entry.parameters]
         else:
-            parts = [
-                f"{p.name}: {p.access} {p.type}[]" if p.access else f"{p.name}: {p.type}"
-                for p in self.signature.parameters
-            ]
+            parts = [f"{p.name}: {p.declared}" for p in self.signature.parameters]
         return f"{self.entry.name}({', '.join(parts)})"
 
     @cached_property
@@ -89,6 +94,20 @@ class LaunchSpec:
         return frozenset(k for k, name in enumerate(names) if name in written)
 
     @cached_property
+    def arrays(self) -> dict[int, Parameter]:
+        """The N-d arrays, by position."""
+        return {k: p for k, p in enumerate(self.signature.parameters if self.signature else ()) if p.shape}
+
+    @cached_property
+    def variant(self) -> str:
+        """The `Layouts` of a call."""
+        return f"({''.join(f'view{k}.layouts[not address{k} % {VECTOR_BYTES}], ' for k in self.arrays)})"
+
+    def layouts(self, values: Sequence[Value]) -> Layouts:
+        layouts: Layouts = eval(_compiled(self.variant), self._names(values)) if self.arrays else ()
+        return layouts
+
+    @cached_property
     def alignment(self) -> int:
         """What the address of a host array's copy must be a multiple of."""
         if self.signature is None:
@@ -98,19 +117,31 @@ class LaunchSpec:
 
     @cached_property
     def covering_grid(self) -> str | None:
-        """The `x` of an element-wise kernel that is given no grid."""
-        if self.signature is None or not self.signature.covers:
+        """The `x, y, z` of an element-wise kernel that is given no grid."""
+        if (signature := self.signature) is None or not signature.covers:
             return None
-        sizes, threads = [f"size{k}" for k in self.signature.covers], self.signature.workgroup[0]
-        longest = sizes[0] if len(sizes) == 1 else f"max({', '.join(sizes)})"
-        return f"({longest} + {threads - 1}) // {threads}"
+        covered = [
+            [f"view{k}.shape[{axis}]" for axis in signature.parameters[k].grid] or [f"size{k}"]
+            for k in signature.covers
+        ]
+        counts = []
+        for axis, threads in enumerate(signature.workgroup):
+            sizes = [extents[axis] for extents in covered if axis < len(extents)]
+            longest = f"max({', '.join(sizes)})" if len(sizes) > 1 else "".join(sizes)
+            counts.append(f"({longest} + {threads - 1}) // {threads}" if sizes else "1")
+        return ", ".join(counts)
+
+    @cached_property
+    def shape_rules(self) -> list[Rule]:
+        """These come before all else, which counts on the ranks."""
+        return list(_shape_rules(self))
 
     @cached_property
     def rules(self) -> list[Rule]:
         rules: list[Rule] = []
         if signature := self.signature:
             for k, parameter in enumerate(signature.parameters):
-                rules += _parameter_rules(k, parameter, self.label(k))
+                rules += (_array_rules if parameter.shape else _parameter_rules)(k, parameter, self.label(k))
             rules += _overlap_rules(signature)
             for k, parameter in enumerate(signature.parameters):
                 rules += _tensor_rules(k, signature, self.label(k)) if parameter.tensor else ()
@@ -126,7 +157,11 @@ class LaunchSpec:
             return [Field(f"bits{k}", f"{p.size}s") for k, p in enumerate(self.entry.parameters)]
         fields = []
         for k, parameter in enumerate(signature.parameters):
-            if parameter.access:
+            if parameter.shape:
+                axes = range(len(parameter.shape))
+                fields += [Field(f"address{k}", "Q"), *(Field(f"view{k}.shape[{i}]", "Q") for i in axes)]
+                fields += [Field(f"view{k}.strides[{i}]", "q") for i in axes]
+            elif parameter.access:
                 fields += [Field(f"address{k}", "Q"), Field(f"size{k}", "Q")]
             else:
                 fields.append(Field(f"bits{k}", f"{parameter.type.size}s"))
@@ -140,7 +175,7 @@ class LaunchSpec:
         return fields
 
     def _names(self, values: Sequence[Value]) -> dict[str, Any]:
-        names: dict[str, Any] = {"shown": shown}
+        names: dict[str, Any] = dict(FUNCTIONS)
         for k, (parameter, value) in enumerate(zip(self.parameters, values, strict=True)):
             if isinstance(value, bytes):
                 is_signed = isinstance(parameter, Parameter) and parameter.type.is_signed
@@ -149,6 +184,7 @@ class LaunchSpec:
             elif self.signature:
                 names[f"address{k}"], names[f"size{k}"] = value.address, value.size
                 names[f"on_host{k}"] = value.device == HOST
+                names[f"view{k}"] = value.geometry if k in self.arrays else None
             else:
                 names[f"bits{k}"] = value.address.to_bytes(8, "little")
         return names
@@ -160,17 +196,16 @@ class LaunchSpec:
     def check(self, values: Sequence[Value], grid: Extent | None) -> Extent:
         """Raises for the first rule that is broken. Returns the grid, worked out if none was given."""
         names = self._names(values)
+        _enforce(self.shape_rules, names)
         if grid is None:
             if self.covering_grid is None:
                 reason = "it is not an element-wise kernel" if self.signature else "it has no vyre signature"
                 fix = "say how many workgroups to run, as in grid=4 or grid=(4, 2)"
                 raise LaunchError(f"{self.entry.name} needs a grid, since {reason}", fix)
-            grid = eval(_compiled(self.covering_grid), names), 1, 1
+            grid = eval(_compiled(self.covering_grid), names)
         names["x"], names["y"], names["z"] = grid
         if not eval(self._all_rules, names):
-            rule = next(rule for rule in self.rules if not eval(rule.test, names))
-            problem, fix = (eval(f"f{text!r}", names) for text in (rule.problem, rule.fix))
-            raise LaunchError(f"{rule.subject} {problem}", fix)
+            _enforce(self.rules, names)
         return grid
 
     def pack(self, values: Sequence[Value], status: int, tensor_map: MapEncoder) -> list[bytes]:
@@ -186,6 +221,61 @@ class LaunchSpec:
 @lru_cache(maxsize=1024)
 def _compiled(expression: str) -> CodeType:
     return compile(expression, "<vyre launch rule>", "eval")
+
+
+def _enforce(rules: Sequence[Rule], names: dict[str, Any]) -> None:
+    for rule in rules:
+        if not eval(_compiled(rule.test), names):
+            problem, fix = (eval(f"f{text!r}", names) for text in (rule.problem, rule.fix))
+            raise LaunchError(f"{rule.subject} {problem}", fix)
+
+
+def _shape_rules(spec: LaunchSpec) -> Iterator[Rule]:
+    first_uses: dict[str, tuple[int, int]] = {}
+    for k, parameter in spec.arrays.items():
+        subject, rank = f"{spec.label(k)} is `{parameter.declared}`,", len(parameter.shape)
+        problem = f"and was given an array of shape {{view{k}.shape}}"
+        fix = f"pass an array with {rank} ax{'i' if rank == 1 else 'e'}s, reshaped if need be"
+        yield Rule(f"len(view{k}.shape) == {rank}", subject, problem, fix)
+        for axis, extent in enumerate(parameter.shape):
+            here = f"view{k}.shape[{axis}]"
+            if isinstance(extent, int):
+                fix = f"pass an array whose axis {axis} has {extent} elements"
+                yield Rule(f"{here} == {extent}", subject, problem, fix)
+            elif extent and (first := first_uses.setdefault(extent, (k, axis))) != (k, axis):
+                yield _same_extent(spec, extent, first, (k, axis))
+
+
+def _same_extent(spec: LaunchSpec, name: str, first: tuple[int, int], second: tuple[int, int]) -> Rule:
+    (i, a), (j, b) = first, second
+    test = f"view{i}.shape[{a}] == view{j}.shape[{b}]"
+    places = " and ".join(f"axis {axis} of `{spec.parameters[k].name}`" for k, axis in (first, second))
+    problem = f"are {{view{i}.shape[{a}]}} and {{view{j}.shape[{b}]}}"
+    problem += f", in shapes {{view{i}.shape}} and {{view{j}.shape}}" if i != j else ""
+    fix = "pass arrays that agree; one may be transposed, or two arguments swapped"
+    return Rule(test, f"{places} are both `{name}` in {spec.entry.name}, but", problem, fix)
+
+
+def _array_rules(k: int, parameter: Parameter, label: str) -> Iterator[Rule]:
+    view, contiguous, align = f"view{k}", parameter.contiguous, parameter.align
+    has, fix = f"has strides of {{{view}.byte_strides}} bytes", "pass a contiguous copy"
+    problem = f"{has}, which are no whole elements"
+    yield Rule(f"{view}.has_whole_strides or on_host{k}", label, problem, fix)
+    if parameter.is_written:
+        problem = f"is `{parameter.access}`, and is a broadcast or self-overlapping view: it {has}"
+        yield Rule(f"not overlaps_itself({view})", label, problem, f"{fix}, in which each element is its own")
+    fix += ", or drop the declaration"
+    if contiguous:
+        problem = f"{has}, and is declared contiguous({contiguous})"
+        yield Rule(f"{view}.contiguous >= {contiguous}", label, problem, fix)
+    fix = "pad its rows, or drop the declaration"
+    if align != 1:
+        problem = f"{has}, and is declared align({align})"
+        yield Rule(f"not {view}.pitches[{contiguous}] % {align}", label, problem, fix)
+    if (step := parameter.multiple_of) != 1:
+        problem = f"has shape {{{view}.shape}}, and its last extent is declared multiple_of({step})"
+        yield Rule(f"not {view}.shape[-1] % {step}", label, problem, fix)
+    yield from _parameter_rules(k, attrs.evolve(parameter, multiple_of=1), label)
 
 
 def _parameter_rules(k: int, parameter: Parameter, label: str) -> Iterator[Rule]:
@@ -210,16 +300,24 @@ def _aligned(k: int, alignment: int, label: str, problem: str) -> Rule:
     return Rule(test, label, problem, "pass a fresh array rather than a slice of one")
 
 
+def _place(k: int, parameter: Parameter) -> tuple[str, str, str]:
+    """Where a buffer's bytes start and end, and its `Geometry`."""
+    if parameter.shape:
+        return f"address{k} + view{k}.start", f"address{k} + view{k}.end", f"view{k}"
+    size = parameter.type.size
+    return f"address{k}", f"address{k} + size{k} * {size}", f"geometry((size{k},), None, {size})"
+
+
 def _overlap_rules(signature: Signature) -> Iterator[Rule]:
     buffers = [(k, parameter) for k, parameter in enumerate(signature.parameters) if parameter.access]
     written = [(k, parameter) for k, parameter in buffers if parameter.is_written]
     for (i, a), (j, b) in itertools.product(written, buffers):
         if b.is_written and j <= i:
             continue
-        test = (
-            f"address{i} + size{i} * {a.type.size} <= address{j}"
-            f" or address{j} + size{j} * {b.type.size} <= address{i} or not size{i} * size{j}"
-        )
+        (a_start, a_end, a_view), (b_start, b_end, b_view) = _place(i, a), _place(j, b)
+        test = f"{a_end} <= {b_start} or {b_end} <= {a_start} or not size{i} * size{j}"
+        if a.shape or b.shape:
+            test += f" or not overlap({a_view}, {b_view}, address{j} - address{i})"
         first, second = (a, b) if i < j else (b, a)
         subject = f"arguments `{first.name}` and `{second.name}` of {signature.name}"
         fix = "pass a copy of one; to work in place, declare a single `inout` buffer"
