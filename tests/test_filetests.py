@@ -51,4 +51,4 @@ def test_refusals(name):
 @pytest.mark.parametrize("name", TESTS)
 def test_printed_program_parses_to_itself(name):
     program = TESTS[name].program()
-    assert vy.parse(str(program)) == program
+    assert vy.parse(str(program), TESTS[name].source.name) == program

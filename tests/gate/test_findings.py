@@ -3,6 +3,7 @@
 To update the pinned diagnostics: VYRE_UPDATE_PINS=1 pytest -k pinned
 """
 
+import contextlib
 import pickle
 from pathlib import Path
 
@@ -113,7 +114,8 @@ def test_every_code_has_a_test():
 
 def diagnostics(path):
     test = filetest.load(path)
-    program = vy.parse(test.source.text, path.name)
+    with contextlib.chdir(path.parent):
+        program = vy.parse(test.source.text, path.name)
     with pytest.raises(vy.ValidationError) as caught:
         check(program, None, test.refusals[0].sm or 90, 32)
     return caught.value

@@ -44,9 +44,11 @@ def decode(data: bytes, name: str) -> str:
 
 
 def as_saved(data: bytes, name: str) -> Saved:
+    check_size(len(data), name)
+    if data.isascii() and b"\0" not in data:  # Detection would take longer than parsing.
+        return Saved(b"", data.decode(), "ascii")
     from charset_normalizer import from_bytes
 
-    check_size(len(data), name)
     body = data.removeprefix(codecs.BOM_UTF8)
     readings = from_bytes(body, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     # The library ranks readings as prose, which code with symbols is not. A wrong one has fewer spaces.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import attrs
 
-from vyre_py.errors import CompilerBug
-from vyre_py.front import files, parser
+from vyre_py.errors import CompilerBug, Source
+from vyre_py.front import parser
 from vyre_py.ir.printer import INDENT
 
 _WIDTH = 110
@@ -48,10 +48,10 @@ class _Line:
 
 def format_source(text: str, name: str = "<string>") -> str:
     """`text` laid out in the standard way. Errors call it `name`."""
-    program = parser.parse(text, name)
-    text = files.normalise(text)
+    source = parser.as_source(text, name)
+    program, text = parser.parse_alone(source), source.text
     formatted = _join(_Layout(_words(text)).run())
-    if formatted != text and parser.parse(formatted, name) != program:
+    if formatted != text and parser.parse_alone(Source(name, formatted)) != program:
         raise CompilerBug("formatting would change the meaning of this program", program.span)
     return formatted
 
@@ -60,7 +60,7 @@ def _words(text: str) -> list[_Word]:
     source_lines = text.split("\n")
     words = []
     previous = ""
-    after_operand = after_prefix = in_range = False
+    after_operand = after_prefix = in_range = in_import = False
     for token in parser.tokens(text):
         word, line = str(token), token.line or 0
         if token.type == "COMMENT":
@@ -69,7 +69,8 @@ def _words(text: str) -> list[_Word]:
                 _Word(word.rstrip(" \t"), line, True, len(before), len(before) - len(before.rstrip()))
             )
         elif token.type != "SPACE":
-            applies = word in ("(", "[") and (after_operand or previous == "unroll")
+            is_with = in_import and previous == "with"
+            applies = word in ("(", "[") and (after_operand or previous == "unroll") and not is_with
             tight = applies or after_prefix or previous in _TIGHT_AFTER or word in _TIGHT_BEFORE
             words.append(_Word(word, line, not tight and (previous, word) != ("{", "}")))
             is_step = in_range and after_operand and word == "step"
@@ -77,6 +78,7 @@ def _words(text: str) -> list[_Word]:
             after_prefix = word in ("-", "!", "~") and not after_operand
             after_operand = (is_atom and not is_step) or word in (")", "]")
             in_range = word == ".." or (in_range and word != "{")
+            in_import = token.type == "IMPORT" or (in_import and word != ";")
             previous = word
     return words
 

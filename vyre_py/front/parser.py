@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import attrs
@@ -13,7 +13,7 @@ from lark import Lark, Token
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken
 
 from vyre_py.errors import ParseError, Source, Span, nearest
-from vyre_py.front import files, literals, size, syntax_errors
+from vyre_py.front import files, imports, literals, size, syntax_errors
 from vyre_py.grammars import read_grammar
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_BLOCK_DEPTH, MAX_NAME_LENGTH
@@ -25,7 +25,44 @@ _COMPARISON = PRECEDENCE["=="]
 
 
 def parse(text: str, name: str = "<string>") -> n.Program:
-    """The program that `text` spells. Errors call the text `name`."""
+    """The program that `text` spells. Errors call the text `name`, from whose folder its imports start."""
+    return parse_file(imports.gather(as_source(text, name)))
+
+
+def parse_file(file: imports.File) -> n.Program:
+    return _linked(parse_alone(file.source), file, {})
+
+
+def parse_import(file: imports.File) -> n.ImportedFile:
+    return _imported(file, {})
+
+
+def _imported(file: imports.File, done: dict[imports.File, n.ImportedFile]) -> n.ImportedFile:
+    if file not in done:
+        program = _parse_once(file.source.name, file.source.text)
+        done[file] = n.ImportedFile(file.digest, _linked(program, file, done))
+    return done[file]
+
+
+def _linked(program: n.Program, file: imports.File, done: dict[imports.File, n.ImportedFile]) -> n.Program:
+    if not file.imports:
+        return program
+    items = [
+        attrs.evolve(item, file=_imported(file.imports[item.target], done))
+        if isinstance(item, n.Import)
+        else item
+        for item in program.items
+    ]
+    assert program.span
+    return n.Program.parsed_from(program.span.source, tuple(items))
+
+
+@lru_cache(maxsize=128)
+def _parse_once(name: str, text: str) -> n.Program:
+    return parse_alone(Source(name, text))
+
+
+def as_source(text: str, name: str) -> Source:
     name = str(name)
     if isinstance(text, bytes):
         text = files.decode(text, name)
@@ -33,7 +70,11 @@ def parse(text: str, name: str = "<string>") -> n.Program:
         message = f"expected source text, not a {type(text).__name__}"
         raise ParseError(message, "give a str, or read a file with vy.load(path)")
     files.check_size(len(text), name)
-    source = Source(name, files.normalise(text))
+    return Source(name, files.normalise(text))
+
+
+def parse_alone(source: Source) -> n.Program:
+    """Reads none of the files that `source` imports."""
     with stage("parse") as sizes, without_collection():
         sizes["characters"] = len(source.text)
         size.check_nodes(source)
@@ -132,7 +173,7 @@ def _by_precedence(parts: list[Any]) -> n.Expr:
 class _Rules:
     """One method for each rule of the grammar, given the rule's parts."""
 
-    arguments = parameters = results = attributes = block = names = staticmethod(tuple)
+    arguments = parameters = results = attributes = block = names = clause = staticmethod(tuple)
     expr = staticmethod(_by_precedence)
 
     def __getattr__(self, rule: str) -> Any:
@@ -143,8 +184,44 @@ class _Rules:
         return n.Program.parsed_from(_source.get(), tuple(items))
 
     def function(self, parts: list[Any]) -> n.Function:
-        name, parameters, results, body = parts
-        return n.Function(_new_name(name), parameters, results or (), body, _span(name))
+        name, inferred, parameters, results, body = parts
+        return n.Function(_new_name(name), parameters, results or (), body, _span(name), inferred or ())
+
+    def inferred(self, names: list[Any]) -> tuple[str, ...]:
+        return tuple(map(_new_name, names))
+
+    def kind(self, parts: list[Any]) -> n.TypeName:
+        return n.TypeName(parts[0].value, span=_span(parts[0]))
+
+    def compile_time_parameter(self, parts: list[Any]) -> n.Parameter:
+        return n.Parameter(_new_name(parts[0]), None, parts[1], (), _span(parts[0]))
+
+    def import_(self, parts: list[Any]) -> n.Import:
+        keyword, *words = [part for part in parts if isinstance(part, Token)]
+        clauses = [part for part in parts if not isinstance(part, Token)]
+        name, bindings = None, ()
+        for word, *given in clauses:
+            if word == "as" and isinstance(given[0], Token) and not name and not bindings:
+                name = _new_name(given[0])
+            elif word == "with" and isinstance(given[0], n.Binding) and not bindings:
+                bindings = tuple(given)
+            else:
+                message = f"expected `as NAME`, then `with (NAME = VALUE)`, then `;`, but found this `{word}`"
+                raise ParseError(message, syntax_errors.IMPORT, _span(word))
+        return n.Import(".".join(words), name, bindings, None, _span(keyword))
+
+    def binding(self, parts: list[Any]) -> n.Binding:
+        return n.Binding(parts[0].value, parts[1], _span(parts[0]))
+
+    def imported_type(self, parts: list[Any]) -> n.TypeName:
+        owner, name, *extents = parts
+        return n.TypeName(f"{owner}.{name}", (), tuple(extents), _span(owner))
+
+    def imported_call(self, parts: list[Any]) -> n.Call:
+        return n.Call(f"{parts[0]}.{parts[1]}", parts[2], _span(parts[0]))
+
+    def const_if(self, parts: list[Any]) -> n.If:
+        return n.If(parts[0].arms, parts[0].otherwise, parts[0].span, is_const=True)
 
     def kernel(self, parts: list[Any]) -> n.Kernel:
         name, parameters, attributes, body = parts

@@ -37,8 +37,11 @@ _FOREIGN_WORDS = {
 }
 _DECLARATION = "declare a variable as in `let x: f32 = 1.0;`, or with `var` if it changes"
 _KERNEL = "declare a kernel as in `kernel k(n: u64, x: in f32[], y: out f32[]) workgroup(256) { }`"
+IMPORT = 'write `import std.random;` or `import "file.vyre" as f with (N = 4);`, outside any function'
 _HABITS = {
-    r"^(import|from) \w+$": "this looks like Python: run it with `python`, or give a .vyre file",
+    r'^import($| ("|std\b))': IMPORT,
+    r"^(import|from) \w+$": 'this looks like Python: run it with `python`, or write `import "file.vyre";`',
+    r"^fn \w+ <$": "write a generic function as `fn twice[T](x: T) -> T { }`",
     r"^\w+ \. vyre $": "this looks like a path: read a file with vy.load",
     r"^(__global__|extern) ": _KERNEL + ", or load CUDA C++ from a .cu file or with vy.load_cuda",
     r"^__shared__ ": "declare it as in `shared tile: f32[64];`",
@@ -52,7 +55,7 @@ _HABITS = {
     r"^(else )?(if|while) \(.*\) (?!(and|or|as)$)\w+$": "put the body between `{` and `}`",
     r"[=(,] if$": "choose between values with select(condition, a, b)",
     r"\( (int|float|double|[iuf]\d+) \) \w+$": _FOREIGN_WORDS["as"],
-    r"\w \. \w+ \($": "there are no modules or methods: write exp(x), len(b) or global_id.x",
+    r"\w \. \w+ \($": "there are no methods: write exp(x) or len(b)",
     r"[(,] &$": "there are no pointers: pass a buffer and an index, as in atomic_add(b, i, 1)",
     r"\w \[ [^][()]+ ,$": "give each axis its own brackets: t[row][column]",
     r"\w \[ [^][]*(:|\.\.)$": "there are no slices: move a vector with load(b, i, 4) and store(b, i, v)",

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vyre_py.errors import printable
-from vyre_py.gate import fixes
+from vyre_py.gate import fixes, generics
 from vyre_py.gate.expressions import Checked, Expressions, require_type
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.intrinsics import check_intrinsic
 from vyre_py.gate.memory import memory_argument, require_access
+from vyre_py.gate.scope import BuiltinFunction, Generic
 from vyre_py.gate.untyped import Untyped, Value
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
@@ -25,7 +26,13 @@ _FORMAT_PART = re.compile(r"(\{\{|\}\}|\{\}|[{}])")
 def check_call(checker: Expressions, node: n.Call) -> Checked:
     symbol = checker.scope.find(node.name, node.span)
     if isinstance(symbol, t.Function):
-        return _function_call(checker, node, symbol)
+        require_arguments(node, len(symbol.parameters), usage=", ".join(p.name for p in symbol.parameters))
+        return _function_call(checker, node, symbol, node.args, checker.check_all(node.args))
+    if isinstance(symbol, Generic):
+        function, args, given = generics.instantiate(checker, node, symbol)
+        return _function_call(checker, node, function, args, given)
+    if isinstance(symbol, BuiltinFunction):
+        node, symbol = n.Call(symbol.name, node.args, node.span), None
     if isinstance(symbol, ValueType):
         return _conversion(checker, node, symbol)
     if symbol is not None:
@@ -51,12 +58,15 @@ def check_call(checker: Expressions, node: n.Call) -> Checked:
     return checker.operation(op, checker.values(node.args), node.span)
 
 
-def _function_call(checker: Expressions, node: n.Call, function: t.Function) -> t.Call:
-    require_arguments(node, len(function.parameters), usage=", ".join(p.name for p in function.parameters))
+def _function_call(
+    checker: Expressions,
+    node: n.Call,
+    function: t.Function,
+    written: Sequence[n.Expr],
+    checked: list[Checked],
+) -> t.Call:
     args: list[t.Expr | t.Reference] = []
-    for parameter, given, arg in zip(
-        function.parameters, checker.check_all(node.args), node.args, strict=True
-    ):
+    for parameter, given, arg in zip(function.parameters, checked, written, strict=True):
         what = f"the argument `{parameter.name}` of `{function.name}`"
         if isinstance(parameter, t.Variable):
             args.append(checker.coerce(checker.as_value(given, arg), parameter.type, what))
@@ -183,7 +193,10 @@ def _barrier(checker: Expressions, node: n.Call) -> Checked:
     return t.Barrier(node.span, "workgroup" if node.name == "barrier" else "subgroup")
 
 
-def _text(node: n.Expr) -> str:
+def _text(checker: Expressions, node: n.Expr) -> str:
+    named = checker.scope.find(node.name, node.span) if isinstance(node, n.Name) else None
+    if isinstance(named, n.Text):
+        return named.value
     if not isinstance(node, n.Text):
         raise refuse("wrong-kind", "expected a text", 'put a message here, in quotes: "..."', node.span)
     return node.value
@@ -191,11 +204,11 @@ def _text(node: n.Expr) -> str:
 
 def _assert(checker: Expressions, node: n.Call) -> t.Assert:
     condition = checker.coerce(checker.value(node.args[0]), BOOL, "the condition")
-    return t.Assert(node.span, condition, _text(node.args[1]))
+    return t.Assert(node.span, condition, _text(checker, node.args[1]))
 
 
 def _trap(checker: Expressions, node: n.Call) -> Checked:
-    return t.Assert(node.span, None, _text(node.args[0]))
+    return t.Assert(node.span, None, _text(checker, node.args[0]))
 
 
 def _static_assert(checker: Expressions, node: n.Call) -> Checked:
@@ -209,7 +222,7 @@ def _static_assert(checker: Expressions, node: n.Call) -> Checked:
 
 def _print(checker: Expressions, node: n.Call) -> Checked:
     pieces = [""]
-    for part in _FORMAT_PART.split(_text(node.args[0])):
+    for part in _FORMAT_PART.split(_text(checker, node.args[0])):
         if part in ("{", "}"):
             fix = "write {} for a value, and {{ or }} for a brace"
             raise refuse("bad-format", f"the text has a lone `{part}`", fix, node.span)

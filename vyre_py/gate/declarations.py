@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from vyre_py.gate.expressions import Expressions
+from vyre_py.errors import Span
+from vyre_py.gate.expressions import Checked, Expressions
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.scope import Symbol
 from vyre_py.gate.untyped import Untyped
@@ -10,8 +11,19 @@ from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, PANEL_BYTES
 from vyre_py.ir.limits import MAX_TABLE_BYTES
-from vyre_py.ir.numbers import Number
-from vyre_py.ir.types import ACCESSES, F32, LANE_COUNTS, U64, VALUE_TYPES, Access, MemoryType, ValueType
+from vyre_py.ir.numbers import Number, round_to
+from vyre_py.ir.types import (
+    ACCESSES,
+    BOOL,
+    F32,
+    F64,
+    LANE_COUNTS,
+    U64,
+    VALUE_TYPES,
+    Access,
+    MemoryType,
+    ValueType,
+)
 
 _MAX_RANK = 8
 _HOPPER_TYPES = {"tile": "type, rows, cols", "phase_barrier": "arrivals", "accumulator": "64, cols"}
@@ -42,11 +54,24 @@ def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
         if isinstance(element, ValueType) and element.lanes == 1 and lanes in (1, *LANE_COUNTS):
             return element.with_lanes(lanes)
         raise refuse("bad-type", "there is no such vector type", "give 1, 2, 3, 4, 8 or 16 lanes", node.span)
+    if symbol is None and node.name == "select" and len(node.args) == 3:
+        what = "the condition of a `select` between types"
+        condition = checker.constant(checker.coerce(checker.value(node.args[0]), BOOL, what), what)
+        return type_argument(checker, node.args[1 if condition else 2], "this choice")
     if symbol is None:
         raise checker.unknown(node.name, [name for name in VALUE_TYPES if name in n.RESERVED], node.span)
     if not isinstance(symbol, ValueType) or node.args:
         raise refuse("wrong-kind", f"`{node}` is not a type", "name a type, such as f32", node.span)
     return symbol
+
+
+def type_argument(checker: Expressions, node: n.Expr, what: str) -> ValueType:
+    """A type that stands where an expression does."""
+    if isinstance(node, n.Call):
+        return _base_type(checker, n.TypeName(node.name, node.args, span=node.span))
+    if name := n.dotted_name(node):
+        return _base_type(checker, n.TypeName(name, span=node.span))
+    raise refuse("wrong-kind", f"{what} must be a type", "name one, such as f32", node.span)
 
 
 def memory_type(checker: Expressions, node: n.TypeName, access: Access, may_be_buffer: bool) -> MemoryType:
@@ -104,11 +129,41 @@ def constant(checker: Expressions, node: n.Const) -> Symbol:
             raise refuse("too-large", message, "pass it in a buffer", node.span)
         values = _table_values(checker, node.value, type.element, type.shape or ())
         return t.Storage(node.name, type, "table", node.span, tuple(values))
-    value = checker.value(node.value)
-    what = f"the value of `{node.name}`"
+    checked, what = checker.check(node.value), f"the value of `{node.name}`"
     if node.type:
-        value = checker.coerce(value, value_type(checker, node.type), what)
+        checked = checker.coerce(checker.as_value(checked, node.value), value_type(checker, node.type), what)
+    return compile_time(checker, checked, node.value, what)
+
+
+def compile_time(checker: Expressions, checked: Checked, node: n.Expr, what: str) -> Symbol:
+    """A number, a vector or a text."""
+    if isinstance(checked, n.Text):
+        return checked
+    value = checker.as_value(checked, node)
     return value if isinstance(value, Untyped) else _folded(checker, checker.settle(value), what)
+
+
+def in_place_of(checker: Expressions, node: n.Const, given: Symbol, span: Span | None) -> Symbol:
+    """`given`, with the type that the constant is declared with, or the kind of its literal."""
+    what = f"the value of `{node.name}`"
+    if node.type and node.type.extents:
+        type = memory_type(checker, node.type, "in", may_be_buffer=False)
+        if not isinstance(given, t.Storage) or given.type != type:
+            raise refuse("type-mismatch", f"{what} must be a table of {type}", "give the name of one", span)
+        return given
+    literal = node.value if isinstance(node.value, n.Literal) else None
+    if not isinstance(given, (Untyped, t.Constant, t.Vector)):
+        if node.type or literal:
+            raise refuse("wrong-kind", f"{what} must be a number", "give a constant expression", span)
+        return given
+    if node.type:
+        return _folded(checker, checker.coerce(given, value_type(checker, node.type), what), what)
+    if literal and isinstance(given, Untyped):
+        if literal.suffix:
+            return given.as_type(VALUE_TYPES[literal.suffix])
+        if isinstance(literal.value, float):
+            return Untyped(round_to(F64, given.value), given.span)
+    return given
 
 
 def _folded(checker: Expressions, value: t.Expr, what: str) -> t.Constant | t.Vector:
@@ -140,6 +195,9 @@ def header(checker: Expressions, node: n.Function | n.Kernel) -> t.Function:
 
 
 def parameter(checker: Expressions, node: n.Parameter, of_kernel: bool) -> t.Variable | t.Storage:
+    if node.is_compile_time:
+        fix = "declare it at the top with `const` or `type`, which -D and DispatchConfig override"
+        raise refuse("bad-type", "a kernel has no compile-time parameters", fix, node.span)
     if node.facts and not of_kernel:
         fix = "move it to the kernel's parameter: functions inherit it"
         raise refuse("bad-attribute", "only a kernel's parameters state facts", fix, node.facts[0].span)

@@ -13,7 +13,7 @@ from vyre_py.errors import Span, printable
 from vyre_py.gate import fixes, folding
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
 from vyre_py.gate.memory import memory_argument, require_access, require_elements
-from vyre_py.gate.scope import Scope, describe
+from vyre_py.gate.scope import Callee, Namespace, Scope, Symbol, describe
 from vyre_py.gate.untyped import Flexible, Untyped, Value, common_default
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
@@ -228,6 +228,10 @@ class Expressions:
         return t.Operation(span, role_type(op.results[0], type), op, type, tuple(typed), library)
 
     def unknown(self, name: str, others: Sequence[str], span: Span | None) -> Refused:
+        owner, dot, member = name.partition(".")
+        if dot:
+            fix = f'there are no methods: write {member}(...), or `import "{owner}.vyre" as {owner};`'
+            return refuse("unknown-name", f"`{owner}` is not an imported file", fix, span)
         if ours := vyre_name(name):
             fix = f"did you mean `{ours}`?"
         elif name in ("INFINITY", "inf", "NAN", "nan"):
@@ -243,13 +247,16 @@ class Expressions:
         return untyped.as_type(VALUE_TYPES[node.suffix]) if node.suffix else untyped
 
     def _name(self, node: n.Name) -> Checked:
-        name, span = node.name, node.span
-        symbol = self.scope.find(name, span)
+        return self._symbol(node.name, self.scope.find(node.name, node.span), node.span)
+
+    def _symbol(self, name: str, symbol: Symbol | None, span: Span | None) -> Checked:
+        if isinstance(symbol, Namespace):
+            raise refuse("wrong-kind", f"`{name}` is an imported file", f"name a part of it: {name}.f", span)
         if isinstance(symbol, t.Variable):
             return t.Read(span, symbol.type, symbol)
         if isinstance(symbol, t.Storage):
             return t.Reference(span, symbol, ())
-        if isinstance(symbol, t.Function):
+        if isinstance(symbol, Callee):
             raise refuse("wrong-kind", f"`{name}` is a function", f"call it: {name}(...)", span)
         if symbol is not None:
             return symbol if isinstance(symbol, ValueType) else attrs.evolve(symbol, span=span)
@@ -264,7 +271,16 @@ class Expressions:
     def _member(self, node: n.Member) -> Checked:
         owner = self.scope.find(node.owner, node.span)
         members: dict[str, Any]
+        if isinstance(owner, Namespace):
+            name = f"{node.owner}.{node.name}"
+            return self._symbol(name, self.scope.find(name, node.span), node.span)
         if isinstance(owner, ValueType):
+            if (trait := _type_traits(owner).get(node.name)) is not None:
+                return (
+                    t.Constant(node.span, BOOL, trait)
+                    if isinstance(trait, bool)
+                    else Untyped(trait, node.span)
+                )
             members = _type_members(owner)
             if node.name in members:
                 return t.Constant(node.span, owner, members[node.name])
@@ -290,7 +306,12 @@ class Expressions:
         return self.operation(UNARY_OPS[node.symbol], [operand], node.span)
 
     def _binary(self, node: n.Binary) -> Checked:
-        operands = self.values((node.left, node.right))
+        first, second = self.check_all((node.left, node.right))
+        if node.symbol in ("==", "!=") and any(
+            isinstance(first, kind) and isinstance(second, kind) for kind in (ValueType, n.Text)
+        ):
+            return t.Constant(node.span, BOOL, (first == second) == (node.symbol == "=="))
+        operands = [self.as_value(first, node.left), self.as_value(second, node.right)]
         if node.symbol in BINARY_OPS:
             return self.operation(BINARY_OPS[node.symbol], operands, node.span)
         left, right = operands
@@ -339,6 +360,15 @@ _RULES: dict[type, Callable[[Expressions, Any], Checked]] = {
     n.Text: Expressions._text,
     n.Table: Expressions._table,
 }
+
+
+def _type_traits(type: ValueType) -> dict[str, int]:
+    kinds = {
+        "IS_FLOAT": type.is_float,
+        "IS_INTEGER": type.is_integer,
+        "IS_SIGNED": type.is_signed or type.is_float,
+    }
+    return {"BITS": type.element.size * 8, "LANES": type.lanes, **kinds}
 
 
 def _type_members(type: ValueType) -> dict[str, Number]:

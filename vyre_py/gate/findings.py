@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from vyre_py.errors import Finding, Span, nearest
@@ -66,6 +67,7 @@ class Findings:
     def __init__(self) -> None:
         self._found: dict[Finding, None] = {}
         self._names_compared = 0
+        self._context = ""
 
     def __bool__(self) -> bool:
         return bool(self._found)
@@ -75,7 +77,16 @@ class Findings:
 
     def record(self, finding: Finding | None) -> None:
         if finding:
-            self._found[finding] = None
+            self._found[finding._replace(message=finding.message + self._context)] = None
+
+    @contextmanager
+    def within(self, context: str) -> Iterator[None]:
+        """Ends the messages that are recorded meanwhile with `context`."""
+        outer, self._context = self._context, context
+        try:
+            yield
+        finally:
+            self._context = outer
 
     def attempt(self, check: Callable[[], _T]) -> _T | None:
         """The result of `check`, or None once its refusal is recorded."""
@@ -95,7 +106,12 @@ class Findings:
         return f"did you mean `{near}`?" if near and near != name else otherwise
 
     def in_source_order(self) -> list[Finding]:
-        return sorted(self._found, key=lambda found: found.span[1:] if found.span else (0, 0))
+        files = list(dict.fromkeys(found.span.source.name for found in self._found if found.span))
+
+        def place(found: Finding) -> tuple[int, ...]:
+            return (files.index(found.span.source.name), *found.span[1:]) if found.span else ()
+
+        return sorted(self._found, key=place)
 
 
 def plural(count: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import attrs
@@ -10,12 +11,40 @@ import attrs
 from vyre_py.errors import Span, printable
 from vyre_py.gate.findings import Findings, Halted, Refused, refuse
 from vyre_py.gate.untyped import Untyped
+from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.limits import MAX_EXPRESSION_DEPTH
 from vyre_py.ir.nodes import NAME, RESERVED
 from vyre_py.ir.types import VALUE_TYPES, ValueType
 
-Symbol = t.Variable | t.Storage | t.Function | ValueType | Untyped | t.Constant | t.Vector
+
+@attrs.define(eq=False)
+class Generic:
+    """A function with compile-time parameters. It is checked once for each set of them."""
+
+    name: str
+    node: n.Function
+    instance: Callable[[Bindings, Span | None], t.Function]
+
+
+@attrs.frozen
+class BuiltinFunction:
+    """A builtin that is passed as an `fn`."""
+
+    name: str
+
+
+@attrs.define(eq=False)
+class Namespace:
+    """An imported file."""
+
+    target: str
+    scope: Scope
+
+
+Callee = t.Function | Generic | BuiltinFunction
+Symbol = t.Variable | t.Storage | Callee | ValueType | Untyped | t.Constant | t.Vector | n.Text | Namespace
+Bindings = dict[str, Symbol]
 
 
 @attrs.define(eq=False)
@@ -35,9 +64,21 @@ class Scope:
         self._spans: dict[str, Span | None] = {}
         self._blocks: list[list[str]] = []
         self._resolving = 0
+        self.imported: list[Namespace] = []
+        """The files that are imported without `as`. The scope's own names hide theirs."""
+        self._exported: dict[str, None] = {}
 
     def names(self) -> Iterator[str]:
-        return chain(self._local, self._top)
+        return chain(self._local, self._top, *(file.scope._exported for file in self.imported))
+
+    @contextmanager
+    def at_top(self, bindings: Bindings | None = None) -> Iterator[None]:
+        """Sets aside the variables of the function that is being checked."""
+        local, self._local = self._local, dict(bindings or {})
+        try:
+            yield
+        finally:
+            self._local = local
 
     def open(self) -> None:
         self._blocks.append([])
@@ -69,6 +110,34 @@ class Scope:
         if self.check_new(name, span):
             self._top[name] = Deferred(resolve)
             self._spans[name] = span
+            if not name.startswith("_"):
+                self._exported[name] = None
+
+    def declare_import(self, name: str | None, file: Namespace, span: Span | None) -> None:
+        if name is None:
+            if all(file.scope is not other.scope for other in self.imported):
+                self.imported.append(file)
+        elif self.check_new(name, span):
+            self._top[name] = file
+            self._spans[name] = span
+
+    def home(self, name: str, span: Span | None) -> tuple[Scope, str] | None:
+        """The scope that declares a top-level name, and what it is called there."""
+        if name in self._top:
+            return self, name
+        owner, dot, member = name.partition(".")
+        if dot:
+            file = self._top.get(owner)
+            return (
+                (_exporter(file, member, self._findings, span), member)
+                if isinstance(file, Namespace)
+                else None
+            )
+        files = [file for file in self.imported if name in file.scope._exported]
+        if len(files) > 1:
+            message = f"`{name}` is in both {printable(files[0].target)} and {printable(files[1].target)}"
+            raise refuse("duplicate-name", message, f"import one `as f`, and write f.{name}", span)
+        return (files[0].scope, name) if files else None
 
     def find(self, name: str, span: Span | None) -> Symbol | None:
         """What the program or the type table means by `name`, or None if neither has it."""
@@ -77,6 +146,9 @@ class Scope:
             symbol = self._local[name]
         elif name in self._top:
             symbol = self._top[name]
+        elif (self.imported or "." in name) and (home := self.home(name, span)):
+            with home[0].at_top():
+                return home[0].find(home[1], span)
         else:
             return VALUE_TYPES.get(name)
         if isinstance(symbol, Deferred):
@@ -93,17 +165,30 @@ class Scope:
             raise Halted(message, "declare each before it is used", span)
         deferred.running = True
         self._resolving += 1
-        local, self._local = self._local, {}
-        symbol = self._findings.attempt(deferred.resolve)
-        self._local = local
+        with self.at_top(), self._findings.within(""):
+            symbol = self._findings.attempt(deferred.resolve)
         self._resolving -= 1
         self._top[name] = symbol
         return symbol
 
 
+def _exporter(file: Namespace, name: str, findings: Findings, span: Span | None) -> Scope:
+    if name in file.scope._exported:
+        return file.scope
+    if name in file.scope._top:
+        message, fix = (
+            f"`{name}` is private to {printable(file.target)}",
+            "use what that file declares without a `_`",
+        )
+    else:
+        message = f"{printable(file.target)} declares no `{name}`"
+        fix = findings.suggest(name, file.scope._exported, "import the file that declares it")
+    raise refuse("unknown-name", message, fix, span)
+
+
 def describe(symbol: object) -> str:
     if isinstance(symbol, t.Reference):
         return f"the {'buffer' if symbol.type.shape is None else 'array'} `{symbol.storage.name}`"
-    if isinstance(symbol, t.Function):
+    if isinstance(symbol, Callee):
         return f"the function `{symbol.name}`"
     return f"the type {symbol}" if isinstance(symbol, ValueType) else "a value"

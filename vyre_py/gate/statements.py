@@ -37,10 +37,12 @@ class Statements:
             raise Halted(message, "move the inner part into a function", body[0].span)
         self._depth += 1
         self._scope.open()
-        checked = []
+        checked: list[t.Stmt] = []
         for node in body:
             try:
-                if statement := self.statement(node):
+                if isinstance(node, n.If) and node.is_const:
+                    checked += self._taken(node)
+                elif statement := self.statement(node):
                     checked.append(statement)
             except Refused as refused:
                 self._checker.findings.record(refused.finding)
@@ -53,7 +55,7 @@ class Statements:
         return _RULES[type(node)](self, node)
 
     def _recover(self, node: n.Stmt, checked: list[t.Stmt]) -> None:
-        if isinstance(node, n.Return):
+        if isinstance(node, (n.Return, n.If)):  # A `const if` may have held the `return`.
             checked.append(t.Return(node.span, ()))
         elif isinstance(node, (n.Const, n.TypeAlias)):
             self._scope.declare(node.name, None, node.span)
@@ -149,6 +151,14 @@ class Statements:
     def _if(self, node: n.If) -> t.Stmt:
         arms = [t.Arm(arm.span, self._condition(arm.condition), self.block(arm.body)) for arm in node.arms]
         return t.If(node.span, tuple(arms), self.block(node.otherwise))
+
+    def _taken(self, node: n.If) -> t.Block:
+        """Of a `const if`. Nothing after the first condition that holds is checked."""
+        checker, what = self._checker, "the condition of a `const if`"
+        for arm in node.arms:
+            if checker.constant(checker.coerce(checker.value(arm.condition), BOOL, what), what):
+                return self.block(arm.body)
+        return self.block(node.otherwise)
 
     def _while(self, node: n.While) -> t.Stmt:
         return t.While(node.span, self._condition(node.condition), self._loop_body(node.body))

@@ -14,6 +14,9 @@ MAX_EXPRESSION_DEPTH = 25_000
 MAX_BLOCK_DEPTH = 128
 """Blocks inside one another in one function. An `else if` adds none."""
 MAX_CALL_DEPTH = 64
+MAX_IMPORT_DEPTH = 64
+MAX_INSTANCES = 16_384
+"""Of generic functions in a program, and likewise of imported files."""
 MAX_UNROLL = 16_384
 """Copies of the body of one loop."""
 MAX_EXPANDED_NODES = 4_000_000

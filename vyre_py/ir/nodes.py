@@ -7,10 +7,10 @@ use no recursion, since an expression may be thousands of levels deep.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -24,6 +24,9 @@ KEYWORDS = frozenset(
 RESERVED = KEYWORDS | {name for name, type in VALUE_TYPES.items() if type.lanes != 3}
 """The three-lane types are builtins that a program's own names may hide."""
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+COMPILE_TIME_KINDS = ("const", "type", "fn")
+
+_Node = TypeVar("_Node", bound="Node")
 
 
 class Node:
@@ -60,6 +63,13 @@ def parts(node: Node) -> list[Any]:
     """The fields of a node, in order, without its span."""
     cls: type = node.__class__
     return [getattr(node, name) for name in _fields(cls)]
+
+
+def with_parts(node: _Node, changed: Iterable[Any], span: Span | None) -> _Node:
+    """A node like `node`, of other `parts`."""
+    cls: Any = node.__class__
+    made: _Node = cls(**dict(zip(_fields(cls), changed, strict=True)), span=span)
+    return made
 
 
 def _preorder(root: Node) -> Iterator[Any]:
@@ -108,7 +118,7 @@ def _rebuild(items: list[Any]) -> Any:
         elif item[0] is tuple:
             built.append(tuple([built.pop() for _ in range(item[1])]))
         else:
-            node = item[0](*[built.pop() for _ in _fields(item[0])])
+            node = item[0](**{name: built.pop() for name in _fields(item[0])})
             object.__setattr__(node, "span", item[1])
             built.append(node)
     return built[0]
@@ -259,11 +269,12 @@ class Arm(Node):
 
 @attrs.frozen(eq=False, repr=False)
 class If(Stmt):
-    """An `if` and each of its `else if`s is one arm."""
+    """An `if` and each of its `else if`s is one arm. Of a `const if`, only the block taken is checked."""
 
     arms: tuple[Arm, ...]
     otherwise: Block = ()
     span: Span | None = None
+    is_const: bool = False
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -312,6 +323,10 @@ class Parameter(Node):
     facts: tuple[Call, ...] = ()
     span: Span | None = None
 
+    @property
+    def is_compile_time(self) -> bool:
+        return self.type.name in COMPILE_TIME_KINDS
+
 
 @attrs.frozen(eq=False, repr=False)
 class Function(Node):
@@ -320,6 +335,12 @@ class Function(Node):
     results: tuple[TypeName, ...]
     body: Block
     span: Span | None = None
+    inferred: tuple[str, ...] = ()
+    """The `T` and `N` of `fn f[T, N](...)`."""
+
+    @property
+    def is_generic(self) -> bool:
+        return bool(self.inferred) or any(parameter.is_compile_time for parameter in self.parameters)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -333,7 +354,36 @@ class Kernel(Node):
     span: Span | None = None
 
 
-Item = Const | TypeAlias | Evaluate | Function | Kernel
+@attrs.frozen(eq=False, repr=False)
+class Binding(Node):
+    """`name = value`, in the `with` of an import."""
+
+    name: str
+    value: Expr
+    span: Span | None = None
+
+
+@attrs.frozen(repr=False)
+class ImportedFile:
+    """No node, so that a walk stays in one file. `digest` covers it and all that it imports."""
+
+    digest: str
+    program: Program = attrs.field(eq=False)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Import(Node):
+    """`import target as name with (bindings);`. The target is `std.random`, or a path in its quotes."""
+
+    target: str
+    name: str | None
+    bindings: tuple[Binding, ...]
+    file: ImportedFile | None
+    """None where the text is only formatted."""
+    span: Span | None = None
+
+
+Item = Import | Const | TypeAlias | Evaluate | Function | Kernel
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -353,6 +403,18 @@ class Program(Node):
     @property
     def kernel_names(self) -> tuple[str, ...]:
         return tuple(item.name for item in self.items if isinstance(item, Kernel))
+
+    @property
+    def imported(self) -> list[ImportedFile]:
+        """The files that it imports itself."""
+        return [item.file for item in self.items if isinstance(item, Import) and item.file]
+
+
+def dotted_name(node: Expr) -> str | None:
+    """`f`, or `a.f` from the file imported as `a`."""
+    if isinstance(node, Member):
+        return f"{node.owner}.{node.name}"
+    return node.name if isinstance(node, Name) else None
 
 
 def blocks(statement: Stmt) -> list[Block]:

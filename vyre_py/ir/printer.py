@@ -24,7 +24,7 @@ Line = tuple[str, n.Node | None]
 def print_node(root: n.Node) -> str:
     if isinstance(root, n.Program):
         return _program(root)
-    if isinstance(root, (n.Stmt, n.Function, n.Kernel)):
+    if isinstance(root, (n.Stmt, n.Function, n.Kernel, n.Import)):
         return "\n".join(text for text, _ in print_lines(root))
     text: list[str] = []
     pending: list[_Piece] = [root]
@@ -65,8 +65,9 @@ def _blocks(node: n.Node) -> list[tuple[str, n.Node | None, n.Block]]:
     """For each block of a compound statement: its heading, the node of that line, and its body."""
     match node:
         case n.If(arms, otherwise):
+            first = "const " * node.is_const
             blocks = [
-                (f"{'else ' if k else ''}if {arm.condition}", arm.condition, arm.body)
+                (f"{'else ' if k else first}if {arm.condition}", arm.condition, arm.body)
                 for k, arm in enumerate(arms)
             ]
             return [*blocks, ("else", None, otherwise)] if otherwise else [*blocks]
@@ -77,7 +78,8 @@ def _blocks(node: n.Node) -> list[tuple[str, n.Node | None, n.Block]]:
             return [(f"while {condition}", node, body)]
         case n.Function(name, parameters, results, body):
             arrow = f" -> {_group(results)}" if results else ""
-            return [(f"fn {name}({_list(parameters)}){arrow}", None, body)]
+            inferred = f"[{_list(node.inferred)}]" if node.inferred else ""
+            return [(f"fn {name}{inferred}({_list(parameters)}){arrow}", None, body)]
         case n.Kernel(name, parameters, attributes, body):
             return [(" ".join([f"kernel {name}({_list(parameters)})", *map(str, attributes)]), None, body)]
     return []
@@ -95,6 +97,12 @@ def _simple_statement(node: n.Node) -> str:
             return f"const {name}{_after(': ', type)} = {value}"
         case n.TypeAlias(name, type):
             return f"type {name} = {type}"
+        case n.Import(target, name, bindings):
+            return (
+                f"import {target}"
+                + f" as {name}" * bool(name)
+                + f" with ({_list(bindings)})" * bool(bindings)
+            )
         case n.Return(values):
             return f"return {_group(values)}" if values else "return"
     return "break" if isinstance(node, n.Break) else "continue"
@@ -137,6 +145,8 @@ def _pieces(node: n.Node) -> list[_Piece]:
                 *(_ESCAPED.get(c, c if c.isprintable() else f"\\u{{{ord(c):x}}}") for c in value),
                 '"',
             ]
+        case n.Binding(name, value):
+            return [f"{name} = ", value]
         case n.Table(items):
             return ["[", *_commas(items), "]"]
         case n.TypeName(name, args, extents):

@@ -3,6 +3,6 @@
 from importlib.resources import files
 
 P = 2**64 - 2**32 + 1
-SOURCE = "\n" + files("vyre_py.kernels").joinpath("goldilocks.vyre").read_text("utf-8")
+SOURCE = "\n" + files("vyre_py.std").joinpath("goldilocks.vyre").read_text("utf-8")
 
 __all__ = ["SOURCE", "P"]

@@ -44,6 +44,8 @@ class Chunker:
         self.name = name
         self._kernel = descriptor.kernels[name]
         self._config = descriptor.config
+        if program.imported or any(isinstance(i, n.Function) and i.is_generic for i in program.items):
+            raise cannot_cut("it has imports or generic functions", "write them out", program.span)
         definitions = (n.Const, n.TypeAlias, n.Function)
         self._items = {item.name: item for item in program.items if isinstance(item, definitions)}
         self._names = {name: n.names(item) for name, item in self._items.items()}

@@ -88,8 +88,7 @@ def placed(node: _Node, span: Span | None) -> _Node:
 
     def move(part: Any) -> Any:
         if isinstance(part, n.Node):
-            construct: Any = type(part)
-            return construct(*map(move, n.parts(part)), span)
+            return n.with_parts(part, map(move, n.parts(part)), span)
         return tuple(map(move, part)) if isinstance(part, tuple) else part
 
     moved: _Node = move(node)

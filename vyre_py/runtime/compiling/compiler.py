@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from vyre_py.errors import Source, Span, shown
 from vyre_py.forks import cached_property, delaying_forks
 from vyre_py.front.files import read_text
+from vyre_py.front.imports import File, gather
 from vyre_py.gate.targets import Target, find_target
 from vyre_py.ir.config import DispatchConfig, as_integer, bad_option
 from vyre_py.runtime.compiling import cache, versions
@@ -56,11 +57,11 @@ class Compilation:
 
     @cached_property
     def program(self) -> Program:
-        if not isinstance(self._given, Source):
+        if not isinstance(self._given, File):
             return self._given
-        from vyre_py.front.parser import parse
+        from vyre_py.front.parser import parse_file
 
-        return parse(self._given.text, self._given.name)
+        return parse_file(self._given)
 
     @cached_property
     def descriptor(self) -> KernelDescriptor:
@@ -90,17 +91,18 @@ class Compilation:
 
     def _identity(self) -> tuple[object, ...]:
         given = self._given
-        if isinstance(given, Source):
-            return "text", given.name, given.text
+        if isinstance(given, File):
+            return "text", given.source.name, given.source.text, [f.digest for f in given.imports.values()]
+        imported = [file.digest for file in given.imported]
         if given.span is not None:
-            return "text", given.span.source.name, given.span.source.text
+            return "text", given.span.source.name, given.span.source.text, imported
         from vyre_py.ir.nodes import walk
 
         # Fault sites carry lines, which the printed text does not show.
         spans = [node.span for node in walk(given)]
         if self._config.lineinfo:
-            return "nodes", str(given), [str(span) for span in spans]
-        return "nodes", str(given), [span and span.line for span in spans]
+            return "nodes", str(given), [str(span) for span in spans], imported
+        return "nodes", str(given), [span and span.line for span in spans], imported
 
 
 @delaying_forks()
@@ -115,8 +117,9 @@ def cached(key: Callable[[], str], emit: Callable[[], bytes]) -> bytes:
     return code
 
 
-def _read(path: str | os.PathLike[str]) -> Source:
-    return Source(os.fsdecode(path), read_text(path))
+def _read(path: str | os.PathLike[str]) -> File:
+    text = read_text(path)
+    return gather(Source(os.fsdecode(path), text))
 
 
 def _checked(program: Program) -> Program:
