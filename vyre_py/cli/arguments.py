@@ -26,6 +26,8 @@ class File(NamedTuple):
     path: str
     size: int = 0
     """The bytes of an output."""
+    shape: tuple[int, ...] = ()
+    """Or its extents."""
 
     def __str__(self) -> str:
         return f"--{self.access} {self.path}"
@@ -56,7 +58,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         add(f"--{scalar}", type=partial(_scalar, scalar.name), metavar="VALUE", help=help)
     add("--in", type=partial(_file, "in"), metavar="PATH", help="a buffer that is read")
     add("--inout", type=partial(_file, "inout"), metavar="PATH", help="a buffer that is read and written")
-    add("--out", type=_output, metavar="PATH:BYTES", help="a buffer that starts as zeros and is written")
+    add(
+        "--out",
+        type=_output,
+        metavar="PATH:BYTES",
+        help="a buffer that starts as zeros and is written; PATH:ROWS,COLS gives it a shape",
+    )
 
 
 def _scalar(name: str, text: str) -> Scalar:
@@ -100,4 +107,6 @@ def _output(text: str) -> File:
     path, _, size = text.rpartition(":")
     if not path:
         raise argparse.ArgumentTypeError(f"expected PATH:BYTES, as in y.npy:4096, not {text[:80]!r}")
+    if "," in size:
+        return File("out", path, shape=tuple(map(whole_number(), size.removesuffix(",").split(","))))
     return File("out", path, whole_number()(size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,7 +63,9 @@ def _mismatch(parameter: Parameter | RawParameter, argument: Argument) -> str | 
     wanted = parameter.type
     if parameter.access:
         suits = isinstance(argument, File) and argument.access != ("in" if parameter.is_written else "out")
-        return None if suits else f"is `{parameter.access} {wanted}[]`"
+        if isinstance(argument, File) and len(parameter.shape) > 1:
+            suits &= bool(argument.shape) if argument.access == "out" else _is_npy(argument.path)
+        return None if suits else f"is `{parameter.declared}`"
     same_width = wanted.is_integer and type.is_integer and wanted.bits == type.bits
     return None if isinstance(argument, Scalar) and (type is wanted or same_width) else f"is `{wanted}`"
 
@@ -70,6 +73,9 @@ def _mismatch(parameter: Parameter | RawParameter, argument: Argument) -> str | 
 def _flag(parameter: Parameter | RawParameter) -> str:
     if isinstance(parameter, Parameter):
         size = ":BYTES" if parameter.access == "out" else ""
+        if len(parameter.shape) > 1:
+            extents = ",".join(str(extent or "N").upper() for extent in parameter.shape)
+            size = f".npy:{extents}" if size else ".npy"
         return f"--{parameter.access or parameter.type} {parameter.name.upper()}{size}"
     if parameter.type in ("f32", "f64"):
         return f"--{parameter.type} X"
@@ -97,6 +103,10 @@ def _read(file: File, type: ValueType | None) -> NDArray[Any]:
         _warn_or_refuse(
             file, taken, "use a file of np.save's whose name ends in .npy, or name raw bytes .bin"
         )
+    if file.shape:
+        if math.prod(filter(None, file.shape)) * dtype.itemsize >= 2**63 or len(file.shape) > 32:
+            raise LaunchError(f"the shape of {name} is too large", "give fewer or smaller extents")
+        return np.zeros(file.shape, dtype)
     size = file.size or len(data)
     if size % dtype.itemsize:
         message = f"{name} has {size} bytes, which is no whole number of {type}"

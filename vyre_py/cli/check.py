@@ -84,8 +84,10 @@ def _check(comparison: Comparison, name: str, options: argparse.Namespace) -> bo
 
 
 def _describe(signature: Signature, values: Sequence[Any], grid: object) -> list[str]:
+    from vyre_py.testing.inputs import type_and_size
+
     parts = [
-        f"{parameter.name}: {parameter.type}[{value.size}]"
+        f"{parameter.name}: {type_and_size(parameter, value)}"
         if parameter.access
         else f"{parameter.name} = {value!s}"
         for parameter, value in zip(signature.parameters, values, strict=True)

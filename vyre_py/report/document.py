@@ -15,6 +15,7 @@ from vyre_py.report import advice
 from vyre_py.report.counters import LineCount
 from vyre_py.report.kernels import KernelReport
 from vyre_py.runtime.compiling.assembler import Resources
+from vyre_py.testing.inputs import type_and_size
 
 VERSION = 1
 """Goes up when a field is removed or changes its meaning."""
@@ -63,7 +64,7 @@ def _run(report: KernelReport) -> Data | None:
     if run.inputs is None:
         return None
     arguments = {
-        parameter.name: f"{parameter.type}[{value.size}]" if parameter.access else _scalar(value)
+        parameter.name: type_and_size(parameter, value) if parameter.access else _scalar(value)
         for parameter, value in zip(report.kernel.signature.parameters, run.inputs.arguments, strict=True)
     }
     grid = None if run.inputs.grid is None else np.ravel(run.inputs.grid).tolist()

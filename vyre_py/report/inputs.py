@@ -6,14 +6,16 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from vyre_py.errors import LaunchError
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.signature import Parameter
 from vyre_py.runtime.module import Dimensions
 from vyre_py.testing.flow import Flow
-from vyre_py.testing.inputs import Inputs, make_inputs
+from vyre_py.testing.inputs import Inputs, array_shapes, make_inputs
 
 _WORKGROUPS = {0: 4, 1: 4, 2: 2, 3: 2}
 """On each axis that a kernel uses, by how many it uses."""
@@ -45,6 +47,9 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
     ):
         # A length that the kernel never asks for makes no work, and keeps constant strides in range.
         length = max(length, _AMPLE)
+    rows = max(_SIDE, 4 * signature.workgroup[1])
+    width = _LONE_SIZE if signature.workgroup[1:] == (1, 1) else rows
+    shapes = array_shapes(signature, lambda axis: (width, rows, _WORKGROUPS[1], 2)[min(axis, 3)])
     arguments: list[Any] = []
     for parameter, small in zip(
         signature.parameters, make_inputs(descriptor, kernel, seed, grid)[0], strict=True
@@ -52,10 +57,19 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
         if parameter.access is None:
             arguments.append(parameter.type.dtype.type(sizes.get(parameter.name, small)))
             continue
+        if parameter.shape:
+            arguments.append(_repeated(small, shapes[parameter.name]))
+            continue
         extents = [sizes[extent] if isinstance(extent, str) else extent for extent in parameter.tensor]
         count = math.prod(extents) if extents else min(length, _LONGEST)
         arguments.append(np.resize(small, round_up(count, parameter.multiple_of)))
     return Inputs(tuple(arguments), grid)
+
+
+def _repeated(small: NDArray[Any], shape: list[int]) -> NDArray[Any]:
+    if math.prod(shape) > _LONGEST:
+        raise LaunchError("the arrays are too large to make up", "give the kernel's arguments")
+    return np.resize(small, shape)
 
 
 def _size(parameter: Parameter, side: int) -> int:

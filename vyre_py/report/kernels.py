@@ -25,6 +25,7 @@ from vyre_py.runtime.backends.interpreters import SimulatorBackend, aligned_copy
 from vyre_py.runtime.compiling.assembler import Assembly, Resources, assemble
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import find_device
+from vyre_py.runtime.launch.checks import Options
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.testing.inputs import Inputs, make_inputs
 
@@ -53,6 +54,22 @@ class KernelReport(NamedTuple):
     """None if the arguments were given."""
 
 
+class _Code:
+    """A compilation, assembled and loaded in a simulator that counts."""
+
+    def __init__(self, compilation: Compilation, step_limit: int | None) -> None:
+        ptx, device = compilation.ptx(), find_device(f"sim:{compilation.descriptor.target.name}")
+        self.assembly: Assembly | DeviceError
+        try:
+            self.assembly = assemble(ptx, device.target.name)
+        except DeviceError as error:
+            self.assembly = error
+        self.counters = Counters(ptx)
+        spans = compilation.site_span
+        backend = SimulatorBackend(device, read_entries(ptx), ptx, "<ptx>", spans, step_limit, self.counters)
+        self.module = Module(backend, ptx)
+
+
 class Reporter:
     """Reports on the kernels of one program."""
 
@@ -67,16 +84,9 @@ class Reporter:
         config = attrs.evolve(config or DispatchConfig(), lineinfo=True)
         self._compilation = _compilation(program, config, find_target(sm), subgroup_size)
         self.descriptor = self._compilation.descriptor
-        ptx, device = self._compilation.ptx(), find_device(f"sim:{self.descriptor.target.name}")
-        self._assembly: Assembly | DeviceError
-        try:
-            self._assembly = assemble(ptx, device.target.name)
-        except DeviceError as error:
-            self._assembly = error
-        self._counters = Counters(ptx)
-        spans = self._compilation.site_span
-        backend = SimulatorBackend(device, read_entries(ptx), ptx, "<ptx>", spans, step_limit, self._counters)
-        self.module = Module(backend, ptx)
+        self._step_limit = step_limit
+        self._general = _Code(self._compilation, step_limit)
+        self.module = self._general.module
 
     @cached_property
     def sources(self) -> dict[str, Source]:
@@ -89,48 +99,50 @@ class Reporter:
     ) -> KernelReport:
         """With no `arguments`, seeded ones are made up. Given ones are left unchanged."""
         kernel = self.descriptor.kernels[self.module[name].name]
-        resources = self._resources(kernel)
+        if arguments is None:
+            run, code = self._run_made_up(name, seed, grid)
+        else:
+            run, code = self._run(name, Inputs(tuple(arguments), grid), None)
+        resources = _resources(kernel, code.assembly)
         registers, shared_bytes = None, kernel.shared_bytes
         if isinstance(resources, Resources):
             registers, shared_bytes = resources.registers, resources.shared_bytes
         found = occupancy(self.descriptor.target, kernel.signature.threads, registers, shared_bytes)
-        if arguments is not None:
-            run = self._run(name, Inputs(tuple(arguments), grid), None)
-            return KernelReport(kernel, resources, shared_bytes, found, run, None)
-        return KernelReport(kernel, resources, shared_bytes, found, self._run_made_up(name, seed, grid), seed)
+        return KernelReport(kernel, resources, shared_bytes, found, run, seed if arguments is None else None)
 
-    def _resources(self, kernel: CheckedKernel) -> Resources | DeviceError:
-        if isinstance(self._assembly, DeviceError):
-            return self._assembly
-        used = self._assembly.kernels[kernel.signature.name]
-        if "set_registers" in kernel.intrinsics:
-            # nvJitLink drops `setmaxnreg`. The driver keeps it, and starts with all that `.maxnreg` allows.
-            return used._replace(registers=kernel.registers)
-        return used
-
-    def _run_made_up(self, name: str, seed: int, grid: Dimensions) -> Run:
+    def _run_made_up(self, name: str, seed: int, grid: Dimensions) -> tuple[Run, _Code]:
         """A kernel that refuses large arguments may still take small ones."""
         failures = []
         for make in (large_inputs, make_inputs):
             try:
-                run = self._run(name, make(self.descriptor, name, seed, grid), SAMPLE_EVENTS)
+                run, code = self._run(name, make(self.descriptor, name, seed, grid), SAMPLE_EVENTS)
             except LaunchError as error:
-                run = Run(None, {}, error)
+                run, code = Run(None, {}, error), self._general
             if run.error is None:
-                return run
-            failures.append(run)
+                return run, code
+            failures.append((run, code))
         return failures[0]
 
-    def _run(self, name: str, inputs: Inputs, most_events: int | None) -> Run:
-        counters = self._counters
+    def _run(self, name: str, inputs: Inputs, most_events: int | None) -> tuple[Run, _Code]:
+        """On the variant that a launch would choose."""
+        code, kernel = self._general, self.module[name]
+        if arrays := kernel._spec.arrays:
+            arguments = list(map(_as_uploaded, inputs.arguments))
+            launch = kernel._check(arguments, {}, Options(inputs.grid, None, None, None, True))
+            layouts = dict(zip(arrays, launch.spec.layouts(launch.values), strict=True))
+            code = _Code(self._compilation.specialised(name, layouts), self._step_limit)
+        return self._count(code, name, inputs, most_events), code
+
+    def _count(self, code: _Code, name: str, inputs: Inputs, most_events: int | None) -> Run:
+        counters = code.counters
         counters.start(most_events)
         try:
             with redirect_stdout(io.StringIO()):
-                self.module[name](*map(_as_uploaded, inputs.arguments), grid=inputs.grid)
+                code.module[name](*map(_as_uploaded, inputs.arguments), grid=inputs.grid)
         except SampleIsFull:
             return Run(inputs, counters.lines, is_sample=True)
         except KernelFault as fault:
-            return Run(inputs, counters.lines, self._in_source(fault))
+            return Run(inputs, counters.lines, self._in_source(fault, counters))
         reached = {place for place, count in counters.lines.items() if count.globals or count.shared}
         unreached = counters.listing.accesses[name] - reached - counters.merged
         kernel = self.descriptor.kernels[name]
@@ -139,14 +151,24 @@ class Reporter:
             unreached.discard(Place(file_name(span.source.name), span.line))
         return Run(inputs, counters.lines, unreached=sorted(unreached))
 
-    def _in_source(self, fault: KernelFault) -> KernelFault:
+    def _in_source(self, fault: KernelFault, counters: Counters) -> KernelFault:
         """The simulator's own faults point into the PTX, which the reader has not seen."""
         if fault.span and fault.span.source.name == "<ptx>":
-            file, line = self._counters.listing.places[fault.span.line]
+            file, line = counters.listing.places[fault.span.line]
             source = self.sources.get(file)
             indent = len(source.line(line)) - len(source.line(line).lstrip()) if source else 0
             fault.span = Span(source, line, indent + 1) if source else None
         return fault
+
+
+def _resources(kernel: CheckedKernel, assembly: Assembly | DeviceError) -> Resources | DeviceError:
+    if isinstance(assembly, DeviceError):
+        return assembly
+    used = assembly.kernels[kernel.signature.name]
+    if "set_registers" in kernel.intrinsics:
+        # nvJitLink drops `setmaxnreg`. The driver keeps it, and starts with all that `.maxnreg` allows.
+        return used._replace(registers=kernel.registers)
+    return used
 
 
 def _compilation(program: ProgramOrPath, config: DispatchConfig, target: Target, width: int) -> Compilation:
@@ -165,4 +187,4 @@ def _as_uploaded(argument: Any) -> Any:
     """Sectors depend on where a buffer starts, so it is placed as a GPU would place it."""
     if not isinstance(argument, np.ndarray):
         return argument
-    return aligned_copy(argument.reshape(-1).view(np.uint8)).view(argument.dtype)
+    return aligned_copy(argument.ravel().view(np.uint8)).view(argument.dtype).reshape(argument.shape)

@@ -19,7 +19,7 @@ from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.numbers import format_number, from_bits
 from vyre_py.ir.types import ValueType
-from vyre_py.runtime.arrays.copies import host_copy
+from vyre_py.runtime.arrays.copies import gpu_copy, host_copy
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.runtime.python_kernel import PythonKernel
@@ -138,15 +138,18 @@ class Comparison:
 
 
 def _launch(module: Module, kernel: str, arguments: Sequence[Any], grid: Dimensions) -> _Outcome:
-    copies = [_copy(argument) for argument in arguments]
-    with redirect_stdout(io.StringIO()) as printed:
+    copies, arrays = [host_copy(argument) for argument in arguments], module[kernel]._spec.arrays
+    with ExitStack() as stack, redirect_stdout(io.StringIO()) as printed:
+        for k, copy in enumerate(copies):
+            if isinstance(copy, np.ndarray) and k not in arrays:
+                copies[k] = copy.ravel() if copy.ndim else copy
+            elif isinstance(copy, np.ndarray) and module.device.startswith("cuda"):
+                # A launch would pack a NumPy view, and the code for its strides would not run.
+                copies[k] = gpu_copy(copy, module.device, arrays[k].align)
+                stack.enter_context(copies[k].value)
         module[kernel](*copies, grid=grid)
-    return _Outcome(copies, Counter(printed.getvalue().splitlines()))
-
-
-def _copy(argument: Any) -> Any:
-    copy = host_copy(argument)
-    return np.asarray(copy, order="C") if isinstance(copy, np.ndarray) else copy
+        results = [host_copy(copy) if k in arrays else copy for k, copy in enumerate(copies)]
+    return _Outcome(results, Counter(printed.getvalue().splitlines()))
 
 
 def first_difference(
@@ -161,7 +164,8 @@ def first_difference(
     if not differs.any():
         return None
     index = int(differs.argmax())
-    lines = [f"`{name}` differs in {differs.sum()} of {differs.size} elements, first at {name}[{index}]:"]
+    place = ", ".join(map(str, np.unravel_index(index, expected.shape or 1)))
+    lines = [f"`{name}` differs in {differs.sum()} of {differs.size} elements, first at {name}[{place}]:"]
     for label, bits in (("reference", int(wanted[index])), (device, int(got[index]))):
         value = format_number(type, from_bits(type, bits))
         lines.append(f"  {label:<12}{value}  (0x{bits:0{2 * type.size}x})")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +49,10 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
     scalars = {p: _scalar(p, signature, random) for p in signature.parameters if p.access is None}
     by_name = {parameter.name: value for parameter, value in scalars.items()}
     sizes = sorted(int(value) for parameter, value in scalars.items() if parameter.type.is_integer)
-    written, others = _lengths(signature, grid, sizes, ragged=descriptor.config.bounds == "zero")
+    ragged = descriptor.config.bounds == "zero"
+    shapes = array_shapes(signature, partial(_small_extent, signature, grid, ragged, random))
+    sizes = sorted([*sizes, *{extent for shape in shapes.values() for extent in shape}])
+    written, others = _lengths(signature, grid, sizes, ragged=ragged)
 
     counters = {storage for storage, names in atomics.items() if names - _NEED_NO_START}
     arguments: list[Any] = []
@@ -57,7 +62,8 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
             continue
         type = parameter.type
         extents = [size if isinstance(size, int) else int(by_name[size]) for size in parameter.tensor]
-        length = math.prod(extents) if extents else written if parameter.is_written else others
+        shape = shapes.get(parameter.name, extents)
+        length = math.prod(shape) if shape else written if parameter.is_written else others
         length = round_up(length, parameter.multiple_of)
         if length > _LONGEST:
             raise LaunchError(f"`{parameter.name}` is too long to make up", "give the kernel's arguments")
@@ -67,7 +73,46 @@ def make_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid: 
             arguments.append((random.permutation(length) % min(length, type.max + 1)).astype(type.dtype))
         else:
             arguments.append(random_values(type, length, random))
+        if parameter.shape:
+            arguments[-1] = arguments[-1].reshape(shape)
     return Inputs(tuple(arguments), grid)
+
+
+def array_shapes(signature: Signature, choose: Callable[[int], int]) -> dict[str, list[int]]:
+    """A shape for each N-d array. `choose` gives an extent for an axis, counted back from the last as 0.
+
+    Unnamed extents are equal where NumPy would broadcast them together.
+    """
+    arrays = [parameter for parameter in signature.parameters if parameter.shape]
+    keys = {p.name: [e or f"-{axis}" for axis, e in enumerate(p.shape[::-1])] for p in arrays}
+    axes: dict[int | str, int] = {}
+    steps: dict[int | str, int] = {}
+    for p in arrays:
+        for axis, key in enumerate(keys[p.name]):
+            axes[key] = min(axis, axes.get(key, axis))
+        row = math.lcm(p.align, p.type.size) // p.type.size if len(p.shape) > 1 else 1
+        steps[keys[p.name][0]] = math.lcm(steps.get(keys[p.name][0], 1), p.multiple_of, row)
+    extents = {
+        key: key if isinstance(key, int) else round_up(choose(axis), steps.get(key, 1))
+        for key, axis in axes.items()
+    }
+    return {name: [extents[key] for key in reversed(each)] for name, each in keys.items()}
+
+
+def _small_extent(
+    signature: Signature, grid: Dimensions, ragged: bool, random: np.random.Generator, axis: int
+) -> int:
+    """The last axes give every thread work, and are whole workgroups unless they may be `ragged`."""
+    threads = signature.workgroup[axis] if axis < 3 else 1
+    if not ragged:
+        return threads * (2 if axis > 1 else max(4, _count(grid)))
+    least = max(threads + 1, (_SMALL_SIZES[0], 5, 2)[min(axis, 2)])
+    return int(random.integers(least, 2 * least - 1))
+
+
+def type_and_size(parameter: Parameter, array: NDArray[Any]) -> str:
+    """Such as `f32[1024]`, or for an N-d array `f32[4, 256]`."""
+    return f"{parameter.type}{list(array.shape) if parameter.shape else [array.size]}"
 
 
 def random_values(type: ValueType, count: int, random: np.random.Generator) -> NDArray[Any]:

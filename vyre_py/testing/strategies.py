@@ -107,4 +107,4 @@ def inputs(
 def _plant(draw: st.DrawFn, type: ValueType, array: NDArray[np.generic]) -> None:
     places = st.integers(0, array.size - 1)
     for place, value in draw(st.lists(st.tuples(places, values(type)), max_size=_MOST_PLANTED)):
-        array[place] = value
+        array.flat[place] = value
