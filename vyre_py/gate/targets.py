@@ -59,6 +59,10 @@ class Target:
         return self.sm >= 80
 
     @property
+    def has_bf16_atomic_add(self) -> bool:
+        return self.sm >= 90
+
+    @property
     def has_tensor_cores(self) -> bool:
         """Whether it has asynchronous copies and the 16 x 8 x 16 matrix instruction."""
         return self.sm >= 80

@@ -159,7 +159,7 @@ _TABLE = (
     Op("atanh", "math", "T", "T", FLOATS, "inverse hyperbolic tangent"),
     Op("lgamma", "math", "T", "T", FLOATS, "logarithm of the gamma function's magnitude"),
     Op("sigmoid", "math", "T", "T", FLOATS, "`1 / (1 + exp(-x))`"),
-    Op("atomic_add", "atomic", "T", "T", _WORDS_AND_FLOATS, "add; gives the old value"),
+    Op("atomic_add", "atomic", "T", "T", (*_WORDS, *FLOATS), "add; gives the old value"),
     Op("atomic_sub", "atomic", "T", "T", _WORDS, "subtract; gives the old value"),
     Op("atomic_min", "atomic", "T", "T", _WORDS_AND_FLOATS, "keep the lesser; gives the old value"),
     Op("atomic_max", "atomic", "T", "T", _WORDS_AND_FLOATS, "keep the greater; gives the old value"),

@@ -9,6 +9,7 @@ from vyre_py.emit.nvptx.instructions import asm
 from vyre_py.emit.nvptx.memory import pointer
 from vyre_py.emit.nvptx.reports import stop_after_any_fault
 from vyre_py.emit.nvptx.rewriter import GpuRewriter
+from vyre_py.ir.types import BF16
 from vyre_py.mir.bits import bits_of, from_bits
 from vyre_py.mir.nodes import Instruction, Value, constant
 from vyre_py.mir.rewriter import Rules
@@ -50,8 +51,8 @@ def _atomic(b: GpuRewriter, atomic: Instruction) -> Sequence[Value]:
             asm(b, f"st.{order}.{scope}.b{type.bits} [$0], $1;", element, *args)
         elif instruction == "ld":
             b.exit(done, asm(b, f"ld.{order}.{scope}.b{type.bits} $0, [$1];", element, types=[type]))
-        elif type.is_float and instruction != "add":
-            b.exit(done, _float_extreme(b, instruction, order, scope, element, args[0]))
+        elif type.is_float and (instruction != "add" or (type is BF16 and not b.target.has_bf16_atomic_add)):
+            b.exit(done, _by_swapping(b, instruction, order, scope, element, args[0]))
         else:
             operands = [b.op("neg", args[0])] if node.op.name == "atomic_sub" else args
             b.exit(done, _update(b, instruction, order, scope, element, operands))
@@ -63,19 +64,19 @@ def _update(
 ) -> Sequence[Value]:
     type = args[0].type
     if instruction == "add":
-        suffix = type.name if type.is_float else type.unsigned.name
+        suffix = f"{'noftz.' * (type.bits == 16)}{type}" if type.is_float else type.unsigned.name
     else:
         suffix = ptx_type(type) if instruction in ("min", "max") else f"b{type.bits}"
     text = f"atom.{order}.{scope}.{instruction}.{suffix} $0, [$1], $2{', $3' * (len(args) - 1)};"
     return asm(b, text, element, *args, types=[type])
 
 
-def _float_extreme(
+def _by_swapping(
     b: GpuRewriter, name: str, order: str, scope: str, element: Value, value: Value
 ) -> list[Value]:
-    """The hardware has no float minimum or maximum, so this swaps until nothing came between."""
+    """An update of a float that the target has no instruction for: swaps until nothing came between."""
     type = value.type
-    first = asm(b, f"ld.relaxed.{scope}.{type} $0, [$1];", element, types=[type])
+    first = asm(b, f"ld.relaxed.{scope}.b{type.bits} $0, [$1];", element, types=[type])
     with b.block([type]) as done, b.loop(first) as (seen,):
         expected, wanted = bits_of(b, seen), bits_of(b, b.op(name, seen, value))
         (found,) = _update(b, "cas", order, scope, element, [expected, wanted])

@@ -184,6 +184,9 @@ def tally(d: Draft) -> None:
 
 def _tally_operand(d: Draft, op: Op, type: ValueType) -> str:
     if type.is_float and op.name == "atomic_add":
+        if type.bits == 16:
+            # Few sums are exact, but copies of one number round alike in any order.
+            return f"{type}({d.choose.pick((1.0, 0.1, -3.0, 1e-7, 1e-39))})"
         # Small whole numbers add up exactly, in any order.
         return f"{type}({expression(d, U8, _LANE, 1)} % 16)"
     return expression(d, type, _LANE, 1)
