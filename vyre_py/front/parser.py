@@ -215,7 +215,7 @@ class _Rules:
 
     def imported_type(self, parts: list[Any]) -> n.TypeName:
         owner, name, *extents = parts
-        return n.TypeName(f"{owner}.{name}", (), tuple(extents), _span(owner))
+        return n.TypeName(f"{owner}.{name}", (), tuple([e for group in extents for e in group]), _span(owner))
 
     def imported_call(self, parts: list[Any]) -> n.Call:
         return n.Call(f"{parts[0]}.{parts[1]}", parts[2], _span(parts[0]))
@@ -236,10 +236,10 @@ class _Rules:
 
     def type_(self, parts: list[Any]) -> n.TypeName:
         name, args, *extents = parts
-        return n.TypeName(name.value, args or (), tuple(extents), _span(name))
+        return n.TypeName(name.value, args or (), tuple([e for group in extents for e in group]), _span(name))
 
-    def extent(self, parts: list[Any]) -> Any:
-        return parts[0]
+    def extent(self, parts: list[Any]) -> tuple[n.Expr | None, ...]:
+        return tuple(parts) or (None,)
 
     def constant(self, parts: list[Any]) -> n.Const:
         name, type, value = parts
@@ -315,8 +315,12 @@ class _Rules:
     def member(self, parts: list[Any]) -> n.Member:
         return n.Member(parts[0].value, parts[1].value, _span(parts[0]))
 
-    def index(self, parts: list[Any]) -> n.Index:
-        return n.Index(parts[0], parts[1], parts[0].span)
+    def index(self, parts: list[Any]) -> Any:
+        """`x[r, c]` is `x[r][c]`."""
+        base, *indices = parts
+        for index in indices:
+            base = n.Index(base, index, base.span)
+        return base
 
     def table(self, parts: list[Any]) -> n.Table:
         return n.Table(tuple(parts[1:]), _span(parts[0]))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from vyre_py.errors import printable
-from vyre_py.gate import fixes, generics
+from vyre_py.gate import arrays, fixes, generics
 from vyre_py.gate.expressions import Checked, Expressions, require_type
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.intrinsics import check_intrinsic
@@ -72,12 +72,15 @@ def _function_call(
             args.append(checker.coerce(checker.as_value(given, arg), parameter.type, what))
         else:
             args.append(_by_reference(parameter, memory_argument(given, arg), what))
-    return t.Call(node.span, function.results[0] if function.results else BOOL, function, tuple(args))
+    call = t.Call(node.span, function.results[0] if function.results else BOOL, function, tuple(args))
+    arrays.require_equal_extents(call)
+    return call
 
 
 def _by_reference(parameter: t.Storage, reference: t.Reference, what: str) -> t.Reference:
     wanted, given = parameter.type, reference.type
-    fits = given.rank == 1 if wanted.shape is None else given.shape == wanted.shape
+    pairs = zip(wanted.extents, given.extents, strict=False)
+    fits = given.rank == wanted.rank and all(a == b or not isinstance(a, int) for a, b in pairs)
     fits &= (given.element, given.layout, given.arrivals) == (wanted.element, wanted.layout, wanted.arrivals)
     if not fits:
         fix = "give the parameter and the argument the same type"
@@ -127,6 +130,8 @@ def _bitcast(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _len(checker: Expressions, node: n.Call) -> Checked:
+    if array := arrays.shape_owner(checker, node.args[0]):
+        return Untyped(array.type.rank, node.span)
     given = checker.check(node.args[0])
     if isinstance(given, t.Read) and given.type.lanes > 1:
         return t.Constant(node.span, U64, given.type.lanes)

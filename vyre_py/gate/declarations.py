@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from vyre_py.errors import Span
+from vyre_py.gate.arrays import declared_extent
 from vyre_py.gate.expressions import Checked, Expressions
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.scope import Symbol
@@ -74,7 +75,9 @@ def type_argument(checker: Expressions, node: n.Expr, what: str) -> ValueType:
     raise refuse("wrong-kind", f"{what} must be a type", "name one, such as f32", node.span)
 
 
-def memory_type(checker: Expressions, node: n.TypeName, access: Access, may_be_buffer: bool) -> MemoryType:
+def memory_type(
+    checker: Expressions, node: n.TypeName, access: Access, may_be_buffer: bool, of_kernel: bool = False
+) -> MemoryType:
     inner = _hopper_type(checker, node) if _is_hopper_type(node) else None
     element = inner.element if inner else _base_type(checker, node)
     if element.lanes > 1:
@@ -84,12 +87,19 @@ def memory_type(checker: Expressions, node: n.TypeName, access: Access, may_be_b
         return MemoryType(element, None, access)
     if len(node.extents) > _MAX_RANK:
         raise refuse("too-large", f"an array has at most {_MAX_RANK} axes", "merge some", node.span)
-    shape = []
+    axes = []
     for extent in node.extents:
         if extent is None:
-            fix = f"give each axis a size, as in {element}[32]; a buffer has one axis, and is a parameter"
+            fix = f"give each axis a size, as in {element}[32]"
+            fix += f", or for a parameter a name, as in {element}[rows, cols]"
             raise refuse("bad-type", "an axis of this array has no size", fix, node.span)
-        shape.append(checker.constant_size(extent, "the size of an array"))
+        if may_be_buffer and not inner:
+            axes.append(declared_extent(checker, extent))
+        else:
+            axes.append(checker.constant_size(extent, "the size of an array"))
+    shape = [extent for extent in axes if isinstance(extent, int)]
+    if shape != axes or (of_kernel and not inner):
+        return MemoryType(element, None, access, axes=tuple(axes))
     if inner:
         return MemoryType(element, (*shape, *(inner.shape or ())), access, inner.layout, inner.arrivals)
     return MemoryType(element, tuple(shape), access)
@@ -212,9 +222,8 @@ def parameter(checker: Expressions, node: n.Parameter, of_kernel: bool) -> t.Var
     if node.access not in ACCESSES:
         fix = f"write `{node.name}: in {node.type}`, or `out` or `inout`"
         raise refuse("bad-type", f"`{node.name}` does not say whether it is read or written", fix, node.span)
-    memory = memory_type(checker, node.type, node.access, may_be_buffer=True)
+    memory = memory_type(checker, node.type, node.access, may_be_buffer=True, of_kernel=of_kernel)
     if of_kernel and memory.shape is not None:
-        raise refuse(
-            "bad-type", "a kernel's buffer has no fixed size", f"write {memory.element}[]", node.span
-        )
+        fix = f"declare it in the kernel, and pass a buffer: {memory.element}[]"
+        raise refuse("bad-type", f"a kernel cannot take a {memory}", fix, node.span)
     return t.Storage(node.name, memory, "global" if of_kernel else "parameter", node.span)

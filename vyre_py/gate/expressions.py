@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Span, printable
-from vyre_py.gate import fixes, folding
+from vyre_py.gate import arrays, fixes, folding
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
 from vyre_py.gate.memory import memory_argument, require_access, require_elements
 from vyre_py.gate.scope import Callee, Namespace, Scope, Symbol, describe
@@ -102,6 +102,8 @@ class Expressions:
                 "wrong-kind", "a text is not a value", "use texts in print, assert or trap", node.span
             )
         fix = "index it on every axis"
+        if isinstance(checked, t.Reference) and checked.storage.type.axes:
+            fix += f": `{checked.storage.name}` has {arrays.axes_of(checked.storage.type.rank)}"
         if isinstance(checked, ValueType):
             fix = f"convert with {fixes.call(checked, 'x', node.span)}"
         raise refuse("wrong-kind", f"expected a value, but found {describe(checked)}", fix, node.span)
@@ -284,6 +286,9 @@ class Expressions:
             members = _type_members(owner)
             if node.name in members:
                 return t.Constant(node.span, owner, members[node.name])
+        elif arrays.shape_owner(self, node):
+            fix = f"take one extent, as in {node}[0], or the number of axes with len({node})"
+            raise refuse("wrong-kind", f"`{node}` is not a single value", fix, node.span)
         elif owner is not None:
             fix = "take a lane or an element with [k], and a length with len(b)"
             raise refuse("wrong-kind", f"`{node.owner}` has no members", fix, node.span)
@@ -326,6 +331,8 @@ class Expressions:
         return logical
 
     def _index(self, node: n.Index) -> Checked:
+        if array := arrays.shape_owner(self, node.base):
+            return arrays.extent(self, array, node)
         base, given = self.check_all((node.base, node.index))
         index = self.integer(self.as_value(given, node.index), "an index")
         if isinstance(base, t.Reference):
@@ -334,11 +341,11 @@ class Expressions:
                 return reference
             require_elements(base)
             return t.Element(node.span, base.type.element, reference)
+        if isinstance(base, t.Element) and base.type.lanes == 1:
+            raise arrays.too_many_indices(base, node.span)
         vector = self.settle(self.as_value(base, node.base))
         if vector.type.lanes == 1:
             fix = "index only buffers, arrays and vectors, once for each axis"
-            if isinstance(vector, t.Element):
-                fix = "give one index for each axis; a buffer has one, so write b[row * columns + column]"
             raise refuse("wrong-kind", f"a single {vector.type} cannot be indexed", fix, node.span)
         return t.Lane(node.span, vector.type.element, vector, index)
 

@@ -107,7 +107,8 @@ def evaluate(node: t.Expr) -> Number | None:
     if isinstance(node, t.Constant):
         return node.value
     if isinstance(node, t.Length):
-        return (node.reference.type.shape or (None,))[0]
+        extent = node.reference.type.extents[node.axis]
+        return extent if isinstance(extent, int) else None
     if isinstance(node, t.Element):
         return _table_entry(node.reference)
     if not isinstance(node, (t.Operation, t.Logical, t.Convert, t.Bitcast)):

@@ -98,7 +98,7 @@ class _Inference:
             }.get(type.layout, ())
         for part, found in (
             *zip(pattern.args, inner, strict=False),
-            *zip(pattern.extents, type.shape or (), strict=False),
+            *[pair for pair in zip(pattern.extents, type.extents, strict=False) if isinstance(pair[1], int)],
         ):
             self._bind(part, found)
 

@@ -7,11 +7,14 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
+import attrs
+
 from vyre_py.gate import targets
+from vyre_py.gate.arrays import axes_of
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.expressions import Expressions
 from vyre_py.gate.findings import Findings, refuse, require_arguments
-from vyre_py.gate.usage import GLOBAL_X, Usage
+from vyre_py.gate.usage import GLOBAL_IDS, Usage
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT, WARP, WARPGROUP
@@ -26,7 +29,7 @@ TILE_ALIGNMENT = 1024
 """The swizzle repeats every eight rows of 128 bytes, and is taken from the address."""
 _MAX_ALIGN = 256
 _ATTRIBUTES = {"workgroup": (1, 2, 3), "min_workgroups": (1,)}
-_FACTS = {"align": (1,), "multiple_of": (1,), "tensor": (2,)}
+_FACTS = {"align": (1,), "multiple_of": (1,), "tensor": (2,), "contiguous": (1,)}
 _ASSEMBLER_NAMES = re.compile(r"_|__.*|WARP_SZ|function_name|inlined_at|A7")
 
 _Sites = dict[tuple[t.Node, int], Site]
@@ -46,7 +49,10 @@ def check_kernel(
     attributes = _attributes(checker, node.attributes, _ATTRIBUTES)
     x, y, z = (*attributes.get("workgroup", ()), 1, 1, 1)[:3]
     declared = zip(node.parameters, function.parameters, strict=True)
-    parameters = tuple(_parameter(checker, written, typed, function) for written, typed in declared)
+    covered = _covered(usage, 3 if z > 1 else 2 if y > 1 else 1)
+    parameters = tuple(
+        _parameter(checker, written, typed, function, covered.get(typed, ())) for written, typed in declared
+    )
     shared, staging_offset, shared_bytes = _shared_layout(usage, x * y * z, subgroup_size)
     reported, unchecked = _sites(usage, bounds)
     sites = reported | unchecked
@@ -60,7 +66,7 @@ def check_kernel(
         (x, y, z),
         subgroup_size,
         shared_bytes if has_tiles or shared_bytes > targets.MAX_STATIC_SHARED_BYTES else 0,
-        _covered(function, usage) if y == z == 1 else (),
+        tuple(k for k, parameter in enumerate(function.parameters) if parameter in covered),
         tuple(reported.values()),
         ("status",) if reported else (),
         distinct_maps,
@@ -115,11 +121,23 @@ def _attributes(
 
 
 def _parameter(
-    checker: Expressions, node: n.Parameter, typed: t.Variable | t.Storage, kernel: t.Function
+    checker: Expressions,
+    node: n.Parameter,
+    typed: t.Variable | t.Storage,
+    kernel: t.Function,
+    grid: tuple[int, ...],
 ) -> Parameter:
     tensor = next((fact for fact in node.facts if fact.name == "tensor"), None)
     facts = _attributes(checker, tuple(fact for fact in node.facts if fact is not tensor), _FACTS)
     (align,), (multiple,) = facts.get("align", [1]), facts.get("multiple_of", [1])
+    axes, (contiguous,) = (
+        typed.type.axes if isinstance(typed, t.Storage) else (),
+        facts.get("contiguous", [0]),
+    )
+    if contiguous > len(axes):
+        message = f"`{typed.name}` has {axes_of(len(axes))}" if axes else f"`{typed.name}` is no N-d array"
+        fix = "count the last axes that are packed in C order" if axes else "remove `contiguous`"
+        checker.findings.add("bad-attribute", f"{message}, for `contiguous({contiguous})`", fix, node.span)
     if isinstance(typed, t.Variable):
         if "align" in facts or tensor or (facts and not typed.type.is_integer):
             fix = "state align on a buffer, and multiple_of on an integer or a buffer's length"
@@ -128,6 +146,12 @@ def _parameter(
     if align.bit_count() != 1 or align > _MAX_ALIGN:
         fix = f"give a power of two up to {_MAX_ALIGN}"
         checker.findings.add("bad-attribute", f"a buffer cannot be aligned to {align} bytes", fix, node.span)
+    if axes:
+        if tensor:
+            fix = f"for tile copies, declare it flat: `{typed.type.element}[] {tensor}`"
+            checker.findings.add("bad-attribute", "an N-d array cannot be a `tensor`", fix, tensor.span)
+        buffer = Parameter(typed.name, typed.type.element, typed.type.access, align, multiple)
+        return attrs.evolve(buffer, shape=axes, contiguous=contiguous, grid=grid)
     shape = (tensor and checker.findings.attempt(partial(_tensor_shape, checker, tensor, kernel))) or ()
     alignment = max(align, 16) if shape else align
     return Parameter(typed.name, typed.type.element, typed.type.access, alignment, multiple, shape)
@@ -201,15 +225,27 @@ def _sites(usage: Usage, bounds: str) -> tuple[_Sites, _Sites]:
             accesses[node, 0] = Site("bounds", line, (name,), (node.index.type,))
         elif bounds != "zero" and isinstance(node, t.Reference):
             for axis, index in enumerate(node.indices):
-                accesses[node, axis] = Site("bounds", line, (node.storage.name,), (index.type,))
+                named = axis if len(node.storage.type.axes) > 1 else None
+                accesses[node, axis] = Site("bounds", line, (node.storage.name,), (index.type,), named)
     return reported, unchecked
 
 
-def _covered(function: t.Function, usage: Usage) -> tuple[int, ...]:
-    writes = {(storage, position) for storage, position in usage.writes if storage.space == "global"}
-    if usage.sees_grid or any(position != GLOBAL_X for _, position in writes):
-        return ()
-    return tuple(k for k, parameter in enumerate(function.parameters) if (parameter, GLOBAL_X) in writes)
+def _covered(usage: Usage, workgroup_rank: int) -> dict[object, tuple[int, ...]]:
+    """For each written buffer, the axis that each axis of `global_id` indexes in every write to it.
+
+    Threads beyond those extents then write nothing. If there is no such axis, nothing is covered.
+    """
+    ids = GLOBAL_IDS[: max(usage.grid_rank, workgroup_rank)]
+    axes: dict[t.Storage, list[list[int]]] = {}
+    for storage, positions in usage.writes:
+        if storage.space == "global":
+            so_far = axes.get(storage, [list(range(len(positions)))] * len(ids))
+            axes[storage] = [
+                [k for k in ks if positions[k] == id] for id, ks in zip(ids, so_far, strict=True)
+            ]
+    if usage.sees_grid or not all(map(all, axes.values())):
+        return {}
+    return {storage: tuple(ks[0] for ks in choices) for storage, choices in axes.items()}
 
 
 def parameter_bytes(signature: Signature) -> int:

@@ -9,6 +9,7 @@ import attrs
 
 from vyre_py.errors import CompilerBug, ParseError, Span, printable
 from vyre_py.gate import declarations, fixes, generics
+from vyre_py.gate.arrays import declare_extents
 from vyre_py.gate.calls import check_call
 from vyre_py.gate.expressions import Environment, Expressions
 from vyre_py.gate.findings import Findings, Halted, Refused, refuse
@@ -261,6 +262,7 @@ class ProgramChecker:
         )
         for node, parameter in zip(item.parameters, parameters, strict=True):
             self.scope.declare(node.name, parameter, node.span)
+        declare_extents(self.checker, parameters)
         statements = Statements(self.checker, item.name, function.results if function else None)
         body = statements.block(item.body)
         self.scope.close()

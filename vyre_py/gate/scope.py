@@ -43,7 +43,9 @@ class Namespace:
 
 
 Callee = t.Function | Generic | BuiltinFunction
-Symbol = t.Variable | t.Storage | Callee | ValueType | Untyped | t.Constant | t.Vector | n.Text | Namespace
+_Memory = t.Storage | t.Reference | t.Length
+"""A buffer or an array, a view of a row, or a named extent."""
+Symbol = t.Variable | _Memory | Callee | ValueType | Untyped | t.Constant | t.Vector | n.Text | Namespace
 Bindings = dict[str, Symbol]
 
 
@@ -188,7 +190,8 @@ def _exporter(file: Namespace, name: str, findings: Findings, span: Span | None)
 
 def describe(symbol: object) -> str:
     if isinstance(symbol, t.Reference):
-        return f"the {'buffer' if symbol.type.shape is None else 'array'} `{symbol.storage.name}`"
+        is_flat = symbol.type.shape is None and not symbol.type.axes
+        return f"the {'buffer' if is_flat else 'array'} `{symbol.storage.name}`"
     if isinstance(symbol, Callee):
         return f"the function `{symbol.name}`"
     return f"the type {symbol}" if isinstance(symbol, ValueType) else "a value"

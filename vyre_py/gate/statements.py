@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from vyre_py.gate import declarations
+from vyre_py.gate import arrays, declarations
 from vyre_py.gate.expressions import Expressions
 from vyre_py.gate.findings import Halted, Refused, plural, refuse
 from vyre_py.gate.folding import evaluate
@@ -43,7 +43,7 @@ class Statements:
                 if isinstance(node, n.If) and node.is_const:
                     checked += self._taken(node)
                 elif statement := self.statement(node):
-                    checked.append(statement)
+                    checked += statement if isinstance(statement, list) else [statement]
             except Refused as refused:
                 self._checker.findings.record(refused.finding)
                 self._recover(node, checked)
@@ -51,7 +51,7 @@ class Statements:
         self._depth -= 1
         return tuple(checked)
 
-    def statement(self, node: n.Stmt) -> t.Stmt | None:
+    def statement(self, node: n.Stmt) -> t.Stmt | list[t.Stmt] | None:
         return _RULES[type(node)](self, node)
 
     def _recover(self, node: n.Stmt, checked: list[t.Stmt]) -> None:
@@ -69,7 +69,7 @@ class Statements:
     def _alias(self, node: n.TypeAlias) -> None:
         self._scope.declare(node.name, declarations.value_type(self._checker, node.type), node.span)
 
-    def _declare(self, node: n.Declare) -> t.Stmt:
+    def _declare(self, node: n.Declare) -> t.Stmt | list[t.Stmt]:
         checker = self._checker
         if node.keyword == "shared" or declarations.is_memory(node.type):
             return self._declare_array(node)
@@ -77,7 +77,12 @@ class Statements:
         if len(node.names) > 1 and node.value and not type:
             value = self._unpacked(node.value, len(node.names))
         elif len(node.names) == 1 and node.value:
-            given = checker.value(node.value)
+            checked = checker.check(node.value)
+            if isinstance(checked, t.Reference) and node.keyword == "let" and not type:
+                view, indices = arrays.view(node.names[0], checked, node.span)
+                self._scope.declare(node.names[0], view, node.span)
+                return indices
+            given = checker.as_value(checked, node.value)
             value = checker.coerce(given, type, f"`{node.names[0]}`") if type else checker.settle(given)
         elif len(node.names) == 1 and type and node.keyword == "var":
             value = t.Constant(node.span, type, 0.0 if type.is_float else 0 if type.is_integer else False)
@@ -233,7 +238,7 @@ class Statements:
         )
 
 
-_RULES: dict[type, Callable[[Statements, Any], t.Stmt | None]] = {
+_RULES: dict[type, Callable[[Statements, Any], t.Stmt | list[t.Stmt] | None]] = {
     n.Const: Statements._const,
     n.TypeAlias: Statements._alias,
     n.Declare: Statements._declare,

@@ -15,8 +15,8 @@ from vyre_py.ir.limits import MAX_CALL_DEPTH, MOST_ZEROED_ONE_BY_ONE
 from vyre_py.ir.types import ValueType
 
 Position = t.Variable | str
-"""Where a write goes: at `GLOBAL_X`, at a parameter's value, or `ELSEWHERE`."""
-GLOBAL_X = "global_id.x"
+"""An index of a write: one of `GLOBAL_IDS`, a parameter's value, or `ELSEWHERE`."""
+GLOBAL_IDS = ("global_id.x", "global_id.y", "global_id.z")
 ELSEWHERE = "elsewhere"
 
 
@@ -29,7 +29,7 @@ class Usage:
     arrays: dict[t.Storage, None] = attrs.Factory(dict)
     reporters: dict[t.Node, None] = attrs.Factory(dict)
     """The nodes that are fault or print sites if bounds are checked."""
-    writes: set[tuple[t.Storage, Position]] = attrs.Factory(set)
+    writes: set[tuple[t.Storage, tuple[Position, ...]]] = attrs.Factory(set)
     needs: dict[tuple[t.Storage, Need], None] = attrs.Factory(dict)
     """The kind of memory that must be given for each parameter."""
     specials: dict[t.Special, None] = attrs.Factory(dict)
@@ -39,7 +39,9 @@ class Usage:
     staged: set[tuple[str, ValueType]] = attrs.Factory(set)
     """The workgroup operations, with their types."""
     sees_grid: bool = False
-    """Whether the shape of the grid, beyond `global_id.x`, can change what it does."""
+    """Whether the shape of the grid, beyond `global_id`, can change what it does."""
+    grid_rank: int = 1
+    """The axes of `global_id`, up to the last that it reads."""
 
 
 class Usages:
@@ -141,7 +143,7 @@ class _Collector:
                 self._collective(node, node.scope)
             case t.Builtin():
                 usage.sees_grid |= node.name in ("workgroup_id", "num_workgroups")
-                usage.sees_grid |= node.name == "global_id" and node.axis > 0
+                usage.grid_rank = max(usage.grid_rank, node.axis + 1 if node.name == "global_id" else 1)
 
     def _need(self, reference: t.Node, need: Need) -> None:
         assert isinstance(reference, t.Reference)
@@ -159,7 +161,7 @@ class _Collector:
             if not operand.can_fault:
                 self._unchecked.add(arg)
             if operand.is_written:
-                self.usage.writes.add((arg.storage, ELSEWHERE))
+                self.usage.writes.add((arg.storage, (ELSEWHERE,) * arg.storage.type.rank))
 
     def _collective(self, node: t.Node, scope: str) -> None:
         self.usage.is_collective = True
@@ -169,13 +171,17 @@ class _Collector:
     def _position(self, index: t.Node) -> Position:
         while isinstance(index, t.Convert) and index.type is index.value.type:
             index = index.value
-        if isinstance(index, t.Builtin) and (index.name, index.axis) == ("global_id", 0):
-            return GLOBAL_X
+        if isinstance(index, t.Builtin) and index.name == "global_id":
+            return GLOBAL_IDS[index.axis]
         return self._positions.get(index.variable, ELSEWHERE) if isinstance(index, t.Read) else ELSEWHERE
 
     def _write(self, reference: t.Reference, is_one_element: bool) -> None:
-        position = self._position(reference.indices[-1]) if is_one_element else ELSEWHERE
-        self.usage.writes.add((reference.storage, position))
+        *row, last = map(self._position, reference.indices)
+        self._add_write(reference.storage, (*row, last if is_one_element else ELSEWHERE))
+
+    def _add_write(self, storage: t.Storage, positions: tuple[Position, ...]) -> None:
+        if storage.space in ("global", "parameter"):
+            self.usage.writes.add((storage, positions))
 
     def _operation(self, node: t.Operation, copies: int) -> None:
         lanes = node.operand_type.lanes
@@ -201,14 +207,15 @@ class _Collector:
         usage.is_collective |= callee.is_collective
         usage.staged |= callee.staged
         usage.sees_grid |= callee.sees_grid
+        usage.grid_rank = max(usage.grid_rank, callee.grid_rank)
         return callee
 
     def _call(self, node: t.Call, copies: int) -> None:
         callee = self._include(node.function, node, copies)
         args: dict[object, t.Node] = dict(zip(node.function.parameters, node.args, strict=True))
-        for storage, position in callee.writes:
+        for storage, positions in callee.writes:
             if isinstance(reference := args.get(storage), t.Reference):
-                there = self._position(args[position]) if position in args else position
-                self.usage.writes.add((reference.storage, there))
+                there = [self._position(args[each]) if each in args else each for each in positions]
+                self._add_write(reference.storage, (*map(self._position, reference.indices), *there))
         for parameter, need in callee.needs:
             self._need(args[parameter], need)

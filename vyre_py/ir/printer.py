@@ -81,8 +81,17 @@ def _blocks(node: n.Node) -> list[tuple[str, n.Node | None, n.Block]]:
             inferred = f"[{_list(node.inferred)}]" if node.inferred else ""
             return [(f"fn {name}{inferred}({_list(parameters)}){arrow}", None, body)]
         case n.Kernel(name, parameters, attributes, body):
-            return [(" ".join([f"kernel {name}({_list(parameters)})", *map(str, attributes)]), None, body)]
+            declared = _list([_kernel_parameter(parameter) for parameter in parameters])
+            return [(" ".join([f"kernel {name}({declared})", *map(str, attributes)]), None, body)]
     return []
+
+
+def _kernel_parameter(node: n.Parameter) -> str:
+    """An N-d array's axes stand in one pair of brackets."""
+    type = node.type
+    if len(type.extents) < 2 or any(extent is None for extent in type.extents):
+        return str(node)
+    return str(node).replace(str(type), f"{n.TypeName(type.name, type.args)}[{_list(type.extents)}]", 1)
 
 
 def _simple_statement(node: n.Node) -> str:

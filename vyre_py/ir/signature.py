@@ -13,7 +13,7 @@ from vyre_py.errors import ParseError
 from vyre_py.ir.types import ACCESSES, VALUE_TYPES, Access, ValueType
 
 FORMAT_VERSION = 2
-_SINCE_2 = frozenset({"shape", "contiguous", "grid"})
+_SINCE_2 = frozenset({"shape", "contiguous", "grid", "axis"})
 """These fields are written only where they are set. A signature with none of them is of version 1."""
 _COMMENT = re.compile(r"^// vyre-signature (\S+) (.*)$", re.MULTILINE)
 
@@ -87,6 +87,8 @@ class Site:
     """The text of a trap or assert, the name of what is accessed, or a print's text around its arguments."""
     types: tuple[ValueType, ...] = ()
     """The types of a print's arguments, or of the index that is checked."""
+    axis: int | None = None
+    """Which index that is, of an N-d array with several."""
 
 
 @attrs.frozen
@@ -194,7 +196,8 @@ def _site(fields: dict[str, Any]) -> Site:
     expected = {"trap": (1, 0), "assert": (1, 0), "bounds": (1, 1), "print": (len(types) + 1, len(types))}
     if (len(texts), len(types)) != expected[fields["kind"]]:
         raise ValueError("a site has the wrong number of texts or types")
-    return Site(fields["kind"], _count(fields["line"]), texts, types)
+    axis = _count(fields["axis"]) if "axis" in fields else None
+    return Site(fields["kind"], _count(fields["line"]), texts, types, axis)
 
 
 def _signature(fields: dict[str, Any]) -> Signature:

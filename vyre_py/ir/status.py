@@ -48,7 +48,10 @@ def site_fault(
     text = site.texts[0]
     if site.kind == "bounds":
         index = from_bits(site.types[0], index_bits)
-        message = f"thread {thread} accessed `{printable(text)}` out of range: index {index}, extent {extent}"
+        axis = "" if site.axis is None else f" on axis {site.axis}"
+        message = (
+            f"thread {thread} accessed `{printable(text)}` out of range{axis}: index {index}, extent {extent}"
+        )
         if 0 <= index < extent:
             message += ", which the later lanes pass"
         fix = 'check the index first, read with load_or, or compile with bounds="zero"'

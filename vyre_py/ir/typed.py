@@ -70,7 +70,13 @@ class Reference(Node):
     @property
     def type(self) -> MemoryType:
         whole = self.storage.type
-        return attrs.evolve(whole, shape=(whole.shape or ())[len(self.indices) :]) if self.indices else whole
+        if axes := whole.axes[len(self.indices) :]:
+            return attrs.evolve(whole, axes=axes)
+        return (
+            attrs.evolve(whole, shape=(whole.shape or ())[len(self.indices) :], axes=())
+            if self.indices
+            else whole
+        )
 
 
 @attrs.define(eq=False, repr=False)
@@ -96,9 +102,10 @@ class Builtin(Expr):
 
 @attrs.define(eq=False, repr=False)
 class Length(Expr):
-    """The extent of the first axis that `reference` leaves open."""
+    """The extent of one of the axes that `reference` leaves open."""
 
     reference: Reference
+    axis: int = 0
 
 
 @attrs.define(eq=False, repr=False)

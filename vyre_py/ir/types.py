@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 Kind = Literal["bool", "signed", "unsigned", "float"]
 Access = Literal["in", "out", "inout"]
 Layout = Literal["plain", "tile", "phase_barrier", "accumulator"]
+Extent = int | str | None
+"""Of an axis: a constant, a name for what the argument has, or unknown."""
 
 LANE_COUNTS = (2, 3, 4, 8, 16)
 ACCESSES: tuple[Access, ...] = ("in", "out", "inout")
@@ -132,7 +134,10 @@ def value_type(name: str) -> ValueType:
 
 @attrs.frozen(repr=False)
 class MemoryType:
-    """Scalars in memory: an array of a fixed `shape`, or a buffer, whose shape is None."""
+    """Scalars in memory: an array of a fixed `shape`, or a buffer, whose shape is None.
+
+    A buffer with `axes` is an N-d array, which has any strides.
+    """
 
     element: ValueType
     shape: tuple[int, ...] | None
@@ -141,10 +146,15 @@ class MemoryType:
     """The last two axes are a tile or a thread's part of an accumulator. A barrier is a row of one `u64`."""
     arrivals: int = 0
     """How many complete a phase of a phase barrier."""
+    axes: tuple[Extent, ...] = ()
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return self.axes or (None,) if self.shape is None else self.shape
 
     @property
     def rank(self) -> int:
-        return 1 if self.shape is None else len(self.shape)
+        return len(self.extents)
 
     @property
     def size(self) -> int:
@@ -152,6 +162,8 @@ class MemoryType:
         return math.prod(self.shape or (0,)) * self.element.size
 
     def __repr__(self) -> str:
+        if self.axes:
+            return f"{self.element}[{', '.join(str(extent or '_') for extent in self.axes)}]"
         head, extents = f"{self.element}", list(map(str, self.shape or [""]))
         if self.layout == "phase_barrier":
             head, extents = f"phase_barrier({self.arrivals})", extents[:-1]

@@ -77,6 +77,8 @@ OPCODES = {
         _PURE, "a `u32`: `thread_index`, or an axis of `local_id`, `workgroup_id`, `num_workgroups`"
     ),
     "length": Opcode(_PURE, "of a buffer"),
+    "extent": Opcode(_PURE, "of an axis of an N-d array"),
+    "stride": Opcode(_PURE, "of an axis of an N-d array, in elements; a negative one wraps"),
     "assume": Opcode(_PURE, "(value): the same, which is here known to have the `Facts` that are its data"),
     "convert": Opcode(_PURE, "(value): as the language converts"),
     "convert_pair": Opcode(_PURE, "(low, high): two `f32` as the 16-bit float that is its data, in a `u32`"),

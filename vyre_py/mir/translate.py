@@ -265,7 +265,7 @@ class _Translator(VariableBuilder):
 
     def length(self, node: t.Length) -> Sequence[Value]:
         place, indices = self.reference(node.reference)
-        return (extent_of(self, self.kernel, place.storage, len(indices)),)
+        return (extent_of(self, self.kernel, place.storage, len(indices) + node.axis),)
 
     def load(self, node: t.Element, reference: Reference, fill: Value | None) -> Value:
         self.at(node)

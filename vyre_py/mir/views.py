@@ -28,10 +28,34 @@ def as_stored(type: ValueType) -> ValueType:
 
 
 def extent_of(b: Builder, kernel: CheckedKernel, storage: t.Storage, axis: int) -> Value:
-    if storage.type.shape:
-        return constant(U64, storage.type.shape[axis])
+    extent = storage.type.extents[axis]
+    if isinstance(extent, int):
+        return constant(U64, extent)
+    if storage.type.axes:
+        return _extent_at_launch(b, kernel, storage, axis)
     multiple = power_of_two_in(kernel.buffers[storage].multiple_of)
     return b.emit("length", (), (U64,), storage, wrapped(U64, Facts(0, MAX_LENGTH, multiple)))[0]
+
+
+def _extent_at_launch(b: Builder, kernel: CheckedKernel, array: t.Storage, axis: int) -> Value:
+    """All the axes with one name are one value, so that one check of an index serves them all."""
+    name = array.type.axes[axis]
+    same = [(s, k) for s in kernel.buffers for k, other in enumerate(s.type.axes) if name and other == name]
+    axes = same or [(array, axis)]
+    multiples = [power_of_two_in(kernel.buffers[s].multiple_of) for s, k in axes if k == s.type.rank - 1]
+    facts = wrapped(U64, Facts(0, MAX_LENGTH, max(multiples, default=1)))
+    return b.emit("extent", (), (U64,), axes[0], facts)[0]
+
+
+def stride_of(b: Builder, kernel: CheckedKernel, array: t.Storage, axis: int) -> Value:
+    """Of an N-d array. Those of its contiguous axes follow from the extents."""
+    declared, later = kernel.buffers[array], array.type.rank - 1 - axis
+    if later >= declared.contiguous:
+        multiple = max(1, declared.align // power_of_two_in(declared.type.size)) if later else 1
+        return b.emit("stride", (), (U64,), (array, axis), wrapped(U64, Facts(0, U64.max, multiple)))[0]
+    if not later:
+        return constant(U64, 1)
+    return b.op("mul", stride_of(b, kernel, array, axis + 1), extent_of(b, kernel, array, axis + 1))
 
 
 def operands_of(instruction: Instruction) -> list[Any]:
@@ -51,7 +75,7 @@ class View(NamedTuple):
 
     storage: t.Storage
     extents: tuple[Value, ...]
-    """Of the axes that are still open; all but a buffer's are constants."""
+    """Of the axes that are still open; all but a buffer's or an N-d array's are constants."""
     offset: Value = ZERO
     """In elements."""
     in_range: Value = TRUE
@@ -101,13 +125,19 @@ class Memory:
         at, swizzle = b.convert(index, U64), ZERO
         if self._is_gpu and view.storage.type.layout == "tile" and len(inner) < 2:
             step, swizzle = self._step_in_tile(view, at)
+        elif view.storage.type.axes:
+            step = b.op("mul", at, self._stride(view))
         else:
             step = b.op("mul", at, math.prod(view.shape[1:])) if inner else at
         in_range = b.all_of(view.in_range, b.op("lt", at, view.extents[0])) if guarded else view.in_range
         part = View(view.storage, inner, b.op("add", view.offset, step), in_range, swizzle)
-        if not (part.offset.number or in_range.number or swizzle.number):
+        if view.storage.type.shape and not (part.offset.number or in_range.number or swizzle.number):
             self._known[key] = part
         return part
+
+    def _stride(self, view: View) -> Value:
+        """Along the first open axis of an N-d array."""
+        return stride_of(self.b, self._kernel, view.storage, view.storage.type.rank - len(view.extents))
 
     def _step_in_tile(self, view: View, at: Value) -> tuple[Value, Value]:
         """In a panel, the 16-byte pieces of each row are permuted by the row's number modulo 8."""
@@ -187,6 +217,8 @@ class Memory:
         if row.storage.space == "private" or type.lanes == 3:
             return start, FALSE, True
         aligned = self._is_aligned(start, min(type.size, WIDEST_BYTES)) if self._is_gpu else TRUE
+        if row.storage.type.axes:
+            aligned = self.b.all_of(aligned, self.b.op("eq", self._stride(row), 1))
         inside = self.is_all_inside(index, type.lanes, row.extents[0]) if guarded else TRUE
         is_all_or_none = (
             inside is TRUE or min(index.facts.multiple, row.extents[0].facts.multiple) >= type.lanes

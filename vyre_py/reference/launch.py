@@ -22,6 +22,7 @@ from vyre_py.races.release_graph import ReleaseGraph
 from vyre_py.races.shadow import SHADOW_BYTES
 from vyre_py.reference.checks.detector import RaceDetector, can_race, needs_detector
 from vyre_py.reference.kernel.code import AccessSite, Code, Region
+from vyre_py.reference.kernel.strides import Strided
 from vyre_py.reference.kernel.threads import Geometry, Threads, Triple
 from vyre_py.reference.scheduling.batch import Batch
 from vyre_py.reference.scheduling.scheduler import Scheduler
@@ -64,7 +65,8 @@ def run(
 ) -> None:
     """Runs a kernel over `grid` workgroups, writing its buffers in place, or raises a `KernelFault`.
 
-    `args` are already checked: NumPy scalars, and 1-D contiguous arrays, of the declared types.
+    `args` are already checked: NumPy scalars, and arrays of the declared types. A flat buffer is 1-D and
+    contiguous, and an N-d array has any strides.
     `checks` looks for races and reads of unwritten shared memory. `step_limit` bounds the loop iterations
     of one thread. `on_print` receives each printed line.
     """
@@ -77,9 +79,11 @@ def run(
         code = codes[kernel_name]
 
         pairs = list(zip(code.parameters, args, strict=True))
-        buffers = {where: bits_of(np.asarray(arg)) for where, arg in pairs if isinstance(where, Region)}
+        arrays = {where: bits_of(np.asarray(arg)) for where, arg in pairs if isinstance(where, Region)}
+        layouts = {where: Strided.of(bits) for where, bits in arrays.items() if where.storage.type.axes}
+        buffers = arrays | {where: layout.span(arrays[where]) for where, layout in layouts.items()}
         scalars = [np.array([arg]) for where, arg in pairs if isinstance(where, int)]
-        launch = _Launch(code, geometry, scalars, checks, step_limit)
+        launch = _Launch(code, geometry, scalars, checks, step_limit, layouts)
         reruns = checks and EXTRA_SCHEDULES > 0 and launch.depends_on_schedule()
         initial = _copy_written(buffers) if reruns else buffers
         handoffs: Handoffs[AccessSite] = Handoffs()
@@ -172,6 +176,7 @@ class _Launch:
     scalars: list[Array]
     checks: bool
     step_limit: int | None
+    layouts: dict[Region, Strided]
 
     def depends_on_schedule(self) -> bool:
         """Whether the order of atomics can change which accesses are made, or which are ordered."""
@@ -193,14 +198,14 @@ class _Launch:
         straggler: Callable[[Batch], Straggler] | None = None,
     ) -> _Run:
         is_checked = self.checks and needs_detector(self.code, self.geometry)
-        detector = RaceDetector(self.code, self.geometry, buffers) if is_checked else None
+        detector = RaceDetector(self.code, self.geometry, buffers, self.layouts) if is_checked else None
         graph = detector.order.graph if detector and self.code.waits else None
         if detector:
             detector.order.handoffs = handoffs
         run = _Run()
         for workgroups in self._batches(schedule, graph) if batches is None else batches:
             threads = Threads(self.geometry, workgroups)
-            batch = Batch(self.code, threads, buffers, schedule, detector, on_print)
+            batch = Batch(self.code, threads, buffers, schedule, detector, on_print, self.layouts)
             if detector:
                 detector.start_batch(threads)
             try:

@@ -30,7 +30,7 @@ class LaunchWord(IntEnum):
     RESTORE_THREAD = 17
     CHECK_SIGNALS = 18
     PARAMETERS = 19
-    """Two words each: the bits of a scalar, or the address and the length of a buffer."""
+    """The bits of a scalar and a 0; a buffer's address and length; or an N-d array's `Parameter.words`."""
 
 
 class ArenaWord(IntEnum):

@@ -34,6 +34,12 @@ def _id(b: HostRewriter, instruction: Instruction) -> Value:
     return ambient(b, f"%{'xyz'[axis]}" if name == "workgroup_id" else LaunchWord.GRID + axis, U32, facts)
 
 
+def _of_axis(b: HostRewriter, instruction: Instruction) -> Value:
+    array, axis = instruction.data
+    word = 1 + axis + array.type.rank * (instruction.op == "stride")
+    return b.parameter(array, U64, instruction.result.facts, word)
+
+
 def _read(b: HostRewriter, read: Instruction) -> Sequence[Value]:
     offset, guard, *fills = read.args
     return load_or(b, b.address(read.data, offset), fills, guard)
@@ -53,6 +59,8 @@ def _assert(b: HostRewriter, check: Instruction) -> Sequence[Value]:
 RULES: Rules = {
     "id": _id,
     "length": lambda b, length: b.parameter(length.data, U64, length.result.facts, word=1),
+    "extent": _of_axis,
+    "stride": _of_axis,
     "read": _read,
     "write": _write,
     "assert": _assert,

@@ -59,7 +59,8 @@ class HostRewriter(KernelRewriter):
         self, declared: t.Storage | t.Variable, type: ValueType, facts: Facts | None = None, word: int = 0
     ) -> Value:
         position = self.kernel.function.parameters.index(declared)
-        return ambient(self, LaunchWord.PARAMETERS + 2 * position + word, type, facts)
+        before = sum(parameter.words for parameter in self.signature.parameters[:position])
+        return ambient(self, LaunchWord.PARAMETERS + before + word, type, facts)
 
     def private(self, key: object, size: int, offset: Value, type: ValueType) -> Value:
         """An element of the thread's own array. Those of a gang lie side by side."""

@@ -107,7 +107,11 @@ class KernelWriter(_GpuWriter):
                 # Never `noalias` on what is written: LLVM would then drop stores across barriers.
                 only_read = "noalias readonly " * (parameter.access == "in")
                 align = max(parameter.align, parameter.type.size)
-                declared.append(f"ptr addrspace(1) {only_read}align {align} {name}, i64 %n{position}")
+                declared.append(f"ptr addrspace(1) {only_read}align {align} {name}")
+                axes = [
+                    f"{name}.{what}{k}" for what in ("extent", "stride") for k in range(len(parameter.shape))
+                ]
+                declared += [f"i64 {word}" for word in axes or [self._lengths[typed]]]
             else:
                 declared.append(f"{LLVM_TYPES[as_stored(parameter.type)]} {name}")
                 self.names[next(scalars)] = (
@@ -159,6 +163,12 @@ class KernelWriter(_GpuWriter):
 
     def write_length(self, length: Instruction) -> None:
         self.names[length.result] = self._lengths[length.data]
+
+    def write_extent(self, instruction: Instruction) -> None:
+        array, axis = instruction.data
+        self.names[instruction.result] = f"{self._bases[array]}.{instruction.op}{axis}"
+
+    write_stride = write_extent
 
     def write_call(self, call: Instruction) -> None:
         self.module.has_calls = True

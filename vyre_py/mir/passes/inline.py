@@ -17,7 +17,7 @@ from vyre_py.mir.ranges import Facts
 from vyre_py.mir.rewriter import Rewriter
 
 CHAIN_OPS = frozenset({"add_carry", "sub_borrow"})
-_NEED_A_KERNEL = frozenset({"builtin", "length"})
+_NEED_A_KERNEL = frozenset({"builtin", "length", "extent"})
 
 
 def inline_calls(function: Function, keep_chains: bool) -> Function:

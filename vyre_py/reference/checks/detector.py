@@ -13,6 +13,7 @@ from vyre_py.races.shadow import Shadow, racing_kinds
 from vyre_py.reference.checks.tiles import TileChecks
 from vyre_py.reference.kernel.code import AccessSite, AtomicSite, Code, Region, Scope
 from vyre_py.reference.kernel.faults import Order, Race, element_name, hazard, on_line
+from vyre_py.reference.kernel.strides import Strided
 from vyre_py.reference.kernel.threads import Geometry, Threads
 from vyre_py.reference.values import Array
 
@@ -35,7 +36,7 @@ class _Shadow(Shadow[AccessSite]):
     def __init__(self, region: Region, size: int, detector: RaceDetector) -> None:
         per_workgroup = region.size if region.storage.space == "shared" else None
         checked = racing_kinds(region.kinds) if can_race(region, detector.geometry) else []
-        fault = partial(_race, detector.code, detector.order)
+        fault = partial(_race, detector.code, detector.order, detector.layouts.get(region))
         super().__init__(detector.order, size, per_workgroup, checked, "atomic write" in region.kinds, fault)
         self.written = np.zeros(size, bool) if per_workgroup else None
         self.copying: Array | None = None
@@ -44,18 +45,25 @@ class _Shadow(Shadow[AccessSite]):
         """The stamp of a write to each element of a tensor: negated if it is a `tile_store`."""
 
 
-def _race(code: Code, order: Order, conflict: Conflict) -> KernelFault:
+def _race(code: Code, order: Order, layout: Strided | None, conflict: Conflict) -> KernelFault:
     element, earlier, later = conflict
     (workgroup, local), (other_workgroup, other_local) = order.thread(earlier), order.thread(later)
     scope: Scope = "subgroup" if (local ^ other_local) < order.subgroup_size else "workgroup"
     first, second = [(order.site(stamp), order.act(stamp).thread) for stamp in (earlier, later)]
-    return Race(element, *first, *second, scope if workgroup == other_workgroup else None).fault(code)
+    return Race(element, *first, *second, scope if workgroup == other_workgroup else None).fault(code, layout)
 
 
 class RaceDetector:
     """Checks one run of a launch. A race is raised at once, and a read of unwritten memory is kept."""
 
-    def __init__(self, code: Code, geometry: Geometry, buffers: Mapping[Region, Array]) -> None:
+    def __init__(
+        self,
+        code: Code,
+        geometry: Geometry,
+        buffers: Mapping[Region, Array],
+        layouts: Mapping[Region, Strided],
+    ) -> None:
+        self.layouts = layouts
         self.order = Order(code, geometry)
         self.unwritten_read: KernelFault | None = None
         self.tiles: dict[Region, TileChecks] = {}

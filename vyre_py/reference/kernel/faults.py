@@ -10,6 +10,7 @@ from vyre_py.errors import KernelFault, Span
 from vyre_py.races.happens_before import HappensBefore
 from vyre_py.races.shadow import AccessKind
 from vyre_py.reference.kernel.code import AccessSite, Code, Region, Scope
+from vyre_py.reference.kernel.strides import Strided
 from vyre_py.reference.kernel.threads import Geometry, Triple
 
 _VERBS: dict[AccessKind, str] = {
@@ -96,8 +97,10 @@ class Race(NamedTuple):
     later_thread: Triple
     scope: Scope | None
 
-    def fault(self, code: Code) -> KernelFault:
-        name = element_name(self.later.region, self.element)
+    def fault(self, code: Code, layout: Strided | None) -> KernelFault:
+        region = self.later.region
+        indices = layout.indices_at(self.element) if layout else []
+        name = f"{region.storage.name}{indices[0]}" if indices else element_name(region, self.element)
         accesses = [(self.later, self.later_thread), (self.earlier, self.earlier_thread)]
         if self.earlier.builtin == "async_copy":
             use, copy = (Act.at(site, thread) for site, thread in accesses)
@@ -111,6 +114,8 @@ class Race(NamedTuple):
         )
         quoted = [Act(f"access by thread {thread}", site.span, thread) for site, thread in accesses]
         message = f"race on `{name}`: {deeds}, and neither happens before the other"
+        if len(indices) > 1:
+            message += f". The array's strides make `{region.storage.name}{indices[1]}` the same element"
         return hazard("race", message, self._fix(code), *quoted[: 1 if self._is_on_one_line() else 2])
 
     def _is_on_one_line(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from vyre_py.reference.checks.detector import RaceDetector
 from vyre_py.reference.kernel.code import Block, Code, Region
 from vyre_py.reference.kernel.faults import Stall
+from vyre_py.reference.kernel.strides import Strided
 from vyre_py.reference.kernel.threads import Threads
 from vyre_py.reference.scheduling.schedules import Schedule
 from vyre_py.reference.values import UNSIGNED, Array
@@ -38,6 +39,7 @@ class Batch:
         schedule: Schedule | None = None,
         detector: RaceDetector | None = None,
         on_print: Callable[[str], object] | None = None,
+        layouts: Mapping[Region, Strided] | None = None,
     ) -> None:
         self.code = code
         self.threads = threads
@@ -45,6 +47,7 @@ class Batch:
         self.schedule = schedule
         self.detector = detector
         self.on_print = on_print
+        self.layouts = layouts or {}
         self.work = 0
         """The cost of what has run, in the unit of `Block.cost`."""
         self.signallers: dict[int, int] = {}

@@ -28,28 +28,45 @@ class Axis(NamedTuple):
     stride: int
     lanes: int
     trap: tuple[Site, Span | None] | None
+    number: int = 0
+    """Which axis of the buffer it is."""
 
 
-def length(region: Region, batch: Batch) -> Array:
-    return np.array([len(batch.memory[region])], np.uint64)
+def _along(region: Region, number: int, batch: Batch) -> tuple[int, int]:
+    """The extent and stride of an axis of a buffer."""
+    layout = batch.layouts.get(region)
+    return (layout.shape[number], layout.strides[number]) if layout else (len(batch.memory[region]), 1)
+
+
+def length(region: Region, number: int, batch: Batch) -> Array:
+    return np.array([_along(region, number, batch)[0]], np.uint64)
+
+
+def _scaled(indices: Array, extent: int, stride: int) -> Array:
+    """A reversed axis is counted from its last index, so that no offset in range is negative."""
+    return indices if stride == 1 else (indices - (extent - 1) if stride < 0 else indices) * stride
 
 
 def locate(axis: Axis, batch: Batch, index: Array, base: Array | None = None) -> Array:
     """The offset of each lane at `index`, within the row at `base`."""
-    extent = axis.extent if isinstance(axis.extent, int) else len(batch.memory[axis.extent])
+    extent, stride = (
+        (axis.extent, axis.stride)
+        if isinstance(axis.extent, int)
+        else _along(axis.extent, axis.number, batch)
+    )
     offsets = index.view(np.int64) if index.itemsize == 8 else index.astype(np.int64)
     highest = int(offsets[0]) % 2**64 if len(offsets) == 1 else int(bits_of(offsets).max())
     if axis.lanes > 1:
         offsets = offsets + np.arange(axis.lanes)[:, None]
     if highest + axis.lanes <= extent:
-        offsets = offsets * axis.stride if axis.stride > 1 else offsets
+        offsets = _scaled(offsets, extent, stride)
     else:
         inside = (bits_of(offsets) < extent) & (index < extent)
         if axis.trap:
             at_fault = int(np.argmin(np.atleast_2d(inside).all(axis=0)))
             thread = batch.threads.global_id(batch.active[at_fault])
             raise site_fault(*axis.trap, thread, int(bits_of(index)[at_fault]), extent)
-        offsets = np.where(inside, offsets * axis.stride, _OUT_OF_RANGE)
+        offsets = np.where(inside, _scaled(offsets, extent, stride), _OUT_OF_RANGE)
     return offsets if base is None else offsets + base
 
 

@@ -28,6 +28,8 @@ class Place(NamedTuple):
     region: Region
     shape: tuple[int, ...] | None
     base: int | None = None
+    axis: int = 0
+    """The first that is open."""
 
 
 @attrs.define
@@ -76,14 +78,15 @@ class Addressing:
         place = self.frame.places.get(storage) or Place(self.out.region(storage), storage.type.shape)
         for axis, index in enumerate(reference.indices[:axes]):
             base = self.locate(reference, axis, place, self.value(index), 1)
-            place = Place(place.region, (place.shape or ())[1:], base)
+            place = Place(place.region, (place.shape or ())[1:], base, place.axis + 1)
         return place
 
     def locate(self, reference: t.Reference, number: int, place: Place, index: int, lanes: int) -> int:
-        if lanes > 1 or index not in self.own_ids:
+        if lanes > 1 or index not in self.own_ids or place.region.storage.type.axes:
             place.region.only_own_element = False
         extent, stride = (place.shape[0], prod(place.shape[1:])) if place.shape else (place.region, 1)
-        function = partial(memory.locate, memory.Axis(extent, stride, lanes, self.site(reference, number)))
+        axis = memory.Axis(extent, stride, lanes, self.site(reference, number), place.axis)
+        function = partial(memory.locate, axis)
         operands = (BATCH, index) if place.base is None else (BATCH, index, place.base)
         offsets = self.out.compute(OFFSET_BYTES * lanes, function, *operands, cost=4 * lanes)
         self.out.offsets.append((offsets, place.region))

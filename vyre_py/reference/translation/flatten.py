@@ -174,8 +174,8 @@ class Flattener(Addressing):
     def visit_Length(self, node: t.Length) -> int:
         place = self.row(node.reference)
         if place.shape:
-            return self.out.constant(U64, place.shape[0])
-        return self.out.compute(0, partial(memory.length, place.region), BATCH)
+            return self.out.constant(U64, place.shape[node.axis])
+        return self.out.compute(0, partial(memory.length, place.region, place.axis + node.axis), BATCH)
 
     def visit_Element(self, node: t.Element) -> int:
         region, locate = self.address(node.reference, node.type.lanes)

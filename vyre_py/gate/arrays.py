@@ -1,0 +1,108 @@
+"""N-d arrays: their declared axes, `x.shape`, views of rows, and what may be passed for one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from vyre_py.errors import Span
+from vyre_py.gate.findings import refuse
+from vyre_py.ir import nodes as n
+from vyre_py.ir import typed as t
+from vyre_py.ir.ops import PLAIN_BUILTINS
+from vyre_py.ir.types import U64, Extent
+
+if TYPE_CHECKING:
+    from vyre_py.gate.expressions import Expressions
+
+UNNAMED = "_"
+_MAX_EXTENT = 1 << 62
+
+
+def axes_of(rank: int) -> str:
+    return "1 axis" if rank == 1 else f"{rank} axes"
+
+
+def declared_extent(checker: Expressions, node: n.Expr) -> Extent:
+    """In a parameter's type, a name that means nothing yet stands for the argument's extent."""
+    match node:
+        case n.Name(name) if name not in PLAIN_BUILTINS and checker.scope.find(name, node.span) is None:
+            return None if name == UNNAMED else name
+    extent = checker.constant_size(node, "the size of an array")
+    if extent > _MAX_EXTENT:
+        raise refuse("too-large", "an axis has at most 2^62 elements", "give a smaller size", node.span)
+    return extent
+
+
+def declare_extents(checker: Expressions, parameters: Sequence[t.Variable | t.Storage | None]) -> None:
+    """Each name is the extent of the first axis that has it."""
+    taken, declared = {each.name for each in parameters if each}, set()
+    for array in [each for each in parameters if isinstance(each, t.Storage)]:
+        for axis, name in enumerate(array.type.axes):
+            if not isinstance(name, str) or name in declared:
+                continue
+            declared.add(name)
+            if name in taken:
+                message = f"`{name}` names both a parameter and an extent of `{array.name}`"
+                fix = f"remove the parameter, since `{name}` is taken from the array; or rename one"
+                checker.findings.add("duplicate-name", message, fix, array.span)
+            else:
+                whole = t.Reference(array.span, array, ())
+                checker.scope.declare(name, t.Length(array.span, U64, whole, axis), array.span)
+
+
+def shape_owner(checker: Expressions, node: n.Expr) -> t.Reference | None:
+    """`x`, if `node` is the `x.shape` of a buffer, an array or a view."""
+    if not (isinstance(node, n.Member) and node.name == "shape"):
+        return None
+    owner = checker.scope.find(node.owner, node.span)
+    if isinstance(owner, t.Reference):
+        return t.Reference(node.span, owner.storage, owner.indices)
+    return t.Reference(node.span, owner, ()) if isinstance(owner, t.Storage) else None
+
+
+def extent(checker: Expressions, array: t.Reference, node: n.Index) -> t.Length:
+    """`x.shape[k]`. As in Python, a negative `k` counts from the last axis."""
+    what, rank = "the axis of `shape`", array.type.rank
+    axis = checker.constant(checker.integer(checker.value(node.index), what), what)
+    if not -rank <= axis < rank:
+        message = f"`{node.base}` has no entry {axis}: the array has {axes_of(rank)}"
+        raise refuse("wrong-kind", message, f"give an axis from 0 to {rank - 1}", node.span)
+    return t.Length(node.span, U64, array, int(axis) % rank)
+
+
+def view(name: str, row: t.Reference, span: Span | None) -> tuple[t.Reference, list[t.Stmt]]:
+    """What `let name = row;` makes the name mean, and the statements that evaluate the indices once."""
+    variables = [t.Variable(name, index.type, False, span) for index in row.indices]
+    reads = tuple([t.Read(span, variable.type, variable) for variable in variables])
+    pairs = zip(variables, row.indices, strict=True)
+    return t.Reference(span, row.storage, reads), [t.Declare(span, (v,), index) for v, index in pairs]
+
+
+def too_many_indices(element: t.Element, span: Span | None) -> Exception:
+    storage = element.reference.storage
+    rank = storage.type.rank
+    fix = "give one index for each axis"
+    if storage.type.shape is None and rank == 1:
+        declaration = f"{storage.name}: {storage.type.access} {element.type}[rows, cols]"
+        fix = f"declare its axes, as in `{declaration}`, or write {storage.name}[row * columns + column]"
+    message = f"a single {element.type} cannot be indexed: `{storage.name}` has {axes_of(rank)}"
+    return refuse("wrong-kind", message, fix, span)
+
+
+def require_equal_extents(call: t.Call) -> None:
+    """Where a function's parameters repeat a name, the arguments' types must show that the extents agree."""
+    first: dict[str, tuple[object, str]] = {}
+    for parameter, arg in zip(call.function.parameters, call.args, strict=True):
+        if not (isinstance(parameter, t.Storage) and isinstance(arg, t.Reference)):
+            continue
+        pairs = zip(parameter.type.axes, arg.type.extents, strict=False)
+        for axis, (name, given) in enumerate(pairs, len(arg.indices)):
+            if not isinstance(name, str):
+                continue
+            known, where = given or (arg.storage, axis), f"axis {axis} of `{arg.storage.name}`"
+            other, there = first.setdefault(name, (known, where))
+            if other != known:
+                message = f"`{name}` of `{call.function.name}` is both {there} and {where}, which may differ"
+                fix = "give those two axes one name where they are declared, or two names in the function"
+                raise refuse("type-mismatch", message, fix, arg.span)
