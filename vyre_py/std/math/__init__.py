@@ -52,6 +52,7 @@ APPROXIMATIONS: dict[str, tuple[Approximation, ...]] = {
     "exp": (Approximation("fastest_exp", 64), Approximation("fast_exp", 4)),
     "exp2": (Approximation("fast_exp2", 3),),
     "tanh": (Approximation("fast_tanh", 2),),
+    "sigmoid": (Approximation("fastest_sigmoid", 64), Approximation("fast_sigmoid", 6)),
 }
 """The f32 versions that use the hardware's approximations, fastest first."""
 
