@@ -217,6 +217,9 @@ _LEVELS = ("||", "&&", "== != < <= > >=", "|", "^", "&", "<< >>", "+ -", "* / %"
 PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
 """How tightly each binary operator binds. All group to the left, but comparisons do not chain."""
 
+LONGEST_PRODUCT = 16
+"""Python's `**` is a product up to this exponent, and `pow` beyond."""
+
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 ACQUIRING = ("acquire", "acq_rel", "seq_cst")
 RELEASING = ("release", "acq_rel", "seq_cst")

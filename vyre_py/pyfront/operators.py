@@ -14,13 +14,12 @@ from vyre_py.gate import fixes
 from vyre_py.ir import nodes as n
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
 from vyre_py.ir.numbers import round_to
+from vyre_py.ir.ops import LONGEST_PRODUCT
 from vyre_py.ir.types import F64, I64, U64, ValueType
 from vyre_py.pyfront import integers
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.origins import Facts, Origin
 from vyre_py.pyfront.source import refusal
-
-_LARGEST_EXPONENT = 16
 
 # `rest` has the dividend's sign. Python's has the divisor's, and its quotient is then one less.
 _ROUNDED_UP = "let rest = a % b; let up = (rest != 0) & ((rest < 0) != (b < 0));"
@@ -248,13 +247,13 @@ def _power(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     if folded := fold(cx, _bounded_power, [left, right], span):
         return folded
     type, exponent = cx.known(left).type, cx.known(right)
-    if isinstance(exponent.constant, int) and 0 <= exponent.constant <= _LARGEST_EXPONENT:
+    if isinstance(exponent.constant, int) and 0 <= exponent.constant <= LONGEST_PRODUCT:
         cx.rely_on(right)
         body = f"return {' * '.join('a' * exponent.constant) or 1};"
         return helper(cx, f"power{exponent.constant}", [left], [type], type, body)
     if cx.checker.common([left, right]).is_float:
         return n.Call("pow", (left, right), span)
-    fix = f"use a constant exponent from 0 to {_LARGEST_EXPONENT}, a shift, or floats"
+    fix = f"use a constant exponent from 0 to {LONGEST_PRODUCT}, a shift, or floats"
     raise refusal("`**` cannot take these integers", fix, span)
 
 

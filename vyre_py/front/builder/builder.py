@@ -15,13 +15,14 @@ from vyre_py.front.builder.caller import UnknownName, calling_frame, misuse
 from vyre_py.front.builder.trace import Make, Statement, Step, Trace
 from vyre_py.front.builder.values import Owner, Type, Value, assign, declared, operand, unpacked
 from vyre_py.ir import nodes as n
-from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
+from vyre_py.ir.ops import AXIS_BUILTINS, OPS, PLAIN_BUILTINS
 from vyre_py.ir.types import VALUE_TYPES, ValueType
 
 TypeLike = str | ValueType | Type
 Parameters = Mapping[str, TypeLike]
 
 _MAX_TABLE_RANK = 32
+_MATH = ("min", "max", *(op.name for op in OPS.values() if op.group in ("float", "math")))
 
 
 class Builder:
@@ -36,6 +37,8 @@ class Builder:
         self._callees = dict(calls.BUILTINS)
         self._constants: dict[str, Value | Type] = {}
         self._included: set[n.Node] = set()
+        # `sympy.lambdify` looks for a module's functions in its `__dict__`.
+        vars(self).update({name: partial(self.call, name) for name in _MATH})
 
     def build(self) -> n.Program:
         """The program so far. The builder can go on afterwards."""
@@ -142,6 +145,7 @@ class Builder:
         value._step.rank, value._step.is_constant, value._step.is_untyped = rank, True, is_untyped
         if self._trace.block is self._trace.top:
             self._constants[name] = value
+            self._hide_builtin(name)
         return value
 
     def _table(self, given: Any, rank: int = 0) -> Step:
@@ -164,7 +168,12 @@ class Builder:
         alias = Type(self._trace, name)
         if self._trace.block is self._trace.top:
             self._constants[name] = alias
+            self._hide_builtin(name)
         return alias
+
+    def _hide_builtin(self, name: str) -> None:
+        if name in _MATH:
+            vars(self).pop(name, None)
 
     def let(self, name: str | Sequence[str] | None, value: object, type: TypeLike | None = None) -> Any:
         """`let name = value;`. Several names take the results of a call, and give as many values."""

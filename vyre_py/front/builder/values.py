@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from numbers import Integral
 from typing import Any, NamedTuple, NoReturn
 
 from vyre_py.errors import Span
-from vyre_py.front.builder import spelling
+from vyre_py.front.builder import spelling, ufuncs
 from vyre_py.front.builder.caller import UnknownName, misuse
-from vyre_py.front.builder.trace import Form, Step, Trace
+from vyre_py.front.builder.trace import Nature, Step, Trace
 from vyre_py.ir import nodes as n
-from vyre_py.ir.ops import BINARY_OPS, OPS, Op
+from vyre_py.ir.ops import BINARY_OPS, LONGEST_PRODUCT, OPS, Op
 
 
 def operand(trace: Trace, given: object, *, several: bool = False) -> Step:
@@ -58,6 +60,25 @@ def assign(trace: Trace, target: tuple[Step, ...], symbol: str | None, value: St
     trace.statement((*target, value), make)
 
 
+def _applied(trace: Trace, op: Op, *args: object) -> Value:
+    operands = tuple([operand(trace, arg) for arg in args])
+    if op.symbol:
+        return Value(trace, trace.step("binary" if len(args) == 2 else "unary", op.symbol, operands, op=op))
+    nature: Nature = "plain" if op.group == "number" else "costly"
+    return Value(trace, trace.step("call", op.name, operands, nature=nature, op=op))
+
+
+def _power(trace: Trace, base: object, exponent: Any) -> Value:
+    """What `**` is in a Python kernel: a product for a small whole exponent, and otherwise `pow`."""
+    if not (isinstance(exponent, Integral) and 0 <= int(exponent) <= LONGEST_PRODUCT):
+        return _applied(trace, OPS["pow"], base, exponent)
+    if exponent == 0:
+        return _applied(trace, OPS["select"], True, 1, base)  # A 1 of the base's type.
+    factors: list[Any] = [base] * int(exponent)
+    product: Value = reduce(partial(_applied, trace, OPS["mul"]), factors)
+    return +product
+
+
 def _binary(symbol: str) -> Callable[[Value, object], Value]:
     def apply(self: Value, other: object) -> Value:
         return self._combine(symbol, self, other)
@@ -103,7 +124,6 @@ class Value:
     """A value in the program that is being built. Operators on it have vyre's meaning."""
 
     __slots__ = ("_origin", "_step", "_trace")
-    __array_ufunc__ = None
 
     def __init__(self, trace: Trace, step: Step) -> None:
         self._trace = trace
@@ -111,12 +131,7 @@ class Value:
         self._origin: _Origin | None = None
 
     def _combine(self, symbol: str, left: object, right: object) -> Value:
-        trace = self._trace
-        operands = operand(trace, left), operand(trace, right)
-        return Value(trace, trace.step("binary", symbol, operands, op=BINARY_OPS[symbol]))
-
-    def _apply(self, form: Form, word: str, op: Op) -> Value:
-        return Value(self._trace, self._trace.step(form, word, (operand(self._trace, self),), op=op))
+        return _applied(self._trace, BINARY_OPS[symbol], left, right)
 
     __add__, __radd__, __iadd__ = _operators("+")
     __sub__, __rsub__, __isub__ = _operators("-")
@@ -140,10 +155,10 @@ class Value:
         return id(self)
 
     def __neg__(self) -> Value:
-        return self._apply("unary", "-", OPS["neg"])
+        return _applied(self._trace, OPS["neg"], self)
 
     def __invert__(self) -> Value:
-        return self._apply("unary", "~", OPS["invert"])
+        return _applied(self._trace, OPS["invert"], self)
 
     def __pos__(self) -> Value:
         step = operand(self._trace, self)
@@ -155,7 +170,31 @@ class Value:
         return +self
 
     def __abs__(self) -> Value:
-        return self._apply("call", "abs", OPS["abs"])
+        return _applied(self._trace, OPS["abs"], self)
+
+    def __pow__(self, exponent: object) -> Value:
+        return _power(self._trace, self, exponent)
+
+    def __rpow__(self, base: object) -> Value:
+        return _power(self._trace, base, self)
+
+    def __ipow__(self, exponent: object) -> Value:
+        result, trace = self**exponent, self._trace
+        if not self._step.is_variable:
+            return result
+        assign(trace, (operand(trace, self),), None, operand(trace, result))
+        return self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Value:
+        op = ufuncs.operation(ufunc, method, options)
+        # NumPy makes an array of a scalar that it compares.
+        args = [given[()] if getattr(given, "ndim", None) == 0 else given for given in inputs]
+        return _power(self._trace, *args) if op.name == "pow" else _applied(self._trace, op, *args)
+
+    def __array_function__(self, function: Any, _: object, args: Any, named: Any) -> Any:
+        if choose := ufuncs.CHOICES.get(function.__name__):
+            return choose(partial(_applied, self._trace, OPS["select"]), *args, **named)
+        return function.__wrapped__(*args, **named)
 
     def __getitem__(self, key: object) -> Value:
         element = Value(self._trace, self._index(*self._last_axis(key)))
@@ -216,7 +255,6 @@ class Value:
     __floordiv__ = __rfloordiv__ = __divmod__ = __rdivmod__ = _refused(
         "a program has no `//`", "use `/`, which rounds integers toward zero, or for floats b.floor(x / y)"
     )
-    __pow__ = __rpow__ = _refused("a program has no `**`", "multiply, or use b.pow(x, y)")
     __matmul__ = __rmatmul__ = _refused("a program has no `@`", "sum the products in a b.for_ loop")
     __len__ = _refused("Python's len cannot measure this", "use b.len(x)")
     __contains__ = _refused("a program has no `in`", "compare with ==, in a b.for_ loop")
