@@ -1,8 +1,8 @@
 import pytest
 
+from vyre_py.gate.occupancy import occupancy, shared_bytes_that_fit
 from vyre_py.gate.targets import find_target
 from vyre_py.ir.registers import registers_that_fit
-from vyre_py.report.occupancy import occupancy, shared_bytes_that_fit
 
 
 # The workgroups are those of cudaOccMaxActiveBlocksPerMultiprocessor, in CUDA 13's cuda_occupancy.h.

@@ -219,6 +219,7 @@ class StandIn:
             "COMPUTE_CAPABILITY_MINOR": self.sm % 10,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.max_shared,
             "MEMORY_POOLS_SUPPORTED": 1,
+            "MULTIPROCESSOR_COUNT": 4,
         }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def _cuDevicePrimaryCtxRetain(self, device):
@@ -426,6 +427,9 @@ class StandIn:
             raise Refusal("INVALID_VALUE")
         function[attribute.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
 
+    def _cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared):
+        return 128 // threads
+
     def _cuGetProcAddress(self, symbol, version, flags):
         assert symbol == b"cuLaunchKernelEx"
 
@@ -437,7 +441,12 @@ class StandIn:
         return ctypes.cast(self.callbacks[-1], ctypes.c_void_p).value, real.CUdriverProcAddressQueryResult(0)
 
     def _cuLaunchKernelEx(self, config, function, pointers, extra):
-        assert (config.numAttrs, extra) == (0, 0)
+        cooperative = config.numAttrs == 1
+        if cooperative:
+            # The bindings list only the attributes that were set through them.
+            attribute = real.CUlaunchAttribute(_ptr=ctypes.c_void_p.from_address(config.getPtr() + 40).value)
+            assert (attribute.id.name, attribute.value.cooperative) == ("CU_LAUNCH_ATTRIBUTE_COOPERATIVE", 1)
+        assert (config.numAttrs, extra) == (cooperative, 0)
         gx, gy, gz = config.gridDimX, config.gridDimY, config.gridDimZ
         bx, by, bz = config.blockDimX, config.blockDimY, config.blockDimZ
         shared, handle = config.sharedMemBytes, config.hStream
@@ -455,7 +464,7 @@ class StandIn:
         def run():
             try:
                 launch = parsed, function["name"], (gx, gy, gz), (bx, by, bz), values, self.memory
-                simulator.launch(*launch, shared_bytes=shared)
+                simulator.launch(*launch, shared_bytes=shared, cooperative=cooperative)
             except KernelFault:
                 self._crash = "ILLEGAL_ADDRESS"
 

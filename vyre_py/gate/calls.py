@@ -21,6 +21,11 @@ from vyre_py.ir.ops import LIBRARY_OPS, NAMED_OPS, ORDERS, Op, allowed_orders
 from vyre_py.ir.types import BOOL, F64, LANE_COUNTS, NUMBERS, U64, VALUE_TYPES, ValueType
 
 _FORMAT_PART = re.compile(r"(\{\{|\}\}|\{\}|[{}])")
+_BARRIER_SCOPES: dict[str, t.BarrierScope] = {
+    "barrier": "workgroup",
+    "subgroup_barrier": "subgroup",
+    "grid_barrier": "grid",
+}
 
 
 def check_call(checker: Expressions, node: n.Call) -> Checked:
@@ -195,7 +200,7 @@ def _fence(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _barrier(checker: Expressions, node: n.Call) -> Checked:
-    return t.Barrier(node.span, "workgroup" if node.name == "barrier" else "subgroup")
+    return t.Barrier(node.span, _BARRIER_SCOPES[node.name])
 
 
 def _text(checker: Expressions, node: n.Expr) -> str:
@@ -250,8 +255,7 @@ _RULES: dict[str, Callable[[Expressions, n.Call], Checked]] = {
     "store": _store,
     "vector_sum": _vector_sum,
     "fence": _fence,
-    "barrier": _barrier,
-    "subgroup_barrier": _barrier,
+    **dict.fromkeys(_BARRIER_SCOPES, _barrier),
     "assert": _assert,
     "trap": _trap,
     "static_assert": _static_assert,

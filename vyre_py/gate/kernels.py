@@ -70,6 +70,7 @@ def check_kernel(
         tuple(reported.values()),
         ("status",) if reported else (),
         distinct_maps,
+        cooperative=usage.is_cooperative,
     )
     kernel = CheckedKernel(
         function,

@@ -150,7 +150,9 @@ class _Analysis:
                     result.depend_on(_join([value, self._control]))
                 self._returns.append(self._control)
             case t.Barrier():
-                self._need(node.scope, node, "barrier" if node.scope == "workgroup" else "subgroup_barrier")
+                # That whole workgroups agree often follows from the data, so it is left to the reference.
+                name = "barrier" if node.scope == "workgroup" else f"{node.scope}_barrier"
+                self._need("workgroup" if node.scope == "grid" else node.scope, node, name)
             case _:
                 self._operands(node)
 

@@ -36,6 +36,8 @@ class Usage:
     subgroup_use: t.Node | None = None
     is_collective: bool = False
     """Whether it has a barrier, or a subgroup or workgroup operation."""
+    is_cooperative: bool = False
+    """Whether it has a `grid_barrier()`."""
     staged: set[tuple[str, ValueType]] = attrs.Factory(set)
     """The workgroup operations, with their types."""
     sees_grid: bool = False
@@ -165,6 +167,7 @@ class _Collector:
 
     def _collective(self, node: t.Node, scope: str) -> None:
         self.usage.is_collective = True
+        self.usage.is_cooperative |= scope == "grid"
         if scope == "subgroup":
             self.usage.subgroup_use = self.usage.subgroup_use or node
 
@@ -205,6 +208,7 @@ class _Collector:
             usage.reporters |= callee.reporters
         usage.subgroup_use = usage.subgroup_use or callee.subgroup_use
         usage.is_collective |= callee.is_collective
+        usage.is_cooperative |= callee.is_cooperative
         usage.staged |= callee.staged
         usage.sees_grid |= callee.sees_grid
         usage.grid_rank = max(usage.grid_rank, callee.grid_rank)

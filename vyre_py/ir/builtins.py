@@ -28,6 +28,7 @@ BUILTINS = {
     "fence": Builtin(Effect.ORDERS, 0, "acq_rel"),
     "barrier": _BARRIER,
     "subgroup_barrier": _BARRIER,
+    "grid_barrier": _BARRIER,
     "assert": Builtin(Effect.TRAPS, 0, 'condition, "text"'),
     "trap": Builtin(Effect.TRAPS, 0, '"text"'),
     "static_assert": Builtin(Effect.NONE, 0, 'condition, "text"'),

@@ -14,6 +14,7 @@ _SPELLINGS = {
     "subgroup_size": "warpSize warpsize",
     "barrier": "__syncthreads syncthreads",
     "subgroup_barrier": "__syncwarp syncwarp",
+    "grid_barrier": "grid_sync this_grid",
     "fence": "__threadfence threadfence",
     "shuffle": "__shfl_sync shfl_sync",
     "shuffle_up": "__shfl_up_sync shfl_up_sync",

@@ -13,7 +13,7 @@ from vyre_py.errors import ParseError
 from vyre_py.ir.types import ACCESSES, VALUE_TYPES, Access, ValueType
 
 FORMAT_VERSION = 2
-_SINCE_2 = frozenset({"shape", "contiguous", "grid", "axis"})
+_SINCE_2 = frozenset({"shape", "contiguous", "grid", "axis", "cooperative"})
 """These fields are written only where they are set. A signature with none of them is of version 1."""
 _COMMENT = re.compile(r"^// vyre-signature (\S+) (.*)$", re.MULTILINE)
 
@@ -117,6 +117,8 @@ class Signature:
     """The parameters that follow the declared ones: "status", a pointer (see `ir.status`)."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """These follow `hidden`."""
+    cooperative: bool = False
+    """Whether it has a `grid_barrier()`, and so needs a cooperative launch."""
 
     @property
     def threads(self) -> int:
@@ -225,4 +227,5 @@ def _signature(fields: dict[str, Any]) -> Signature:
         tuple(map(_site, fields["sites"])),
         tuple(map(str, fields["hidden"])),
         tuple(_tensor_map(entry, parameters) for entry in fields["tensor_maps"]),
+        cooperative=bool(fields.get("cooperative")),
     )

@@ -14,6 +14,8 @@ from vyre_py.ir.signature import Site
 
 FAULT = 0
 """u32: 1 + the position in `Signature.sites` of the first fault, or 0."""
+GRID_BARRIER = 4
+"""u32: the counter of `grid_barrier()`, in a kernel that can trap."""
 THREAD = 8
 """Three u64: the global id of the thread at fault."""
 INDEX = 32

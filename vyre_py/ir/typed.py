@@ -309,9 +309,12 @@ class Return(Stmt):
     values: tuple[Expr, ...]
 
 
+BarrierScope = Literal["grid", "workgroup", "subgroup"]
+
+
 @attrs.define(eq=False, repr=False)
 class Barrier(Stmt):
-    scope: Literal["workgroup", "subgroup"]
+    scope: BarrierScope
 
 
 @attrs.define(eq=False, repr=False)

@@ -44,6 +44,8 @@ class HappensBefore(Generic[Site]):
         self._sites: list[Site | None] = []
         self.now = 1 << IDENTITY_BITS
         """Above the stamp of every access so far, and not above any to come."""
+        self._grid_time = self.now
+        """Of the latest barrier that the whole grid passed, or of the start."""
         self._graph_size = 0
         self.handoffs: Handoffs[Site] | None = None
         """Set it to collect them."""
@@ -101,10 +103,15 @@ class HappensBefore(Generic[Site]):
         if self.graph:
             self._known.share(self.now, active, active - active % self.workgroup_size % size)
 
+    def grid_barrier(self, everyone: Array) -> None:
+        """For a grid that is one batch."""
+        self.barrier(self.workgroup_size, everyone)
+        self._grid_time = self.now
+
     def unseparated(self, earlier: Array, threads: Array, stamps: Array) -> Array:
         """The positions where neither program order nor a barrier puts `earlier` before `stamps`."""
         distance = (earlier ^ stamps) & IDENTITY
-        others: Array = np.logical_and(distance, earlier).nonzero()[0]
+        others: Array = np.logical_and(distance, earlier >= self._grid_time).nonzero()[0]
         if not len(others):
             return others
         if len(others) < len(earlier):

@@ -230,6 +230,9 @@ class _Launch:
     def _batches(self, schedule: Schedule | None, graph: ReleaseGraph | None) -> Iterator[Array]:
         """Where spinning adds to `graph`, a batch is small unless the one before it added little."""
         total, size = prod(self.geometry.grid), self.geometry.workgroup_size
+        if self.code.is_cooperative:
+            yield np.arange(total)
+            return
         many = self._workgroups_per_batch()
         few = max(1, min(many, CONTENDED_BATCH_THREADS // size))
         most = few if graph else many

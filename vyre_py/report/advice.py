@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.gate.occupancy import Occupancy, shared_bytes_that_fit
 from vyre_py.gate.targets import Target
 from vyre_py.ir.intrinsics import WARP
 from vyre_py.ir.registers import MOST_REGISTERS, registers_that_fit
 from vyre_py.report.counters import BranchCount, GlobalCount, SharedCount
-from vyre_py.report.occupancy import Occupancy, shared_bytes_that_fit
 from vyre_py.report.transactions import BANK_BYTES, SECTOR_BYTES
 from vyre_py.runtime.compiling.assembler import Resources
 

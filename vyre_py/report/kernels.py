@@ -13,6 +13,7 @@ import numpy as np
 from vyre_py.errors import DeviceError, KernelFault, LaunchError, Source, Span, ValidationError, VyreError
 from vyre_py.forks import cached_property
 from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.gate.occupancy import Occupancy, occupancy
 from vyre_py.gate.targets import Target, find_target
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.nodes import walk
@@ -20,7 +21,6 @@ from vyre_py.ptx.entries import read_entries
 from vyre_py.ptx.lines import Place, file_name
 from vyre_py.report.counters import Counters, LineCount, SampleIsFull
 from vyre_py.report.inputs import large_inputs
-from vyre_py.report.occupancy import Occupancy, occupancy
 from vyre_py.runtime.backends.interpreters import SimulatorBackend, aligned_copy
 from vyre_py.runtime.compiling.assembler import Assembly, Resources, assemble
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath

@@ -39,12 +39,14 @@ def launch(
     memory: Memory,
     *,
     shared_bytes: int = 0,
+    cooperative: bool = False,
     step_limit: int | None = None,
 ) -> None:
     """Runs a kernel to its end, or raises KernelFault.
 
     `params` holds the little-endian bytes of each parameter. `step_limit` bounds the backward branches of
     one thread. None allows a million, and also stops a loop after 20 s of CPU in which no thread finished.
+    A `cooperative` launch has all its workgroups resident, and the driver's workspace for their barrier.
     """
     entry = _find(module, entry_name)
     grid, block = _dimensions("grid", grid, 0, _MOST_GRID), _dimensions("block", block, 1, _MOST_BLOCK)
@@ -56,12 +58,14 @@ def launch(
     addresses.update((v, region.start) for v, region in zip(entry.parameters, parameters, strict=True))
     shared_size = round_up(max((end for _, end in shared.values()), default=0), 128)
     layout = Grid(grid, block, addresses, shared_size, shared_bytes, entry.local_size, entry.most_registers)
+    if cooperative:
+        layout.workspace = memory.map(np.zeros(8, np.uint8), writable=True)
     common = {
         "global": Space(module.globals.regions["global"] + memory.regions),
         "const": Space(module.globals.regions["const"]),
         "param": Space(parameters),
     }
-    step = _batch_ctas(entry, layout)
+    step = max(1, prod(grid)) if cooperative else _batch_ctas(entry, layout)
     with np.errstate(all="ignore"):
         for first in range(0, prod(grid), step):
             ctas = min(step, prod(grid) - first)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from vyre_py.emit.host.instructions import element_at, first_lane, load, store
-from vyre_py.emit.host.layout import WORD
+from vyre_py.emit.host.layout import WORD, ArenaWord
 from vyre_py.emit.host.rewriter import HostRewriter
 from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.ir.ops import OPS, WORKGROUP_TREES
@@ -81,6 +81,10 @@ def _reduce_or_scan(b: HostRewriter, instruction: Instruction) -> Sequence[Value
 
 
 def _barrier(b: HostRewriter, barrier: Instruction) -> Sequence[Value]:
+    if barrier.data == "grid":
+        passed = b.op("div", b.arrive(b.word(ArenaWord.GRID_ARRIVALS)), b.signature.threads)
+        b.wait(b.word(ArenaWord.GRID_BARRIERS), b.op("add", passed, 1))
+        return ()
     return b.meet(b.signature.subgroup_size if barrier.data == "subgroup" else b.signature.threads)
 
 

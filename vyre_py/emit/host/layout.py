@@ -16,7 +16,9 @@ class LaunchWord(IntEnum):
     """One block of these is shared by the workers of a launch."""
 
     NEXT_WORKGROUP = 0
-    """Alone in its cache line, since every worker adds to it."""
+    """Far from what the gangs read, since every worker adds to it."""
+    ARENAS = 1
+    """In a cooperative launch, the address of the first workgroup's arena."""
     STOP = 8
     CHUNK = 9
     """How many workgroups a worker takes at once."""
@@ -34,7 +36,10 @@ class LaunchWord(IntEnum):
 
 
 class ArenaWord(IntEnum):
-    """Each worker has an arena, which starts with these and then holds one workgroup's memory."""
+    """Each worker has an arena, which starts with these and then holds one workgroup's memory.
+
+    In a cooperative launch each workgroup has one too, and runs in that.
+    """
 
     HALT = 0
     """1 + the position of a fault in `all_sites`, a `Halt`, or 0."""
@@ -48,6 +53,12 @@ class ArenaWord(IntEnum):
     """Whether anything happened in this round that a waiting gang could see."""
     THREAD_STATE = 8
     """Python's, in the worker that listens for signals."""
+    GRID_ARRIVALS = 9
+    """The workgroup's threads that have come to a `grid_barrier()`, over the whole launch."""
+    GRID_BARRIERS = 10
+    """How many of those the runtime has let it pass."""
+    OUTCOME = 11
+    """Of its latest turn: 0 if it finished, `Halt.DEADLOCK` if all its gangs wait, or `Halt.PAUSED`."""
 
 
 class Halt(IntEnum):
@@ -55,6 +66,7 @@ class Halt(IntEnum):
     STEP_LIMIT = -2
     WORK_LIMIT = -3
     DEADLOCK = -4
+    PAUSED = -5
 
 
 FUEL_PER_POLL = 1 << 24

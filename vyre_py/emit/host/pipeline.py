@@ -116,8 +116,18 @@ def _write_kernel(
     writer = GangWriter(module, function)
     writer.write_gang(f"@{symbol}.gang")
     suspends = any(step.data is Leave.SUSPEND for step in walk(function.body))
+    cooperative = kernel.signature.cooperative
     module.declare(
-        scheduler.kernel_text(symbol, module.triple, arena, gangs, writer.frame_bytes, suspends, work)
+        scheduler.kernel_text(
+            symbol,
+            module.triple,
+            arena,
+            gangs,
+            writer.frame_bytes,
+            suspends or cooperative,
+            work,
+            cooperative,
+        )
     )
     return HostKernel(
         kernel.signature, symbol, round_up(arena.zeroed_bytes, CACHE_LINE), arena.bytes, work, has_loops

@@ -83,12 +83,13 @@ define internal i64 @$symbol.workgroup(ptr %launch, i64 %arena, i32 %x, i32 %y, 
     alwaysinline nounwind {
 entry:
   %zeroed = call ptr @word(i64 %arena, i64 -$zeroed_bytes)
-  call void @llvm.memset(ptr %zeroed, i8 0, i64 $zeroed_bytes, i1 false)
+  call void @llvm.memset(ptr %zeroed, i8 0, i64 $cleared_bytes, i1 false)
   %states = call ptr @word(i64 %arena, i64 $states)
   %frames = call ptr @word(i64 %arena, i64 $frames)
   %progress = call ptr @word(i64 %arena, i64 $PROGRESS)
   br label %round
 round:
+  %rounds = phi i64 [1, %entry], [%more.rounds, %again]
   store i64 0, ptr %progress
   br label %gang
 gang:
@@ -118,7 +119,14 @@ end:
 unfinished:
   %moved = load i64, ptr %progress
   %is.stuck = icmp eq i64 %moved, 0
-  br i1 %is.stuck, label %stuck, label %round
+  br i1 %is.stuck, label %stuck, label %again
+again:
+  %more.rounds = add i64 %rounds, 1
+  %is.long = icmp eq i64 %rounds, $rounds_in_a_turn
+  %pauses = and i1 %is.long, $cooperative
+  br i1 %pauses, label %pause, label %round
+pause:
+  ret i64 $PAUSED
 stuck:
   ret i64 $DEADLOCK
 done:
@@ -134,7 +142,9 @@ entry:
   %plane = mul i64 %across, %down
   %total = mul i64 %plane, %deep
   %chunk = call i64 @field(ptr %launch, i64 $CHUNK)
-  %halt = call ptr @word(i64 %arena, i64 $HALT)
+  %arenas = call i64 @field(ptr %launch, i64 $ARENAS)
+  %state.at = call ptr @word(i64 %arena, i64 $THREAD_STATE)
+  %state = load ptr, ptr %state.at
   %fuel = call ptr @word(i64 %arena, i64 $FUEL)
   store i64 $fuel_per_poll, ptr %fuel
   br label %take
@@ -156,7 +166,16 @@ workgroup:
   %down.narrow = trunc i64 %down to i32
   %y = urem i32 %row.narrow, %down.narrow
   %z = udiv i32 %row.narrow, %down.narrow
-  %stuck = call i64 @$symbol.workgroup(ptr %launch, i64 %arena, i32 %x, i32 %y, i32 %z)
+  %offset = mul i64 %id, $arena_size
+  %kept = add i64 %arenas, %offset
+  %own = select i1 $cooperative, i64 %kept, i64 %arena
+  %own.state = call ptr @word(i64 %own, i64 $THREAD_STATE)
+  store ptr %state, ptr %own.state
+  %outcome = call i64 @$symbol.workgroup(ptr %launch, i64 %own, i32 %x, i32 %y, i32 %z)
+  %outcome.at = call ptr @word(i64 %own, i64 $OUTCOME)
+  store i64 %outcome, ptr %outcome.at
+  %stuck = select i1 $cooperative, i64 0, i64 %outcome
+  %halt = call ptr @word(i64 %own, i64 $HALT)
   %recorded = load i64, ptr %halt
   %failure = or i64 %stuck, %recorded
   %is.sound = icmp eq i64 %failure, 0
@@ -208,6 +227,7 @@ _CONSTANTS = {
     "fuel_per_poll": FUEL_PER_POLL,
     "finished": FINISHED,
     "halted": HALTED,
+    "rounds_in_a_turn": 256,  # A workgroup of a cooperative launch may be spinning on another.
 }
 
 
@@ -222,7 +242,14 @@ def shared_text() -> str:
 
 
 def kernel_text(
-    symbol: str, triple: str, arena: Arena, gangs: int, frame_bytes: int, suspends: bool, work: int
+    symbol: str,
+    triple: str,
+    arena: Arena,
+    gangs: int,
+    frame_bytes: int,
+    suspends: bool,
+    work: int,
+    cooperative: bool,
 ) -> str:
     """Defines `symbol`, given `symbol.gang`. Completes the arena."""
     if (architecture := triple.partition("-")[0]) not in _FLOAT_MODES:
@@ -240,6 +267,9 @@ def kernel_text(
         frames=arena.reserve("frames", frame_bytes * gangs),
         states=arena.reserve("states", 4 * gangs, zeroed=suspends),
         zeroed_bytes=arena.zeroed_bytes,
+        cleared_bytes=0 if cooperative else arena.zeroed_bytes,
+        arena_size=round_up(arena.zeroed_bytes, CACHE_LINE) + arena.bytes,
+        cooperative=str(cooperative).lower(),
         set_mode=_FLOAT_MODES[architecture][0],
         restore_mode=_FLOAT_MODES[architecture][1],
     )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from vyre_py.emit.nvptx.arithmetic import ptx_type
+from vyre_py.emit.nvptx.grid_barrier import grid_barrier
 from vyre_py.emit.nvptx.instructions import asm
 from vyre_py.emit.nvptx.rewriter import GpuRewriter
 from vyre_py.ir.intrinsics import WARP
@@ -30,6 +31,8 @@ _USE_BALLOT = " { .reg .pred %none; setp.eq.b32 %none, $0, 0; @%none pmevent 0; 
 
 
 def _barrier(b: GpuRewriter, barrier: Instruction) -> Sequence[Value]:
+    if barrier.data == "grid":
+        return grid_barrier(b)
     if barrier.data == "subgroup":
         meet_subgroup(b)
         return asm(b, "bar.warp.sync $0;", _members(b))

@@ -21,7 +21,7 @@ DISCARD = 1
 END = -1
 """The position of a thread that has finished."""
 
-Scope = Literal["workgroup", "warpgroup", "subgroup"]
+Scope = Literal["grid", "workgroup", "warpgroup", "subgroup"]
 
 Step = tuple[Function, int, tuple[int, ...], tuple[int, ...]]
 """A function, the slot of its result, the slots of its operands, and the slots that are dead after it."""
@@ -119,6 +119,8 @@ class Code:
     """For each slot that outlives a block, the last position at which a thread can need it."""
     live_bytes: int = 0
     """A bound on what one thread's values take at a time."""
+    is_cooperative: bool = False
+    """Whether it has a `grid_barrier()`, so that the whole grid runs as one batch."""
     waits: bool = False
     acquires: bool = False
     releases: bool = False

@@ -128,10 +128,12 @@ class Race(NamedTuple):
             fixes.append("make both accesses atomic")
         elif self._is_on_one_line():
             fixes.append("give each thread an element of its own, or use an atomic such as atomic_add")
-        if self.scope is None:
+        if self.scope is None and code.is_cooperative:
+            fixes.append(self._barrier())
+        elif self.scope is None:
             fixes.append(
-                "use two launches, since no barrier orders two workgroups; or follow the first access with a"
-                " release atomic that an acquire atomic reads before the second"
+                "use two launches or grid_barrier(), since barrier() does not order two workgroups; or follow"
+                " the first access with a release atomic that an acquire atomic reads before the second"
             )
         else:
             fixes.append(self._barrier())
@@ -149,4 +151,4 @@ class Race(NamedTuple):
             where = f"after line {first.line}, before line {second.line} next runs"
         if self.scope == "subgroup":
             return f"put barrier() or subgroup_barrier() {where}: lanes do not run in lockstep"
-        return f"put barrier() {where}"
+        return f"put {'barrier' if self.scope else 'grid_barrier'}() {where}"

@@ -55,6 +55,8 @@ class Threads:
         return self.geometry.global_id(int(self.workgroups[workgroup]), local)
 
     def group_size(self, scope: Scope) -> int:
+        if scope == "grid":
+            return self.count
         if scope == "warpgroup":
             return WARPGROUP
         return self.workgroup_size if scope == "workgroup" else self.geometry.subgroup_size
@@ -62,6 +64,8 @@ class Threads:
     def in_whole_groups(self, scope: Scope, active: Array) -> Array:
         """Marks the threads whose group is all active."""
         size = self.group_size(scope)
+        if scope == "grid":
+            return np.full(len(active), len(active) == size)
         leaders = active - active % self.workgroup_size % size
         sizes = np.minimum(size, self.workgroup_size - leaders % self.workgroup_size)
         whole: Array = np.bincount(leaders)[leaders] == sizes

@@ -41,6 +41,7 @@ class Watchdog:
     def __init__(self, batch: Batch, step_limit: int | None) -> None:
         self._code = batch.code
         self._batch = batch
+        self._may_wait = batch.code.waits or batch.code.is_cooperative
         self._limits_work = step_limit is None
         self._limit = DEFAULT_STEP_LIMIT if step_limit is None else step_limit
         self._iterations = np.zeros(batch.threads.count, np.int64)
@@ -102,7 +103,7 @@ class Watchdog:
         work = self._batch.work
         if self._code.waits and self._is_stuck(looping, state):
             raise self._deadlock(looping, syncing)
-        if self._stalled_since is None or not (self._code.waits or self._following_since is not None):
+        if self._stalled_since is None or not (self._may_wait or self._following_since is not None):
             self._stalled_since = work
         if self._limits_work and work - self._stalled_since > DEFAULT_WORK_LIMIT:
             self._add_pending()
@@ -113,7 +114,7 @@ class Watchdog:
 
     def workgroup_to_follow(self, looping: Mapping[int, Array]) -> int | None:
         """The workgroup that goes on alone from now, if it is time for that and it can wait for no other."""
-        if self._code.waits or self._following_since is not None or self._batch.work < self._end_of_patience:
+        if self._may_wait or self._following_since is not None or self._batch.work < self._end_of_patience:
             return None
         self._following_since = self._batch.work
         return int(looping[min(looping)][0]) // self._batch.threads.workgroup_size
@@ -170,7 +171,7 @@ class Watchdog:
             where = f" at {block.span}" if block.span else ""
             message += f"; thread {threads.global_id(active[0])} waits for its {block.syncs}{where}"
         fix = "release every lock and set every awaited flag, before any barrier that the waiter must pass"
-        if threads.geometry.grid != (1, 1, 1):
+        if threads.geometry.grid != (1, 1, 1) and not self._code.is_cooperative:
             fix += "; workgroups start in any order, so wait only for one that took an earlier atomic ticket"
         return KernelFault(message, fix, self._loop(position).span, kind="deadlock", thread=thread)
 
@@ -191,5 +192,7 @@ class Watchdog:
                 acts.append(Act(what, block.span, threads.global_id(thread)))
                 states.append(f"thread {acts[-1].thread}{on_line(block.span)} {state}")
         message = "deadlock: " + "; ".join(states)
+        if any(self._code.blocks[position].syncs == "grid" for position in syncing):
+            fixes.append("make every workgroup reach the same calls of grid_barrier(), equally often")
         fix = "; or ".join(dict.fromkeys(fixes)) or "make all of a group reach this line equally often"
         return hazard("deadlock", message, fix, *acts, *involved)

@@ -67,7 +67,9 @@ def apply_library(code: Code, dtype: np.dtype[Any], caller: Batch, *operands: Ar
 
 
 def barrier(scope: Scope, batch: Batch) -> None:
-    if batch.detector:
+    if batch.detector and scope == "grid":
+        batch.detector.order.grid_barrier(batch.active)
+    elif batch.detector:
         batch.detector.order.barrier(batch.threads.group_size(scope), batch.active)
 
 

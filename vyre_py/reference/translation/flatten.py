@@ -305,6 +305,7 @@ class Flattener(Addressing):
         self.frame.returns.append(self.out.leave())
 
     def visit_Barrier(self, node: t.Barrier) -> None:
+        self.out.code.is_cooperative |= node.scope == "grid"
         self.out.sync(node.scope, node.span)
         self.out.perform(partial(basic.barrier, node.scope))
 

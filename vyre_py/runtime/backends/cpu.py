@@ -8,24 +8,21 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vyre_py.emit.host.layout import (
-    CACHE_LINE,
     FUEL_PER_POLL,
-    WORD,
     ArenaWord,
     Halt,
-    HostKernel,
     LaunchWord,
 )
 from vyre_py.errors import DeviceError, KernelFault, LaunchError
 from vyre_py.ir.status import site_fault
 from vyre_py.ir.types import U64
 from vyre_py.ptx.entries import Entry, raw_parameters
+from vyre_py.runtime.backends.cpu_cooperative import Words, deadlock, new_arenas, run_in_passes
 from vyre_py.runtime.backends.interpreters import aligned_copy
 from vyre_py.runtime.compiling.compiler import Compilation
 from vyre_py.runtime.compiling.host import host_code, link
@@ -33,6 +30,7 @@ from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch import status_record
 from vyre_py.runtime.launch.backend import Backend
 from vyre_py.runtime.launch.checks import Launch
+from vyre_py.runtime.launch.residency import check_resident_on_cpu
 from vyre_py.workers import usable_cores
 
 DEFAULT_WORK_LIMIT = 1 << 35
@@ -46,8 +44,6 @@ _PYTHON_FUNCTIONS = [
     ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
     for name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
 ]
-
-Words = NDArray[np.uint64]
 
 
 def thread_count() -> int:
@@ -68,12 +64,6 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def _new_arena(kernel: HostKernel) -> Words:
-    """What lies before the result belongs to the arena too."""
-    room = np.zeros((kernel.arena_start + kernel.arena_bytes + CACHE_LINE) // WORD, np.uint64)
-    return room[(kernel.arena_start + -room.ctypes.data % CACHE_LINE) // WORD :]
-
-
 class CpuBackend(Backend):
     def __init__(self, device: Device, compilation: Compilation, step_limit: int | None) -> None:
         code = host_code(compilation, counts_steps=step_limit is not None)
@@ -87,6 +77,9 @@ class CpuBackend(Backend):
     def _run(self, launch: Launch) -> KernelFault | None:
         kernel = self._kernels[launch.entry.name]
         signature, workgroups = kernel.signature, math.prod(launch.grid)
+        if signature.cooperative:
+            shared_bytes = self._compilation.descriptor.kernels[signature.name].shared_bytes
+            check_resident_on_cpu(launch, self.device, shared_bytes)
         # Atomics need aligned elements.
         copies = {
             place: (array, aligned_copy(array.host))
@@ -101,18 +94,28 @@ class CpuBackend(Backend):
         threads = min(thread_count(), wanted) if wanted > 1 else 1
         words = self._words(launch, max(1, workgroups // (threads * _CHUNKS_FOR_A_THREAD)), record)
         try:
-            arenas = [_new_arena(kernel) for _ in range(threads)]
+            arenas = list(new_arenas(kernel, threads))
+            kept = new_arenas(kernel, workgroups) if signature.cooperative else None
         except MemoryError:
-            message = f"{signature.name} needs {kernel.arena_bytes:,} bytes for each of {threads} threads"
+            message = f"{signature.name} needs {kernel.arena_bytes:,} bytes for each workgroup that runs"
             raise LaunchError(message, "use smaller `var` arrays, or set VYRE_CPU_THREADS lower") from None
+        is_stuck = False
         try:
-            self._work(signature.name, words, arenas)
+            if kept is None:
+                self._work(signature.name, words, arenas)
+            else:
+                is_stuck = not run_in_passes(
+                    kernel, words, kept, partial(self._work, signature.name, words, arenas)
+                )
+                arenas = list(kept[kept[:, ArenaWord.HALT] != 0])
         finally:
             for array, copy in copies.values():
                 if array.writable:
                     array.host[:] = copy
         if record is not None:
             status_record.deliver(signature, record, None)
+        if is_stuck:
+            return deadlock(signature.name)
         halts = [arena for arena in arenas if arena[ArenaWord.HALT] not in (0, Halt.STOPPED % 2**64)]
         return self._fault(signature.name, min(halts, key=_thread_order)) if halts else None
 

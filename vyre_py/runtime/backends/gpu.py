@@ -14,12 +14,13 @@ from vyre_py.errors import KernelFault, LaunchError, VyreError
 from vyre_py.ptx.entries import Entry
 from vyre_py.runtime.backends.gpu_records import Records
 from vyre_py.runtime.cuda import driver, memory, streams
-from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock
+from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock, attributes
 from vyre_py.runtime.cuda.tensor_maps import driver_map
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch import fast_path, status_record
 from vyre_py.runtime.launch.backend import Backend, FastPath
 from vyre_py.runtime.launch.checks import Launch, check_shared
+from vyre_py.runtime.launch.residency import check_resident, most_resident
 from vyre_py.runtime.launch.spec import Layouts
 
 _PATTERNS_PER_KERNEL = 64
@@ -63,6 +64,9 @@ class GpuBackend(Backend):
         if math.prod(launch.block) > function.max_threads:
             message = f"{name} can run {function.max_threads} threads a block, not {math.prod(launch.block)}"
             raise LaunchError(message, "use a smaller block, or compile the kernel for this one")
+        if launch.is_cooperative:
+            most = most_resident(self._gpu, math.prod(launch.block), launch.shared, function.handle)
+            check_resident(launch, self.device, most)
         return function.handle
 
     def _look_up(self, name: str) -> _Function:
@@ -111,7 +115,9 @@ class GpuBackend(Backend):
 
     def _enqueue(self, launch: Launch, function: Any, stream: int, status: int) -> None:
         values = launch.pack(status, partial(driver_map, self._gpu))
-        config = CONFIG.pack(*launch.grid, *launch.block, launch.shared, stream)
+        config = CONFIG.pack(
+            *launch.grid, *launch.block, launch.shared, stream, *attributes(launch.is_cooperative)
+        )
         LaunchBlock(self._gpu, function, config, values).launch()
 
     def _launch_and_wait(self, launch: Launch, function: Any, stream: int) -> KernelFault | None:
@@ -186,8 +192,11 @@ def staged(launch: Launch, device: Device, stream: int) -> Iterator[Launch]:
 def _reports_at_once(launch: Launch) -> bool:
     """Whether a launch waits for its status record. One that only prints does not, if on device arrays."""
     signature = launch.entry.signature
-    if signature is None or not status_record.has_record(signature) or not launch.wait:
+    if signature is None or not status_record.has_record(signature):
         return False
+    if not launch.wait:
+        # The record holds the barrier's counter, which launches on two streams cannot share.
+        return signature.cooperative and signature.can_trap
     return signature.can_trap or not launch.buffers
 
 

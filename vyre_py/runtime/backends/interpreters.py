@@ -17,6 +17,7 @@ from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch import status_record
 from vyre_py.runtime.launch.backend import Backend
 from vyre_py.runtime.launch.checks import Launch, check_shared
+from vyre_py.runtime.launch.residency import check_resident_on_cpu
 
 if TYPE_CHECKING:
     from vyre_py.gate.descriptor import KernelDescriptor
@@ -38,6 +39,8 @@ class ReferenceBackend(Backend):
         from vyre_py.reference import run
 
         name = launch.entry.name
+        if launch.is_cooperative:
+            check_resident_on_cpu(launch, self.device, self._descriptor.kernels[name].shared_bytes)
         arguments: list[Any] = []
         declared = self._descriptor.kernels[name].signature.parameters
         for parameter, value in zip(declared, launch.values, strict=True):
@@ -91,7 +94,10 @@ class SimulatorBackend(Backend):
         from vyre_py import simulator
 
         shared = self._module.entries[launch.entry.name].shared
-        check_shared(launch, sum(variable.size for variable in shared if not variable.external), self.device)
+        static_bytes = sum(variable.size for variable in shared if not variable.external)
+        check_shared(launch, static_bytes, self.device)
+        if launch.is_cooperative:
+            check_resident_on_cpu(launch, self.device, static_bytes + launch.shared)
         memory = simulator.Memory()
         staged, copies = {}, []
         for place, buffer in launch.host_buffers().items():
@@ -115,6 +121,7 @@ class SimulatorBackend(Backend):
                 launch.relocated(staged, self.device.name).pack(status, simulator_map),
                 memory,
                 shared_bytes=launch.shared,
+                cooperative=launch.is_cooperative,
                 step_limit=self._step_limit,
             )
         except KernelFault as fault:

@@ -11,8 +11,15 @@ from typing import Any
 
 from vyre_py.runtime.cuda import driver
 
-CONFIG = struct.Struct("<7I4xQ16x")
-"""A CUlaunchConfig: grid, block, dynamic shared bytes, stream, and no attributes."""
+CONFIG = struct.Struct("<7I4xQQI4x")
+"""A CUlaunchConfig: grid, block, dynamic shared bytes, stream, and the two fields of `attributes`."""
+_COOPERATIVE = ctypes.create_string_buffer(struct.pack("<I4xi60x", 2, 1))
+"""A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_COOPERATIVE."""
+
+
+def attributes(is_cooperative: bool) -> tuple[int, int]:
+    """Their address and their number."""
+    return (ctypes.addressof(_COOPERATIVE), 1) if is_cooperative else (0, 0)
 
 
 class LaunchBlock:

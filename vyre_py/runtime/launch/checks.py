@@ -49,6 +49,10 @@ class Launch(NamedTuple):
         return self.spec.entry
 
     @property
+    def is_cooperative(self) -> bool:
+        return self.spec.signature is not None and self.spec.signature.cooperative
+
+    @property
     def buffers(self) -> list[ArrayInfo]:
         return [value for value in self.values if isinstance(value, ArrayInfo)]
 

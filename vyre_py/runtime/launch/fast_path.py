@@ -22,10 +22,11 @@ from vyre_py.ptx.entries import RawParameter
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo
 from vyre_py.runtime.arrays.device_array import DeviceArray
 from vyre_py.runtime.cuda import driver, streams
-from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock
+from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock, attributes
 from vyre_py.runtime.cuda.tensor_maps import driver_map
 from vyre_py.runtime.launch.backend import FastPath
 from vyre_py.runtime.launch.checks import Launch
+from vyre_py.runtime.launch.residency import most_resident
 from vyre_py.runtime.launch.spec import FUNCTIONS, Layouts
 from vyre_py.runtime.torch_compile import is_traced
 
@@ -66,7 +67,7 @@ def fast_path(arguments, grid, block, shared, stream):
             variant = {variant}
             idle = idle_blocks[variant]
             memory = idle.pop() if idle else new_block(functions[variant])
-            pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {fields})
+            pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {attributes}, {fields})
     except Exception:
         return False
     {mark_written}
@@ -122,7 +123,9 @@ def bound(
         except KeyError:
             if len(blocks) >= _BLOCKS_KEPT:
                 blocks.clear()
-            config = CONFIG.pack(*launch.grid, *launch.block, launch.shared, stream)
+            config = CONFIG.pack(
+                *launch.grid, *launch.block, launch.shared, stream, *attributes(launch.is_cooperative)
+            )
             block = blocks[stream] = LaunchBlock(gpu, function, config, values)
         for mark, arrays in marks:
             mark(arrays)
@@ -229,6 +232,9 @@ def generate(
             is_real = any(issubclass(kind, (float, np.floating)) for kind in types)
             numbers.append(f"a{k} or str(a{k})" if is_real else f"a{k}")  # 0.0 and -0.0 are equal.
             packed_as[f"bits{k}"] = f"a{k}", str(_struct_code(parameter, type(given)))
+    if launch.is_cooperative:
+        names["most_resident"] = partial(most_resident, gpu, math.prod(launch.block), launch.shared)
+        rules.append(f"x * y * z <= most_resident(functions[{spec.variant}])")
     marks = []
     for i, (mark, positions) in enumerate(launch.counted_writes().items()):
         names[f"mark{i}"] = mark
@@ -249,6 +255,7 @@ def generate(
         choose_stream=_LIBRARY_STREAM if current_stream else _OWN_STREAM,
         block=", ".join(map(str, launch.block)),
         shared=launch.shared,
+        attributes=", ".join(map(str, attributes(launch.is_cooperative))),
         fields=", ".join(sources),
         mark_written="; ".join(marks),
         lacks_context="" if current_stream else _LACKS_CONTEXT,

@@ -37,6 +37,8 @@ SPECIAL = {
     "%smid": _special(lambda batch: 0),
     "%nsmid": _special(lambda batch: 1),
     "%gridid": _special(lambda batch: 1, np.uint64),
+    "%envreg1": _special(lambda batch: batch.grid.workspace >> 32),
+    "%envreg2": _special(lambda batch: batch.grid.workspace % 2**32),
     "%lanemask_eq": _special(lambda batch: batch.threads[LANE_BIT]),
     "%lanemask_lt": _special(lambda batch: batch.threads[LANE_BIT] - 1),
     "%lanemask_le": _special(lambda batch: 2 * batch.threads[LANE_BIT] - 1),

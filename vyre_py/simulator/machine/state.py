@@ -147,6 +147,8 @@ class Grid:
     registers: int | None
     """What a thread starts with, if the kernel says."""
     clock: int = 0
+    workspace: int = 0
+    """The address of the driver's, in a cooperative launch."""
 
 
 class Batch:

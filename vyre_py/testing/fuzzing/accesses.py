@@ -130,6 +130,18 @@ def exchange(d: Draft) -> None:
     load_from(d, memory)
 
 
+def grid_exchange(d: Draft) -> None:
+    """Values pass between workgroups. For the kernel's own block, before any thread can have returned."""
+    type, count = any_type(d, vectors=False), d.all_threads
+    name = d.buffer(d.fresh("g"), "inout", type, count)
+    for _ in range(d.choose.between(1, 2)):
+        d.spend(30)
+        d.line(f"{name}[thread] = {expression(d, type, _LANE, 1)};")
+        d.line("grid_barrier();")
+        bind(d, f"{name}[(thread + {d.choose.below(count)}) % {count}]", type)
+        d.line("grid_barrier();")
+
+
 def _new_exchange(d: Draft) -> Memory:
     name, type, width = d.fresh("s"), any_type(d, vectors=False), d.options.subgroup_size
     each = d.choose.weighted({1: 6, 2: 1, 4: 1})

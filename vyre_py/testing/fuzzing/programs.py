@@ -10,7 +10,7 @@ import numpy as np
 from vyre_py.gate.targets import SUBGROUP_SIZES
 from vyre_py.ir.ops import Op
 from vyre_py.ir.types import SCALARS, U64, ValueType
-from vyre_py.testing.fuzzing import statements, values
+from vyre_py.testing.fuzzing import accesses, statements, values
 from vyre_py.testing.fuzzing.case import Case, Options
 from vyre_py.testing.fuzzing.choices import Choices
 from vyre_py.testing.fuzzing.draft import Draft
@@ -91,6 +91,8 @@ def generate(
     lanes = 1 if op.group in ("atomic", "math") else any_lanes(d)
     for result in values.define_by(d, op, type.with_lanes(lanes)):
         values.observe(d, result)
+    if choose.chance(5):
+        accesses.grid_exchange(d)
     d.body.may_return = True
     statements.statement(d)
     while d.fuel > 0:
