@@ -64,16 +64,10 @@ def main(n: int = 600, device: str = "auto") -> None:
     a = 4 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
     b = np.random.default_rng(0).standard_normal(n)
     rows, columns = np.nonzero(a)
-    csr = (
-        np.searchsorted(rows, np.arange(n + 1)).astype(np.uint32),
-        columns.astype(np.uint32),
-        a[rows, columns],
-    )
+    csr = np.uint32(np.searchsorted(rows, np.arange(n + 1))), np.uint32(columns), a[rows, columns]
     grid = min(-(-n // THREADS), find_device(device).multiprocessors)
     x, p, ap = np.zeros((3, n))
-    vy.compile(solve.program, device=device)["solve"](
-        *csr, x, b.copy(), p, ap, np.zeros(grid), 1e-10, grid=grid
-    )
+    solve(*csr, x, b.copy(), p, ap, np.zeros(grid), 1e-10, grid=grid, device=device)
     np.testing.assert_allclose(x, np.linalg.solve(a, b), atol=1e-9)
     print("The solution matches NumPy's.")
 

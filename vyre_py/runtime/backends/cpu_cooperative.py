@@ -34,7 +34,7 @@ def run_in_passes(kernel: HostKernel, words: Words, arenas: Words, run_pass: Cal
         if words[LaunchWord.STOP] or not outcomes.any():
             return True
         arenas[:, ArenaWord.FUEL] -= _PASS_COST
-        if (arenas[:, ArenaWord.GRID_ARRIVALS] > (passed + 1) * kernel.signature.threads - 1).all():
+        if (arenas[:, ArenaWord.GRID_ARRIVALS] >= (passed + 1) * kernel.signature.threads).all():
             arenas[:, ArenaWord.GRID_BARRIERS] = passed = passed + 1
         elif Halt.PAUSED not in outcomes:
             return False
