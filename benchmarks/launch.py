@@ -29,6 +29,11 @@ kernel saxpy(a: f32, x: in f32[], y: inout f32[]) workgroup(256) {
     y[i] = fma(a, x[i], y[i]);
 }
 """
+VYRE_2D = """
+kernel saxpy(a: f32, x: in f32[rows, cols], y: inout f32[rows, cols]) workgroup(256) {
+    y[global_id.y, global_id.x] = fma(a, x[global_id.y, global_id.x], y[global_id.y, global_id.x]);
+}
+"""
 TRITON = """
 import triton
 import triton.language as tl
@@ -98,6 +103,20 @@ def cupy_launches(folder, x, y):
     }
 
 
+def nd_launches(x, y):
+    import vyre_py as vy
+
+    saxpy = vy.compile(vy.parse(VYRE_2D), device="cuda")["saxpy"]
+    x, y = x.view(-1, THREADS), y.view(-1, THREADS)
+    others, view = itertools.cycle([x.clone() for _ in range(OTHER_ARRAYS)]), x.repeat(1, 3)[:, ::3]
+    rotating = vy.compile(vy.parse(VYRE_2D), device="cuda")["saxpy"]
+    return {
+        "vyre 2-D, torch": lambda: saxpy(2.0, x, y),
+        "vyre 2-D, strided": lambda: saxpy(2.0, view, y),
+        "vyre 2-D, new arrays": lambda: rotating(2.0, next(others), y),
+    }
+
+
 def tensors():
     x, y = torch.ones(ELEMENTS, device="cuda"), torch.zeros(ELEMENTS, device="cuda")
     torch.cuda.synchronize()
@@ -112,6 +131,7 @@ def host_microseconds(folder):
         "vyre bound, torch": vyre_saxpy(folder)["saxpy"].bind(2.0, x, y),
         "vyre checked, torch": vyre_launch(folder, x, y),
         "vyre, new arrays": lambda: saxpy(2.0, next(others), y),
+        **nd_launches(x, y),
         "Triton": triton_launch(folder, x, y),
         **cupy_launches(folder, x, y),
     }
@@ -159,6 +179,8 @@ def main():
         for who, microseconds in host.items():
             print(f"{who:<22}{microseconds:7.2f} us a launch")
         print(f"bound / bare          {host['vyre bound, torch'] / host['bare cuLaunchKernel']:7.2f}")
+        print(f"2-D / flat            {host['vyre 2-D, torch'] / host['vyre checked, torch']:7.2f}")
+        print(f"2-D / flat, new arrays{host['vyre 2-D, new arrays'] / host['vyre, new arrays']:7.2f}")
         for peer in ("Triton", "CuPy RawKernel"):
             if peer in host:
                 print(f"checked / {peer.split()[0]:<12}{host['vyre checked, torch'] / host[peer]:7.2f}")

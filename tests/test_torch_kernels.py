@@ -280,3 +280,25 @@ def test_cupy_and_jax_take_a_bf16_device_array(monkeypatch, library, way):
     )
     assert theirs.dtype == ml_dtypes.bfloat16
     assert theirs.astype(np.float32).tolist() == [1.5, -2]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_views_of_one_tensor_are_written_in_place(where, device, compiled, traced):
+    text = """kernel turn(q: inout f32[r, c], k: inout f32[r, c], w: in f32[r, c]) workgroup(4, 2) {
+        let old = q[global_id.y, global_id.x];
+        q[global_id.y, global_id.x] = k[global_id.y, global_id.x];
+        k[global_id.y, global_id.x] = old * w[global_id.y, global_id.x];
+    }"""
+    turn = kernel(text, device)
+
+    def step(x, w):
+        qkv = x + 1
+        q, k, _ = qkv.split(3, dim=1)
+        turn(q, k, w.expand(2, 3))
+        return qkv
+
+    x, w = torch.arange(18.0, device=where).reshape(2, 9), torch.tensor([1.0, 0, -1], device=where)
+    result = (compiled(step, fullgraph=True) if traced else step)(x, w)
+    assert result.tolist() == [[4, 5, 6, 1, 0, -3, 7, 8, 9], [13, 14, 15, 10, 0, -12, 16, 17, 18]]
+    with pytest.raises(vy.LaunchError, match="broadcast"):
+        turn(w.expand(2, 3), x[:, :3], x[:, 3:6])

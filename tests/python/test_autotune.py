@@ -1,7 +1,5 @@
 """Autotuning, with no GPU, on the stand-in driver, and on a GPU."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -35,11 +33,7 @@ def timed(gpu, monkeypatch):
         blocks.append(config.blockDimX)
         return launch(config, *rest)
 
-    def copy(target, source, size, stream):
-        gpu._stream(stream).put(partial(np.copyto, gpu.bytes_at(target, size), gpu.bytes_at(source, size)))
-
     monkeypatch.setattr(gpu, "_cuLaunchKernelEx", note)
-    monkeypatch.setattr(gpu, "_cuMemcpyDtoDAsync", copy, raising=False)
     monkeypatch.setattr(gpu, "_cuEventElapsedTime", lambda *_: 20.0 + abs(blocks[-1] - 64))
     return blocks
 

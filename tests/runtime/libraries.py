@@ -47,7 +47,7 @@ def torch_module():
         shape = property(lambda self: self.view.shape)
 
         def stride(self):
-            return [step // self.view.itemsize for step in self.view.strides]
+            return tuple(step // self.view.itemsize for step in self.view.strides)
 
         def get_device(self):
             return self.ordinal

@@ -337,6 +337,9 @@ class StandIn:
         data = np.frombuffer(ctypes.string_at(host, size), np.uint8)
         self._stream(handle).put(partial(np.copyto, self.bytes_at(address, size), data))
 
+    def _cuMemcpyDtoDAsync(self, target, source, size, handle):
+        self._stream(handle).put(partial(np.copyto, self.bytes_at(target, size), self.bytes_at(source, size)))
+
     def _cuMemcpyDtoHAsync(self, host, address, size, handle):
         self._cuStreamSynchronize(handle)  # A copy to pageable memory returns only once it is done.
         ctypes.memmove(host, self.bytes_at(address, size).ctypes.data, size)
