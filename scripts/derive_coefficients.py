@@ -363,11 +363,16 @@ PARTS = (
 )
 
 
+def _text(part: Callable[[Format], list[str]], format: Format) -> str:
+    imports = [] if part is layout else [f'import "layout_f{format.width}.vyre";']
+    return "\n\n".join([HEADER, *imports, *part(format)]) + "\n"
+
+
 def derive() -> dict[str, str]:
     """The text of each file, by its name."""
     with mp.workprec(WORKING_BITS):
         return {
-            f"{part.__name__}_f{format.width}.vyre": "\n\n".join([HEADER, *part(format)]) + "\n"
+            f"{part.__name__}_f{format.width}.vyre": _text(part, format)
             for part in PARTS
             for format in (F32, F64)
         }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -41,10 +41,10 @@ def gather(source: Source) -> File:
     return _Reader().gather(source, os.path.realpath(source.name) if is_named else os.path.abspath("<>"))
 
 
-def read(target: str, span: Span | None = None) -> File:
-    """The file that Python names, as `std.random` or by a path."""
+def read(target: str, span: Span | None = None, fill: Mapping[str, str] | None = None) -> File:
+    """The file that Python names, as `std.random` or by a path. `fill` replaces parts of imported paths."""
     is_std = re.fullmatch(r"std\.(?!vyre$)\w+", target)
-    return _Reader().follow(target if is_std else f'"{target}"', "", os.getcwd(), span)
+    return _Reader(fill).follow(target if is_std else f'"{target}"', "", os.getcwd(), span)
 
 
 def _file(source: Source, imports: dict[str, File]) -> File:
@@ -55,7 +55,8 @@ def _file(source: Source, imports: dict[str, File]) -> File:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, fill: Mapping[str, str] | None = None) -> None:
+        self._fill = fill or {}
         self._done: dict[str, File] = {}
         self._open: dict[str, str] = {}
         """The name of each file that waits for the next, by its real path."""
@@ -70,22 +71,25 @@ class _Reader:
         return _file(source, imports)
 
     def follow(self, target: str, importer: str, folder: str, span: Span | None) -> File:
-        path = _find(target, folder, span)
+        for blank, text in self._fill.items():
+            target = target.replace(blank, text)
+        try:
+            path = (_find_once if _is_std(folder) else _find)(target, folder)
+            if path not in self._done:
+                self._check_room(path)
+                self._done[path] = self.gather(_source(path, target, importer), path)
+        except ParseError as error:
+            error.span = error.span or span
+            raise
+        return self._done[path]
+
+    def _check_room(self, path: str) -> None:
         if path in self._open:
             circle = [*self._open.values()][[*self._open].index(path) :]
             message = "files import each other in a circle: " + " imports ".join([*circle, circle[0]])
-            raise ParseError(printable(message), "move what they share into a file of its own", span)
+            raise ParseError(printable(message), "move what they share into a file of its own")
         if len(self._open) > MAX_IMPORT_DEPTH:
-            raise ParseError(
-                f"imports are nested more than {MAX_IMPORT_DEPTH} deep", "merge some files", span
-            )
-        if path not in self._done:
-            try:
-                self._done[path] = self.gather(_source(path, target, importer), path)
-            except ParseError as error:
-                error.span = error.span or span
-                raise
-        return self._done[path]
+            raise ParseError(f"imports are nested more than {MAX_IMPORT_DEPTH} deep", "merge some files")
 
 
 def _targets(source: Source) -> Iterator[tuple[str, Span]]:
@@ -97,26 +101,33 @@ def _targets(source: Source) -> Iterator[tuple[str, Span]]:
             yield match[1] or f"std.{match[2]}", Span(source, line, start - text.rfind("\n", 0, start))
 
 
-def _find(target: str, folder: str, span: Span | None) -> str:
+def _find(target: str, folder: str) -> str:
     if target.startswith("std."):
         known = sorted(f"std.{path.stem}" for path in STD.glob("*.vyre"))
         if target not in known:
             near = nearest(target[4:], [name[4:] for name in known])
             fix = f"did you mean `std.{near}`?" if near else f"choose among {', '.join(known)}"
             fix = "remove the import: the math functions are builtins" if target == "std.math" else fix
-            raise ParseError(f"there is no `{printable(target[:80])}`", fix, span)
+            raise ParseError(f"there is no `{printable(target[:80])}`", fix)
         return str(STD / f"{target[4:]}.vyre")
     path = os.path.join(folder, target[1:-1])
     if not os.path.isfile(path):
         fix = "give the path from the importing file's folder, with / between its parts and .vyre at its end"
         raise ParseError(
-            f"cannot import {printable(target[:200])}: no file is at {printable(path[:400])}", fix, span
+            f"cannot import {printable(target[:200])}: no file is at {printable(path[:400])}", fix
         )
     return os.path.realpath(path)
 
 
+_find_once = cache(_find)
+
+
+def _is_std(path: str) -> bool:
+    return path.startswith(f"{STD}{os.sep}")
+
+
 def _source(path: str, target: str, importer: str) -> Source:
-    if Path(path).is_relative_to(STD):
+    if _is_std(path):
         return _std_source(path)
     name = os.path.normpath(os.path.join(os.path.dirname(importer), target[1:-1]))
     return Source(name if os.path.realpath(name) == path else path, files.read_text(path))

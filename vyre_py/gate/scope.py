@@ -69,6 +69,7 @@ class Scope:
         self.imported: list[Namespace] = []
         """The files that are imported without `as`. The scope's own names hide theirs."""
         self._exported: dict[str, None] = {}
+        self._borrowed: dict[str, Symbol | None] = {}
 
     def names(self) -> Iterator[str]:
         return chain(self._local, self._top, *(file.scope._exported for file in self.imported))
@@ -148,9 +149,12 @@ class Scope:
             symbol = self._local[name]
         elif name in self._top:
             symbol = self._top[name]
+        elif name in self._borrowed:
+            return self._borrowed[name]
         elif (self.imported or "." in name) and (home := self.home(name, span)):
             with home[0].at_top():
-                return home[0].find(home[1], span)
+                self._borrowed[name] = symbol = home[0].find(home[1], span)
+            return symbol
         else:
             return VALUE_TYPES.get(name)
         if isinstance(symbol, Deferred):

@@ -1,8 +1,7 @@
-"""Joins each kernel's program from the `.vyre` files beside this one, and compiles it on first need."""
+"""Compiles each kernel from its `.vyre` file beside this one, on first need."""
 
 from __future__ import annotations
 
-import re
 from functools import cache
 from pathlib import Path
 
@@ -15,26 +14,10 @@ ALIGNMENT = 16
 _NO_LIMIT = 1 << 62
 """These loops all end, and on the CPU a large product is slow enough to look endless."""
 
-_FILES = {
-    "plain": ("common", "operand", "plain_operand", "plain"),
-    "hopper_plain": ("common", "hopper_plain_operand", "hopper_plain"),
-    "mma": ("common", "operand", "mma_operand", "fragments", "mma"),
-    "hopper": ("common", "fragments", "hopper"),
-    "hopper_slim": ("common", "fragments", "hopper_slim"),
-    "elementwise": ("elementwise",),
-}
-
-
-def _text(name: str) -> str:
-    text = Path(__file__).with_name(f"{name}.vyre").read_text("utf-8")
-    if not name.endswith("operand"):
-        return text
-    return text + "\n" + re.sub(r"\b[Aa]_", lambda prefix: "B_" if prefix[0] == "A_" else "b_", text)
-
 
 @cache
 def program(family: str) -> vy.Program:
-    return vy.parse("\n".join(map(_text, _FILES[family])), f"<gemm/{family}>")
+    return vy.load(Path(__file__).with_name(f"{family}.vyre"))
 
 
 def configuration(tiling: Tiling, variant: Variant) -> vy.DispatchConfig:
