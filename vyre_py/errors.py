@@ -44,6 +44,11 @@ class Span(NamedTuple):
     def __str__(self) -> str:
         return f"{printable(self.source.name)}:{self.line}:{self.column}"
 
+    def line_from(self, other: Span | None) -> str:
+        """Such as "line 7", with the file's name if `other` is in another."""
+        is_near = other is None or other.source.name == self.source.name
+        return f"line {self.line}" + ("" if is_near else f" of {printable(self.source.name)}")
+
     def excerpt(self) -> str:
         """The source line with a caret under the column, or "" if the text is not at hand."""
         text = self.source.line(self.line).rstrip()

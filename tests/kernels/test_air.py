@@ -126,7 +126,7 @@ def test_a_horner_chain_is_reduced_once_and_its_powers_take_few_levels(write):
 
 def test_the_kernel_is_what_its_text_says(write):
     program = source.row_kernel(read_expression(write(generate(99)), None).nodes, 3, 1, algebra=True).program
-    assert program == vy.parse(program.span.source.text)
+    assert program == vy.parse(program.span.source.text, program.span.source.name)
 
 
 def test_sections_and_device_arrays_are_used_in_place(write, device):

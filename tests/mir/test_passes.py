@@ -51,7 +51,7 @@ def regex(patterns):
 
 
 def cut(program, config, sm, width):
-    Chunker(program, check(program, config, sm, width), *program.kernel_names)
+    Chunker(check(program, config, sm, width), *program.kernel_names)
 
 
 def dumps(program, kernel, stage, caplog, bounds="zero", sm="80"):

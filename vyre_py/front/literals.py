@@ -65,7 +65,7 @@ def text(token: str, span: Span) -> n.Text:
     return n.Text(_ESCAPE.sub(unescape, token[1:-1]), span)
 
 
-def from_python(value: Any, span: Span) -> n.Expr | None:
+def from_python(value: Any, span: Span | None) -> n.Expr | None:
     """A Python number is untyped, and a NumPy scalar keeps its type. None for anything else."""
     suffix = None
     if getattr(value, "shape", None) == () and hasattr(value, "dtype"):

@@ -34,26 +34,25 @@ def admit(
     target, width = _target(sm, findings), _width(subgroup_size, findings)
     with stage("gate") as sizes, deep_recursion(), without_collection():
         try:
-            kernels = _kernels(program, config, target, width, findings, whole)
+            budget = config.ulp_budget or 0
+            environment = Environment(findings, width, lambda op, type: library_function(op, type, budget))
+            main = ProgramChecker(program, environment, config.constants)
+            kernels = _kernels(main, config, target, findings, whole)
             sizes["operations"] = sum(kernel.operations for kernel in kernels.values())
         except Halted as halted:
             findings.record(halted.finding)
     if findings:
         raise ValidationError(findings.in_source_order())
-    return KernelDescriptor(target, width, config, kernels)
+    return KernelDescriptor(target, width, config, kernels, main)
 
 
 def _kernels(
-    program: Program,
+    checked: ProgramChecker,
     config: DispatchConfig,
     target: targets.Target,
-    width: int,
     findings: Findings,
     whole: bool,
 ) -> dict[str, CheckedKernel]:
-    budget = config.ulp_budget or 0
-    environment = Environment(findings, width, lambda op, type: library_function(op, type, budget))
-    checked = ProgramChecker(program, environment, config.constants)
     checked.check_all()
     usages = Usages(findings)
     for function in [*checked.functions, *(function for _, function in checked.kernels)]:

@@ -8,6 +8,7 @@ import attrs
 
 from vyre_py.errors import Span
 from vyre_py.forks import cached_property
+from vyre_py.gate.program import ProgramChecker
 from vyre_py.gate.targets import Target
 from vyre_py.ir import typed as t
 from vyre_py.ir.config import DispatchConfig
@@ -60,6 +61,8 @@ class KernelDescriptor:
     subgroup_size: int
     config: DispatchConfig
     kernels: Mapping[str, CheckedKernel]
+    main: ProgramChecker
+    """What the names of the program, and of the files that it imports, came to mean."""
 
     def specialised(self, name: str, layouts: Mapping[int, Layout]) -> KernelDescriptor:
         """One kernel, for calls whose N-d arrays, by position, have these layouts. Its ABI is the same."""

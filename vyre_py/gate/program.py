@@ -191,7 +191,7 @@ class ProgramChecker:
         if item.name in self.bound:
             return self._given(item, *self.bound[item.name])
         if isinstance(item, n.Function):
-            if item.is_generic:
+            if item.compile_time_names:
                 return Generic(item.name, item, partial(self._instance, item))
             self.functions.append(self._header(Body(self, item)))
             return self.functions[-1]
@@ -224,10 +224,9 @@ class ProgramChecker:
             if len(shared.instances) >= MAX_INSTANCES:
                 message = f"generic functions have more than {MAX_INSTANCES:,} instances"
                 raise Halted(message, "pass a value that varies as a run-time parameter", call)
-            names = (*item.inferred, *[each.name for each in item.parameters if each.is_compile_time])
             parameters = tuple([each for each in item.parameters if not each.is_compile_time])
             plain = attrs.evolve(item, parameters=parameters, inferred=())
-            shared.instances[key] = body = Body(self, plain, names, bindings, calls)
+            shared.instances[key] = body = Body(self, plain, item.compile_time_names, bindings, calls)
             with self.scope.at_top(bindings), self._findings.within(body.context):
                 if function := self._findings.attempt(lambda: self._header(body)):
                     self.functions.append(function)

@@ -163,6 +163,11 @@ class Scope:
             raise Refused
         return symbol
 
+    def resolved(self, name: str) -> Symbol | None:
+        """What a top-level name of its own means, if anything has needed it."""
+        symbol = self._top[name]
+        return None if isinstance(symbol, Deferred) else symbol
+
     def _resolve(self, name: str, deferred: Deferred, span: Span | None) -> Symbol | None:
         if deferred.running:
             raise refuse("recursion", f"`{name}` is defined by itself", "break the circle", span)

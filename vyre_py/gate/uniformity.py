@@ -346,7 +346,7 @@ def _report(findings: Findings, scope: str, node: t.Node, what: str, cause: t.No
     if isinstance(node, t.Call):
         message += f" in `{node.function.name}`"
     if cause and cause.span:
-        message += f", because of what is tested on line {cause.span.line}"
+        message += f", because of what is tested on {cause.span.line_from(node.span)}"
     votes = "warpgroup_id" if scope == "warpgroup" else f"{scope}_any or {scope}_all"
     fix = (
         "let every thread reach it: move it out of the branch or loop, replace an early exit by an `if` "

@@ -339,8 +339,9 @@ class Function(Node):
     """The `T` and `N` of `fn f[T, N](...)`."""
 
     @property
-    def is_generic(self) -> bool:
-        return bool(self.inferred) or any(parameter.is_compile_time for parameter in self.parameters)
+    def compile_time_names(self) -> tuple[str, ...]:
+        """With any, the function is generic."""
+        return (*self.inferred, *[each.name for each in self.parameters if each.is_compile_time])
 
 
 @attrs.frozen(eq=False, repr=False)

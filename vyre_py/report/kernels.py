@@ -91,7 +91,8 @@ class Reporter:
     @cached_property
     def sources(self) -> dict[str, Source]:
         """By their names in the PTX."""
-        sources = {node.span.source for node in walk(self._compilation.program) if node.span}
+        programs = {id(file.program): file.program for file in self.descriptor.main.shared.files}.values()
+        sources = {node.span.source for program in programs for node in walk(program) if node.span}
         return {file_name(source.name): source for source in sources}
 
     def report(

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import heapq
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from vyre_py.errors import Span
 from vyre_py.gate.descriptor import KernelDescriptor
-from vyre_py.gate.program import overridden
 from vyre_py.ir import nodes as n
-from vyre_py.ir import typed as t
 from vyre_py.ir.printer import print_lines
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import ValueType
 from vyre_py.mir.nodes import Value
 from vyre_py.mir.traits import cannot_cut
 from vyre_py.tune.chunks import GRID_ARGUMENTS, Chunk, Origin, scratch_argument
+from vyre_py.tune.definitions import Definitions
 from vyre_py.tune.dependences import Step, flatten
-from vyre_py.tune.printer import StepPrinter, literal
+from vyre_py.tune.printer import StepPrinter, literal, table_text
 from vyre_py.tune.reloads import Reloads
 from vyre_py.tune.schedule import Schedule
 
@@ -40,24 +39,15 @@ class Cut(NamedTuple):
 class Chunker:
     """Flattens a kernel once, to cut it at any size."""
 
-    def __init__(self, program: n.Program, descriptor: KernelDescriptor, name: str) -> None:
+    def __init__(self, descriptor: KernelDescriptor, name: str) -> None:
         self.name = name
         self._kernel = descriptor.kernels[name]
         self._config = descriptor.config
-        if program.imported or any(isinstance(i, n.Function) and i.is_generic for i in program.items):
-            raise cannot_cut("it has imports or generic functions", "write them out", program.span)
-        definitions = (n.Const, n.TypeAlias, n.Function)
-        self._items = {item.name: item for item in program.items if isinstance(item, definitions)}
-        self._names = {name: n.names(item) for name, item in self._items.items()}
-        for item in self._items.values():
-            if not isinstance(item, n.Function) and item.name in self._config.constants:
-                self._names[item.name] |= n.names(overridden(item, self._config.constants[item.name]))
-        self._item_lines = {name: _lines(item) for name, item in self._items.items()}
-        taken = {p.name for p in self._kernel.signature.parameters}.union(*self._names.values())
-        prefixes = (f"vy{'y' * more}_" for more in itertools.count())
-        self._prefix = next(p for p in prefixes if not any(name.startswith(p) for name in taken))
+        self._definitions = Definitions(descriptor.main, [p.name for p in self._kernel.signature.parameters])
+        self._items, self._prefix = self._definitions.items, self._definitions.prefix
+        self._item_lines = cache(lambda name: _lines(self._items[name]))
         self._steps, scalars = flatten(self._kernel, self._config.bounds)
-        self._printer = StepPrinter(self._kernel, scalars, self._prefix)
+        self._printer = StepPrinter(self._kernel, scalars, self._prefix, self._definitions.function)
         self.operations = sum(step.operations for step in self._steps)
 
     def cut(self, size: int) -> Cut:
@@ -97,9 +87,11 @@ class Chunker:
         if self._kernel.min_workgroups:
             attributes += f" min_workgroups({self._kernel.min_workgroups})"
         items = self._reached(body.names)
-        lines = [line for name in items for line in self._item_lines[name]]
+        lines = [line for name in items for line in self._item_lines(name)]
         lines += [
-            (_table(name, table), None) for table, name in self._printer.tables.items() if name in body.names
+            (table_text(name, table), None)
+            for table, name in self._printer.tables.items()
+            if name in body.names
         ]
         lines.append((f"kernel {kernel_name}({', '.join(declared.values())}) {attributes} {{", None))
         lines += [("    " + text, span) for text, span in starts + body.lines]
@@ -118,7 +110,7 @@ class Chunker:
             name = pending.pop()
             if name in self._items and name not in found:
                 found.add(name)
-                pending += self._names[name]
+                pending += self._definitions.uses[name]
         for name in found.intersection(_NEEDED_BUILTINS):
             raise cannot_cut(
                 f"`{name}` hides a builtin that chunks need", "rename it", self._items[name].span
@@ -142,13 +134,6 @@ def _declaration(name: str, parameter: Parameter) -> str:
     )
     facts = {"align": parameter.align, "multiple_of": parameter.multiple_of}
     return text + "".join(f" {fact}({number})" for fact, number in facts.items() if number > 1)
-
-
-def _table(name: str, table: t.Storage) -> str:
-    items = [literal(table.type.element, value) for value in table.values]
-    for extent in reversed(table.type.shape or ()):
-        items = [f"[{', '.join(items[start : start + extent])}]" for start in range(0, len(items), extent)]
-    return f"const {name}: {table.type} = {items[0]};"
 
 
 class _ScratchSlots:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import nodes as n
@@ -33,6 +34,13 @@ def literal(type: ValueType, value: Number) -> str:
     return f"{type}({float(value) if type.is_float else int(value)!r})"
 
 
+def table_text(name: str, table: t.Storage) -> str:
+    items = [literal(table.type.element, value) for value in table.values]
+    for extent in reversed(table.type.shape or ()):
+        items = [f"[{', '.join(items[start : start + extent])}]" for start in range(0, len(items), extent)]
+    return f"const {name}: {table.type} = {items[0]};"
+
+
 class StepPrinter:
     """New names start with `prefix`. The parameters, functions and tables that a text needs join `names`.
 
@@ -40,7 +48,10 @@ class StepPrinter:
     `u32` parameters `first_x` and `grid_x`, and so for y and z.
     """
 
-    def __init__(self, kernel: CheckedKernel, scalars: list[Value], prefix: str) -> None:
+    def __init__(
+        self, kernel: CheckedKernel, scalars: list[Value], prefix: str, name_of: Callable[[t.Function], str]
+    ) -> None:
+        self._name_of = name_of
         self.prefix = prefix
         self.tables: dict[t.Storage, str] = {}
         self._kernel = kernel
@@ -59,7 +70,7 @@ class StepPrinter:
     def step(self, step: Step, args: list[str], names: set[str]) -> str:
         """An expression, or a statement without its semicolon."""
         if step.op == "call":
-            names.add(step.data.source.name)
+            names.add(callee := self._name_of(step.data.source))
             given = iter(args)
             operands = [
                 self._place(each.storage, [*itertools.islice(given, len(each.guards))], names)
@@ -67,7 +78,7 @@ class StepPrinter:
                 else next(given)
                 for each in step.data.layout
             ]
-            return f"{step.data.source.name}({', '.join(operands)})"
+            return f"{callee}({', '.join(operands)})"
         if op := OPS.get(step.op):
             if op.symbol is None:
                 return f"{op.name}({', '.join(args)})"

@@ -99,7 +99,7 @@ def tune(
         if may_use_workers:
             workers.prepare(checked.operations // _OPERATIONS_FOR_A_WORKER, warm)
         with stage("flatten") as sizes:
-            chunker = Chunker(compilation.program, descriptor, checked.signature.name)
+            chunker = Chunker(descriptor, checked.signature.name)
             sizes["operations"] = chunker.operations
         ladder = (chunk,) if chunk else SIZES_FOR_HUGE if chunker.operations > HUGE_OPERATIONS else SIZES
         if may_use_workers and checked.operations > _WORTH_WORKERS and chunker.operations > ladder[0]:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from vyre_py import Program, parse
 from vyre_py.errors import Source
 from vyre_py.ir import nodes as n
+
+_NAME = str(Path(__file__).with_name("<air>"))
+"""Its imports start from this folder."""
 
 
 class Body:
@@ -31,11 +36,11 @@ class Body:
 
     def between(self, head: str, tail: str) -> Program:
         """The program whose first kernel has these statements after its first, at which `head` ends."""
-        kernel, *rest = parse(head + tail).items
+        kernel, *rest = parse(head + tail, _NAME).items
         assert isinstance(kernel, n.Kernel)
         body = (kernel.body[0], *self._statements, *kernel.body[1:])
         kernel = n.Kernel(kernel.name, kernel.parameters, kernel.attributes, body)
-        return Program.parsed_from(Source("<air>", head + "".join(self._lines) + tail), (kernel, *rest))
+        return Program.parsed_from(Source(_NAME, head + "".join(self._lines) + tail), (kernel, *rest))
 
     def _loaded(self, text: str) -> str:
         if text not in self._names:

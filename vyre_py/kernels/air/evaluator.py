@@ -133,7 +133,7 @@ class Evaluator:
                 self._counts[INPUTS[node.kind]] = max(self._counts[INPUTS[node.kind]], node.id + 1)
 
     def _load_table(self, table: Table) -> None:
-        program = vy.parse(source.table_kernel(), "<air table>")
+        program = source.table_kernel()
         self._fill_table = vy.compile(program, _CONFIG, self.device)["air_fill_table"]
         self._recipes, self._levels = (vy.DeviceArray(array, self.device) for array in table.recipes())
         self._table_words = self._recipes.shape[0] * ENTRY_WORDS

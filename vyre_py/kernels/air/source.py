@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
-from vyre_py import Program
-from vyre_py.kernels import goldilocks
+from vyre_py import Program, load
 from vyre_py.kernels.air.algebra import Factors, Sum, as_sums
 from vyre_py.kernels.air.body import Body
 from vyre_py.kernels.air.expression import COLUMNS, Node
@@ -31,12 +30,8 @@ class RowKernel(NamedTuple):
     table: Table
 
 
-def _read(name: str) -> str:
-    return files("vyre_py.kernels.air").joinpath(name).read_text("utf-8")
-
-
-def table_kernel() -> str:
-    return _read("fill_table.vyre") + _read("table.vyre") + goldilocks.SOURCE
+def table_kernel() -> Program:
+    return load(Path(__file__).with_name("fill_table.vyre"))
 
 
 def row_kernel(nodes: list[Node], n_bits: int, blowup_bits: int, algebra: bool) -> RowKernel:
@@ -54,7 +49,7 @@ def row_kernel(nodes: list[Node], n_bits: int, blowup_bits: int, algebra: bool) 
     stores = [
         f"    q[row + {k * rows}] = gl_canonical({c});\n" for k, c in enumerate((*result, "0", "0")[:3])
     ]
-    tail = "".join(stores) + "}\n\n" + _read("table.vyre") + goldilocks.SOURCE
+    tail = "".join(stores) + '}\n\nimport std.goldilocks;\nimport "table.vyre";\n'
     return RowKernel(writer.body.between(head, tail), threads, columns, writer.table)
 
 

@@ -66,7 +66,7 @@ class Stall(NamedTuple):
 
 
 def on_line(span: Span | None, calls: tuple[Span, ...] = ()) -> str:
-    callers = ", from ".join(f"line {call.line}" for call in calls)
+    callers = ", from ".join(call.line_from(span) for call in calls)
     return (f" on line {span.line}" if span else "") + (f" (called from {callers})" if calls else "")
 
 
