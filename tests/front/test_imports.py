@@ -136,7 +136,8 @@ def test_endless_instances_are_refused():
 
 
 def test_formatting_reads_no_other_file():
-    messy = 'import "none.vyre"as a with(N=-1,T=f32);import std . none;fn f [T,N](x:a.T,g:fn){const if N>1{a . h(x);}}'
+    messy = 'import "none.vyre"as a with(N=-1,T=f32);import std . none;'
+    messy += "fn f [T,N](x:a.T,g:fn){const if N>1{a . h(x);}}"
     assert format_source(messy) == (
         'import "none.vyre" as a with (N = -1, T = f32);\nimport std.none;\n'
         "fn f[T, N](x: a.T, g: fn) { const if N > 1 { a.h(x); } }\n"
@@ -165,11 +166,14 @@ fn less(x: u32) -> u32 {{ return x - 1; }}
 fn loop[T](v: T, STEP: const, HOW: const, f: fn, g: fn) -> T {{
     var sum = v;
     let FACTOR = other.stepped(1) + other.STEPS[0];
-    while sum < 1000 {{ const if HOW == "up" {{ sum = g(f(sum), 0) + STEP + FACTOR; }} else {{ nowhere(); }} }}
+    while sum < 1000 {{
+        const if HOW == "up" {{ sum = g(f(sum), 0) + STEP + FACTOR; }} else {{ nowhere(); }}
+    }}
     return sum;
 }}
 kernel k(y: inout u32[]) workgroup(1) {{
-    y[0] = loop(y[0], 2u32, "up", other.scale, abs_diff) + loop(shifted(y[0]), 3, "up", scale, abs_diff) + max(1, 2);
+    y[0] = loop(y[0], 2u32, "up", other.scale, abs_diff) + max(1, 2)
+        + loop(shifted(y[0]), 3, "up", scale, abs_diff);
 }}
 """
 

@@ -38,13 +38,14 @@ def gather(source: Source) -> File:
     if "import" not in source.text:
         return _file(source, {})
     is_named = not source.name.startswith("<") and "\0" not in source.name
-    return _Reader().gather(source, os.path.realpath(source.name) if is_named else os.path.abspath("<>"))
+    return _Reader().gather(
+        source, os.path.realpath(source.name) if is_named else os.path.join(os.curdir, "<>")
+    )
 
 
-def read(target: str, span: Span | None = None, fill: Mapping[str, str] | None = None) -> File:
-    """The file that Python names, as `std.random` or by a path. `fill` replaces parts of imported paths."""
-    is_std = re.fullmatch(r"std\.(?!vyre$)\w+", target)
-    return _Reader(fill).follow(target if is_std else f'"{target}"', "", os.getcwd(), span)
+def read(target: str, span: Span | None, fill: Mapping[str, str] | None) -> File:
+    """What `import target;` reads, from the current folder."""
+    return _Reader(fill).follow(target, "", os.curdir, span)
 
 
 def _file(source: Source, imports: dict[str, File]) -> File:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
@@ -33,8 +34,16 @@ def parse_file(file: imports.File) -> n.Program:
     return _linked(parse_alone(file.source), file, {})
 
 
-def parse_import(file: imports.File) -> n.ImportedFile:
-    return _imported(file, {})
+def import_of(
+    target: str | os.PathLike[str], span: Span | None, fill: Mapping[str, str] | None = None
+) -> n.Import:
+    """Python names a file as `std.random` or by a path. `fill` replaces parts of imported paths."""
+    if not isinstance(target, (str, os.PathLike)):
+        message = f"expected a file to import, not a {type(target).__name__}"
+        raise ParseError(message, 'give a path, or a name such as "std.random"', span)
+    is_std = isinstance(target, str) and re.fullmatch(r"std\.(?!vyre$)\w+", target)
+    spelt = str(target) if is_std else f'"{os.fsdecode(target).replace(os.sep, "/")}"'
+    return n.Import(spelt, None, (), _imported(imports.read(spelt, span, fill), {}), span)
 
 
 def _imported(file: imports.File, done: dict[imports.File, n.ImportedFile]) -> n.ImportedFile:

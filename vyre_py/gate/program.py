@@ -109,7 +109,7 @@ class ProgramChecker:
             if not item.bindings:
                 shared.by_digest[item.file.digest] = file
         for binding in item.bindings:
-            name, public = binding.name, [name for name in file.definitions if not name.startswith("_")]
+            name, public = binding.name, list(file.program.exports)
             if name not in public:
                 fix = self._findings.suggest(name, public, f"choose among {', '.join(public[:20])}")
                 message = f"{printable(item.target)} declares no `{name}` that can be replaced"

@@ -406,6 +406,12 @@ class Program(Node):
         return tuple(item.name for item in self.items if isinstance(item, Kernel))
 
     @property
+    def exports(self) -> dict[str, Const | TypeAlias | Function]:
+        """What a file that imports it can use."""
+        definitions = [item for item in self.items if isinstance(item, (Const, TypeAlias, Function))]
+        return {item.name: item for item in definitions if not item.name.startswith("_")}
+
+    @property
     def imported(self) -> list[ImportedFile]:
         """The files that it imports itself."""
         return [item.file for item in self.items if isinstance(item, Import) and item.file]

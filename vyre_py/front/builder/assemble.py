@@ -89,7 +89,7 @@ class _Assembler:
         for prelude, arm in reversed(tests):
             arms.append(arm)
             if prelude or arm is tests[0][1]:
-                rest, arms = (*prelude, n.If(tuple(arms[::-1]), rest, arm.span)), []
+                rest, arms = (*prelude, n.If(tuple(arms[::-1]), rest, arm.span, branch.is_const)), []
         return rest
 
     def _loop(self, test: Test) -> n.While:

@@ -76,11 +76,13 @@ def expect_room(trace: Trace, what: str) -> None:
         raise misuse(f"blocks are nested more than {MAX_BLOCK_DEPTH} deep", fix)
 
 
-def first_arm(trace: Trace, condition: Step, span: Span) -> Generator[None, None, None]:
+def first_arm(
+    trace: Trace, condition: Step, span: Span, is_const: bool = False
+) -> Generator[None, None, None]:
     trace.use((condition,))
     with opened(trace) as body:
         yield
-    trace.block.entries.append(Branch([Test(Block(), condition, body, span)]))
+    trace.block.entries.append(Branch([Test(Block(), condition, body, span)], None, is_const))
 
 
 def next_arm(trace: Trace, condition: Step, span: Span) -> Generator[None, None, None]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Mapping, Sequence
-from functools import partial
 from types import FrameType
 from typing import Any
+
+import attrs
 
 from vyre_py.errors import Span, nearest, shown
 from vyre_py.front.builder import blocks, calls, spelling
 from vyre_py.front.builder.assemble import assemble
 from vyre_py.front.builder.blocks import With
 from vyre_py.front.builder.caller import UnknownName, calling_frame, misuse
+from vyre_py.front.builder.imported import Imported
 from vyre_py.front.builder.trace import Make, Statement, Step, Trace
 from vyre_py.front.builder.values import Owner, Type, Value, assign, declared, operand, unpacked
 from vyre_py.ir import nodes as n
@@ -35,10 +38,11 @@ class Builder:
     def __init__(self) -> None:
         self._trace = Trace()
         self._callees = dict(calls.BUILTINS)
-        self._constants: dict[str, Value | Type] = {}
+        self._constants: dict[str, Value | Type | Imported] = {}
+        self._inferred: dict[str, Value | Type] = {}
         self._included: set[n.Node] = set()
         # `sympy.lambdify` looks for a module's functions in its `__dict__`.
-        vars(self).update({name: partial(self.call, name) for name in _MATH})
+        vars(self).update({name: self._function(name) for name in _MATH})
 
     def build(self) -> n.Program:
         """The program so far. The builder can go on afterwards."""
@@ -66,6 +70,44 @@ class Builder:
         elif isinstance(item, n.Function):
             trace.names.add(item.name)
             self._callees[item.name] = calls.describe(item, self._callees)
+        elif isinstance(item, n.Import):
+            self._imported_as(item)
+
+    def import_(self, target: str | os.PathLike[str], name: str | None = None, /, **values: object) -> Any:
+        """`import target as name with (values);`. The result has the file's names as attributes."""
+        from vyre_py.front.parser import import_of
+
+        self._expect_top("b.import_")
+        trace, span = self._trace, self._trace.here()
+        item = attrs.evolve(import_of(target, span), name=self._name(name))
+        assert item.file
+        texts = {key for key, each in item.file.program.exports.items() if isinstance(each, n.Const)}
+        operands = tuple(
+            [calls.argument(trace, "import_", value, key in texts) for key, value in values.items()]
+        )
+
+        def make(parts: list[n.Expr], _: object) -> n.Import:
+            pairs = zip(values, parts, strict=True)
+            return attrs.evolve(item, bindings=tuple([n.Binding(key, part, span) for key, part in pairs]))
+
+        trace.statement(operands, make)
+        return self._imported_as(item)
+
+    def _imported_as(self, item: n.Import) -> Imported:
+        file = Imported(self._trace, item)
+        if item.name:
+            self._constants[item.name] = file
+            self._trace.names.add(item.name)
+        elif item.file:
+            for name, definition in item.file.program.exports.items():
+                if name in self._constants or self._callees.get(name) is not calls.BUILTINS.get(name):
+                    continue
+                self._trace.names.add(name)
+                if isinstance(definition, n.Function):
+                    self._callees[name] = calls.callee_for(definition, "effect")
+                else:
+                    self._constants[name] = getattr(file, name)
+        return file
 
     def kernel(
         self,
@@ -91,39 +133,71 @@ class Builder:
         return With(self._trace, self._definition(declarations, (*extents, *bound), make, span))
 
     def function(
-        self, name: str, parameters: Parameters | None = None, *, returns: TypeLike | Sequence[TypeLike] = ()
-    ) -> With[tuple[Value, ...]]:
-        """`with b.function("square", {"x": "f32"}, returns="f32") as (x,):`, and later `b.square(v)`."""
+        self,
+        name: str,
+        parameters: Parameters | None = None,
+        *,
+        returns: TypeLike | Sequence[TypeLike] = (),
+        infer: str | Sequence[str] = (),
+    ) -> With[tuple[Any, ...]]:
+        """`with b.function("square", {"x": "f32"}, returns="f32") as (x,):`, and later `b.square(v)`.
+
+        The names in `infer` are those of `fn f[T, N]`, and are `b.T` and `b.N` inside.
+        """
         self._expect_top("b.function")
         trace = self._trace
         name, span = spelling.new_name(name), trace.here()
         declarations = _parameters(parameters, span)
-        listed = returns if isinstance(returns, (list, tuple)) else (returns,)
-        results = tuple(spelling.type_name(_spelt(result), span) for result in listed)
+        results = tuple(spelling.type_name(_spelt(result), span) for result in _listed(returns))
+        inferred = tuple(map(spelling.new_name, _listed(infer)))
+        header = n.Function(name, declarations, results, (), span, inferred)
 
         def make(_: object, bodies: list[n.Block]) -> n.Function:
-            return n.Function(name, declarations, results, bodies[0], span)
+            return attrs.evolve(header, body=bodies[0])
 
-        def define() -> Generator[tuple[Value, ...], None, None]:
+        def define() -> Generator[tuple[Any, ...], None, None]:
             effects = trace.effects
-            yield from self._definition(declarations, (), make, span)
+            # It may call itself with other compile-time arguments.
+            if header.compile_time_names:
+                self._callees[name] = calls.callee_for(header, "effect")
+            yield from self._definition(declarations, (), make, span, inferred)
             has_effects = trace.effects != effects or any(map(calls.is_writable, declarations))
-            self._callees[name] = calls.Callee("effect" if has_effects else "costly", len(results))
+            self._callees[name] = calls.callee_for(header, "effect" if has_effects else "costly")
 
         trace.names.add(name)
         return With(trace, define())
 
     def _definition(
-        self, parameters: tuple[n.Parameter, ...], operands: tuple[Step, ...], make: Make, span: Span
-    ) -> Generator[tuple[Value, ...], None, None]:
+        self,
+        parameters: tuple[n.Parameter, ...],
+        operands: tuple[Step, ...],
+        make: Make,
+        span: Span,
+        inferred: tuple[str, ...] = (),
+    ) -> Generator[tuple[Any, ...], None, None]:
         trace = self._trace
         trace.use(operands)
         with blocks.opened(trace) as body:
-            values = tuple(declared(trace, parameter.name, span) for parameter in parameters)
-            for value, parameter in zip(values, parameters, strict=True):
-                value._step.rank = len(parameter.type.extents)
-            yield values
+            types = {_element_name(parameter.type) for parameter in parameters}
+            kinds = {name: n.TypeName("type" if name in types else "const") for name in inferred}
+            self._inferred = {name: self._parameter(name, kind, span) for name, kind in kinds.items()}
+            try:
+                yield tuple(
+                    [self._parameter(parameter.name, parameter.type, span) for parameter in parameters]
+                )
+            finally:
+                self._inferred = {}
         trace.block.entries.append(Statement(operands, make, (body,)))
+
+    def _parameter(self, name: str, type: n.TypeName, span: Span) -> Any:
+        value = declared(self._trace, name, span)
+        if type.name == "type":
+            return Type(self._trace, name)
+        if type.name == "fn":
+            return calls.Function(self._trace, name, {})
+        value._step.rank = len(type.extents)
+        value._step.is_constant = value._step.is_untyped = type.name == "const"
+        return value
 
     def const(
         self, name: str | None, value: object, type: TypeLike | None = None, shape: object = ()
@@ -229,6 +303,12 @@ class Builder:
         blocks.expect_room(trace, "b.if_")
         return With(trace, blocks.first_arm(trace, operand(trace, condition), trace.here()))
 
+    def const_if(self, condition: object) -> With[None]:
+        """`const if`, which b.elif_ and b.else_ continue."""
+        trace = self._trace
+        blocks.expect_room(trace, "b.const_if")
+        return With(trace, blocks.first_arm(trace, operand(trace, condition), trace.here(), is_const=True))
+
     def elif_(self, condition: object) -> With[None]:
         trace = self._trace
         return With(trace, blocks.next_arm(trace, operand(trace, condition), trace.here()))
@@ -309,19 +389,25 @@ class Builder:
     def call(self, name: str, *args: object, order: str | None = None) -> Any:
         """Calls a function or builtin by name: its value, or None if it has none. `order` is an atomic's."""
         name = spelling.name(name)
-        args = args if order is None else (*args, order)
-        return calls.call(self._trace, name, self._callees.get(name, calls.UNKNOWN), args)
+        return self._function(name)(*args, order=order)
+
+    def _function(self, name: str) -> calls.Function:
+        return calls.Function(self._trace, name, self._callees)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_included" not in self.__dict__:
             raise AttributeError(name)
         trace = self._trace
+        if name in self._inferred:
+            return self._inferred[name]
         if name in self._constants:
             return self._constants[name]
         if name in VALUE_TYPES:
             return Type(trace, name)
-        if name in self._callees or name == "assert_":
-            return partial(self.call, name if name in self._callees else "assert")
+        if name in self._callees:
+            return self._function(name)
+        if name == "assert_":
+            return self._function("assert")
         if name in AXIS_BUILTINS:
             return Owner(trace, name, ("x", "y", "z"))
         if name in PLAIN_BUILTINS:
@@ -343,12 +429,19 @@ class Builder:
         return name
 
     def _extents(self, given: object) -> tuple[Step, ...]:
-        listed = given if isinstance(given, (list, tuple)) else (given,)
-        return tuple([operand(self._trace, extent) for extent in listed])
+        return tuple([operand(self._trace, extent) for extent in _listed(given)])
 
     def _expect_top(self, what: str) -> None:
         if self._trace.block is not self._trace.top:
             raise misuse(f"{what} is inside a kernel or function", "move it out of the `with` block")
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, (list, tuple)) else (given,)
+
+
+def _element_name(type: n.TypeName) -> str:
+    return str(type.args[0]) if type.name in ("vec", "tile") and type.args else type.name
 
 
 def _spelt(type: object) -> str:

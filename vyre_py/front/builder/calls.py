@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vyre_py.front.builder import spelling
 from vyre_py.front.builder.caller import misuse
 from vyre_py.front.builder.trace import Nature, Step, Trace
-from vyre_py.front.builder.values import Type, Value, operand
+from vyre_py.front.builder.values import Type, Value, named, operand
 from vyre_py.ir import nodes as n
 from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.ops import NAMED_OPS, ORDERS, Op
@@ -20,6 +20,24 @@ class Callee(NamedTuple):
     results: int = 1
     op: Op | None = None
     """Set for an operation that passes its context's type on to its operands."""
+    constants: frozenset[int] = frozenset()
+    """The positions of its `const` parameters, which may take texts."""
+
+
+class Function:
+    """A function or a builtin, which can be called, or passed as an `fn`."""
+
+    def __init__(self, trace: Trace, name: str, known: Mapping[str, Callee]) -> None:
+        self._trace = trace
+        self._name = name
+        self._known = known
+
+    def __call__(self, *args: object, order: str | None = None) -> Any:
+        callee = self._known.get(self._name, UNKNOWN)
+        return call(self._trace, self._name, callee, args if order is None else (*args, order))
+
+    def __str__(self) -> str:
+        return self._name
 
 
 def _builtin(name: str) -> Callee:
@@ -45,12 +63,17 @@ def describe(function: n.Function, known: Mapping[str, Callee]) -> Callee:
         or (isinstance(node, n.Declare) and node.keyword == "shared")
         for node in n.walk(function)
     )
-    return Callee("effect" if has_effects else "costly", len(function.results))
+    return callee_for(function, "effect" if has_effects else "costly")
+
+
+def callee_for(function: n.Function, nature: Nature) -> Callee:
+    constants = frozenset(k for k, each in enumerate(function.parameters) if each.type.name == "const")
+    return Callee(nature, len(function.results), None, constants)
 
 
 def call(trace: Trace, name: str, callee: Callee, args: tuple[object, ...]) -> Value | None:
     """The call's value. A call that has none becomes a statement."""
-    operands = tuple([_argument(trace, name, arg) for arg in args])
+    operands = tuple([argument(trace, name, arg, k in callee.constants) for k, arg in enumerate(args)])
     nature, span = callee.nature, trace.here()
     if trace.block is trace.top and nature != "plain" and (nature == "effect" or not callee.results):
         raise misuse(f"`{name}` is outside any kernel or function", "move it into `with b.kernel(...):`")
@@ -68,13 +91,15 @@ def call(trace: Trace, name: str, callee: Callee, args: tuple[object, ...]) -> V
     )
 
 
-def _argument(trace: Trace, callee: str, given: object) -> Step:
-    if not isinstance(given, (str, Type, ValueType)):
+def argument(trace: Trace, callee: str, given: object, takes_text: bool) -> Step:
+    if isinstance(given, (Function, Type)):
+        return trace.leaf(named(str(given), trace.here()), trace.here())
+    if not isinstance(given, (str, ValueType)):
         return operand(trace, given)
     span, word = trace.here(), str(given)
-    if callee in _TAKE_TEXT and isinstance(given, str):
+    if (takes_text or callee in _TAKE_TEXT) and isinstance(given, str):
         return trace.leaf(n.Text(word, span), span)
-    if word in ORDERS or word in VALUE_TYPES or isinstance(given, Type) or callee == "bitcast":
+    if word in ORDERS or word in VALUE_TYPES or callee == "bitcast":
         return trace.leaf(n.Name(spelling.name(word), span), span)
     fix = f"pass a value; only a type or a memory order ({', '.join(ORDERS)}) is given by name"
     raise misuse(f"`{callee}` cannot take the text {word[:80]!r}", fix)

@@ -94,6 +94,7 @@ class Test:
 class Branch:
     tests: list[Test]
     otherwise: Block | None = None
+    is_const: bool = False
 
 
 Entry = Step | Statement | Branch | Test

@@ -13,6 +13,9 @@ from vyre_py.front.builder.caller import UnknownName, misuse
 from vyre_py.front.builder.trace import Nature, Step, Trace
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import BINARY_OPS, LONGEST_PRODUCT, OPS, Op
+from vyre_py.ir.types import ValueType
+
+_TRAITS = ("BITS", "LANES", "IS_FLOAT", "IS_INTEGER", "IS_SIGNED")
 
 
 def operand(trace: Trace, given: object, *, several: bool = False) -> Step:
@@ -35,6 +38,19 @@ def operand(trace: Trace, given: object, *, several: bool = False) -> Step:
         raise misuse(f"`{step.word}` gives {step.results} values", fix)
     step.last_use = trace.clock
     return step
+
+
+def named(name: str, span: Span) -> n.Expr:
+    """`f`, or `a.f` from the file imported as `a`."""
+    owner, _, member = name.rpartition(".")
+    return n.Member(owner, member, span) if owner else n.Name(name, span)
+
+
+def _same(trace: Trace, *sides: n.Expr) -> Value:
+    leaves = tuple([trace.leaf(side, trace.here()) for side in sides])
+    for leaf in leaves:
+        leaf.is_constant = True
+    return Value(trace, trace.step("binary", "==", leaves))
 
 
 def declared(trace: Trace, name: str, span: Span) -> Value:
@@ -237,6 +253,13 @@ class Value:
         rank = max(0, base.rank - 1)
         return self._trace.step("index", "", (base, index), nature="reads" if reads else "plain", rank=rank)
 
+    def is_(self, text: str) -> Value:
+        """`MODE == "text"`, for a `const` parameter."""
+        node = operand(self._trace, self).node
+        if node is None or not isinstance(text, str):
+            raise misuse("`is_` compares a constant with a text", "compare numbers with ==")
+        return _same(self._trace, node, n.Text(text, self._trace.here()))
+
     def __iter__(self) -> Iterator[Value]:
         """Unpacks the results of a call."""
         trace = self._trace
@@ -280,7 +303,7 @@ class Owner:
             raise UnknownName(f"`{self._name}` has no `{member}`", "choose " + ", ".join(self._members))
         span = self._trace.here()
         step = self._trace.leaf(n.Member(self._name, member, span), span)
-        step.is_constant = isinstance(self, Type)
+        step.is_constant, step.is_untyped = isinstance(self, Type), member in _TRAITS[:2]
         return Value(self._trace, step)
 
     def __str__(self) -> str:
@@ -291,7 +314,14 @@ class Type(Owner):
     """A type or an alias. Calling it converts, or makes a vector."""
 
     def __init__(self, trace: Trace, name: str) -> None:
-        super().__init__(trace, name, ("MIN", "MAX", "INF", "NAN"))
+        super().__init__(trace, name, ("MIN", "MAX", "INF", "NAN", *_TRAITS))
+
+    def is_(self, other: object) -> Value:
+        """`T == other`, as the program comes to have them."""
+        if not isinstance(other, (str, Type, ValueType)):
+            raise misuse(f"a {type(other).__name__} is not a type", 'give a name such as "f32", or b.f32')
+        span = self._trace.here()
+        return _same(self._trace, named(self._name, span), named(str(other), span))
 
     def __call__(self, *args: Any) -> Value:
         operands = tuple([operand(self._trace, arg) for arg in args])

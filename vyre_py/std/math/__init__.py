@@ -64,6 +64,6 @@ def least_budget(approximation: Approximation, type: ValueType) -> int:
 def _program(name: str, type_name: str) -> Program:
     from vyre_py.front import imports, parser
 
-    return parser.parse_import(
-        imports.read(f"{imports.STD}/math/{name}.vyre", fill={"{T}": type_name})
-    ).program
+    file = parser.import_of(imports.STD / "math" / f"{name}.vyre", None, {"{T}": type_name}).file
+    assert file
+    return file.program
