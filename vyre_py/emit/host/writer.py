@@ -35,6 +35,16 @@ def _crossing_values(function: Function) -> set[Value]:
     return crossing
 
 
+def _may_mix_bits(value: Value) -> bool:
+    """Whether LLVM might see `a & mask | b & ~mask` in it."""
+    made = value.source
+    if made is None:
+        return False
+    if made.op in ("bitcast", "convert", "assume", "rotl", "rotr"):
+        return _may_mix_bits(made.args[0])
+    return made.op in ("or", "xor") or (made.op == "add" and any(arg.made_by("and") for arg in made.args))
+
+
 class _VectorWriter(FunctionWriter):
     def scalar_type(self, value: Value) -> str:
         return LLVM_TYPES[value.type.element]
@@ -54,6 +64,20 @@ class _VectorWriter(FunctionWriter):
     def wrap_flag(self, instruction: Instruction) -> str:
         """An inactive lane may wrap, and must not poison a mask."""
         return ""
+
+    def write_select(self, instruction: Instruction) -> None:
+        condition, *choices = instruction.args
+        self.define(instruction, f"select {self.typed(condition)}, {', '.join(map(self._fenced, choices))}")
+
+    def _fenced(self, value: Value) -> str:
+        """LLVM folds a select and a mix of bits into a masked `vpternlog`, with the wrong truth table."""
+        type, bits = self.type(value), value.type.element.bits
+        if value.type.lanes == 1 or bits < 32 or not _may_mix_bits(value):
+            return self.typed(value)
+        floats = self.shaped("float" if bits == 32 else "double", value)
+        cast = self.assign(f"bitcast {self.typed(value)} to {floats}")
+        fenced = self.assign(f"call {floats} @llvm.arithmetic.fence({floats} {cast})")
+        return f"{type} {self.assign(f'bitcast {floats} {fenced} to {type}')}"
 
     def subroutine(self) -> _VectorWriter:
         return _VectorWriter(self.module)
