@@ -302,3 +302,39 @@ def test_views_of_one_tensor_are_written_in_place(where, device, compiled, trace
     assert result.tolist() == [[4, 5, 6, 1, 0, -3, 7, 8, 9], [13, 14, 15, 10, 0, -12, 16, 17, 18]]
     with pytest.raises(vy.LaunchError, match="broadcast"):
         turn(w.expand(2, 3), x[:, :3], x[:, 3:6])
+
+
+def multiplier(factor):
+    @vy.function
+    def multiply(v):
+        return v * factor
+
+    return multiply
+
+
+OFFSET = 0
+
+
+@vy.kernel(workgroup=32)
+def mapped(x: vy.In, y: vy.Out, f: vy.Const, through: vy.Const = vy.f32, bias: vy.In | None = None):
+    r, c = vy.workgroup_id.x, vy.local_id.x
+    v = vy.f32(f(through(x[r, c]))) + OFFSET
+    y[r, c] = y.dtype(v if bias is None else v + vy.f32(bias[c]))
+
+
+def test_a_generic_kernel_compiles_into_one_graph(where, device, compiled):
+    def step(x, f, through, bias, offset):
+        y = torch.empty(x.shape[::-1], dtype=x.dtype, device=where)
+        mapped.with_constants(OFFSET=offset)(x, y.T, f, through, bias=bias, grid=len(x), device=device)
+        return y.T + 1
+
+    step, x = compiled(step, fullgraph=True), torch.tensor([[1.5, -2.5, 4], [3, 5.5, -6]], device=where)
+    for arguments, expected in [
+        ((x, multiplier(2), vy.f32, None, 0), 2 * x),
+        ((x, multiplier(3), vy.f32, None, 0), 3 * x),
+        ((x, vy.abs, vy.f32, None, 1), x.abs() + 1),
+        ((x, vy.abs, vy.i32, None, 2), x.abs().trunc() + 2),
+        ((x.bfloat16(), abs, torch.int8, x[0], 3), x.abs().trunc() + x[0] + 3),
+        ((x, vy.floor, np.float16, None, 4), x.floor() + 4),
+    ]:
+        assert step(*arguments).tolist() == (expected + 1).tolist()

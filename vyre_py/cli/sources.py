@@ -60,9 +60,8 @@ def _with_flags(subject: Subject, options: argparse.Namespace) -> Subject:
 
 
 def _of_kernel(kernel: PythonKernel, options: argparse.Namespace) -> Subject:
-    kernel = kernel.with_constants(**{name: _python_value(text) for name, text in options.definitions})
-    if options.subgroup is not None:
-        kernel.subgroup_size = options.subgroup  # Python may compute with it.
+    constants = {name: _python_value(text) for name, text in options.definitions}
+    kernel = kernel._evolve(constants, width=options.subgroup)  # Python may compute with the width.
     return Subject(kernel.program, kernel.config, kernel.subgroup_size)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from vyre_py.errors import Span
 from vyre_py.gate.findings import refuse
+from vyre_py.gate.fixes import is_python
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.ops import PLAIN_BUILTINS
@@ -83,7 +84,9 @@ def too_many_indices(element: t.Element, span: Span | None) -> Exception:
     storage = element.reference.storage
     rank = storage.type.rank
     fix = "give one index for each axis"
-    if storage.type.shape is None and rank == 1:
+    if storage.type.shape is None and is_python(span):
+        fix = "pass an array with as many axes as there are indices, or state them with vy.shape(...)"
+    elif storage.type.shape is None and rank == 1:
         declaration = f"{storage.name}: {storage.type.access} {element.type}[rows, cols]"
         fix = f"declare its axes, as in `{declaration}`, or write {storage.name}[row * columns + column]"
     message = f"a single {element.type} cannot be indexed: `{storage.name}` has {axes_of(rank)}"

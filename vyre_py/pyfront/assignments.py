@@ -10,11 +10,12 @@ import attrs
 
 from vyre_py.errors import Span
 from vyre_py.gate import fixes
+from vyre_py.gate.arrays import axes_of
 from vyre_py.ir import nodes as n
 from vyre_py.ir.effects import Effect
 from vyre_py.ir.types import I64, U64, ValueType
-from vyre_py.pyfront import hints, integers, operators
-from vyre_py.pyfront.context import Context, Variable, type_name
+from vyre_py.pyfront import compile_time, hints, integers, operators, shapes
+from vyre_py.pyfront.context import Capture, Context, Variable, type_name
 from vyre_py.pyfront.expressions import SYMBOLS, expression, operands
 from vyre_py.pyfront.origins import TYPED, Facts, Origin
 from vyre_py.pyfront.unit import Restart, Widening
@@ -26,6 +27,9 @@ def assign(
     """`later` holds the names that change further on in the block."""
     if isinstance(source, ast.Call) and cx.builtin(source) in ("shared", "private"):
         _array(cx, targets, source)
+    elif outer := compile_time.object_named(cx, source) if _are_names(targets) and not type else None:
+        for target in targets:
+            _bind(cx, target, outer)
     elif len(targets) > 1:
         value = cx.pin(expression(cx, source), variables_too=True)
         for target in targets:
@@ -34,6 +38,20 @@ def assign(
         _unpack(cx, targets[0].elts, source, later)
     else:
         store(cx, targets[0], expression(cx, source), later, type)
+
+
+def _are_names(targets: list[ast.expr]) -> bool:
+    return all(isinstance(target, ast.Name) for target in targets)
+
+
+def _bind(cx: Context, target: ast.expr, outer: Capture) -> None:
+    assert isinstance(target, ast.Name)
+    cx.unbind(target)
+    if target.id in cx.variables:
+        fix = "use a name of its own, outside any `if` or loop that is decided at run time"
+        message = f"`{target.id}` is a variable, and cannot hold what exists only at compile time"
+        raise cx.refuse(target, message, fix)
+    cx.bind(target.id, outer)
 
 
 def _array(cx: Context, targets: list[ast.expr], call: ast.Call) -> None:
@@ -64,9 +82,13 @@ def _unpack(cx: Context, targets: list[ast.expr], source: ast.expr, later: set[s
     if (outer := cx.captured(source)) and isinstance(outer.value, (tuple, list)):
         cx.unit.captures.watch(outer.value)
         source = hints.syntax_of(outer.value, source)
+    written, source = source, shapes.written_out(cx, source)
     if isinstance(source, (ast.Tuple, ast.List)):
         if len(source.elts) != len(targets):
             message = f"{len(source.elts)} values are assigned to {len(targets)} targets"
+            if written is not source:
+                message = f"`{ast.unparse(written):.80}` has {axes_of(len(source.elts))}, not {len(targets)}"
+                raise cx.refuse(source, message, f"pass an array with {axes_of(len(targets))}")
             raise cx.refuse(source, message, "give one value for each")
         values = operands(cx, source.elts)
         if not are_new:
@@ -75,14 +97,20 @@ def _unpack(cx: Context, targets: list[ast.expr], source: ast.expr, later: set[s
         raise cx.refuse(source, "there is nothing to take apart", "assign it to a plain name")
     elif are_new and not later & set(names):
         value = expression(cx, source)
-        cx.declare(n.Declare("let", tuple(introduce(cx, name) for name in names), None, value, span))
+        _take_apart(cx, tuple(introduce(cx, name) for name in names), value, span)
         return
     else:
         parts = tuple(cx.fresh("part") for _ in targets)
-        cx.declare(n.Declare("let", parts, None, expression(cx, source), span))
+        _take_apart(cx, parts, expression(cx, source), span)
         values = [n.Name(part, span) for part in parts]
     for target, value in zip(targets, values, strict=True):
         store(cx, target, value, later)
+
+
+def _take_apart(cx: Context, names: tuple[str, ...], value: n.Expr, span: Span) -> None:
+    cx.declare(n.Declare("let", names, None, value, span))
+    if isinstance(value, n.Call) and value.name in cx.unit.functions:
+        cx.origins.names.update(zip(names, cx.unit.functions[value.name].facts, strict=False))
 
 
 def store(
@@ -101,10 +129,16 @@ def store(
         cx.out += [*needed, n.Assign(place, None, value, span)]
         return
     if cx.checker.memory(value):
-        fix = "use it by its own name, or pass it to a @vy.function"
-        raise cx.refuse(target, "a buffer, array or row cannot be given another name", fix)
+        cx.unbind(target)
+        if type or target.id in cx.variables:
+            fix = "give it a name of its own, with no annotation, in the block that uses it"
+            raise cx.refuse(target, f"`{target.id}` is a variable, and cannot hold an array or a row", fix)
+        view = n.Declare("let", (introduce(cx, target.id),), None, value, span)
+        cx.declare(view, cx.origins.of_entries(value))
+        return
     if type:
         value = integers.stored(cx, value, cx.resolved(type))
+    cx.unbind(target)
     if target.id in cx.variables:
         _reassign(cx, target, value, type)
         return
@@ -144,7 +178,7 @@ def _first_value(
     """A variable's first value and its facts, given what its later assignments ask for."""
     if type:
         return value, TYPED
-    facts, wanted = cx.origins.of(value), cx.unit.widenings.get((cx.definition, target.id), Widening())
+    facts, wanted = cx.origins.of(value), cx.unit.widenings.get((cx.key, target.id), Widening())
     if wanted.is_signed and facts.origin <= Origin.ID and cx.known(value).type is U64:
         value = integers.converted(cx, value, I64)
     instance = wanted.instance if facts.instance is None else facts.instance
@@ -157,7 +191,7 @@ def _widen(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> No
     if present.origin > Origin.ID:
         return
     given, facts = cx.known(value).type, cx.origins.of(value)
-    origin, key = min(facts.origin, Origin.UNCLEAR), (cx.definition, target.id)
+    origin, key = min(facts.origin, Origin.UNCLEAR), (cx.key, target.id)
     old = new = cx.unit.widenings.get(key, Widening())
     # No bound holds any longer.
     reach = facts.reach if variable in n.walk(value) else max(facts.reach, present.reach)
@@ -201,7 +235,10 @@ def _conversions(name: str, has: ValueType, given: ValueType, span: Span) -> Ite
 
 def _element(cx: Context, target: ast.expr) -> n.Index:
     place = expression(cx, target) if isinstance(target, ast.Subscript) else None
-    if not isinstance(place, n.Index):
+    if place and (row := cx.checker.memory(place)):
+        message = f"`{ast.unparse(target):.80}` is no element: it has {axes_of(row.rank)} more"
+        raise cx.refuse(target, message, "give an index for each axis, or pass an array with fewer")
+    if not isinstance(place, n.Index) or isinstance(place.base, n.Member):
         fix = "assign to a name, an element or a lane; captured values cannot change"
         raise cx.refuse(target, f"a kernel cannot assign to `{ast.unparse(target):.80}`", fix)
     return place
@@ -229,6 +266,7 @@ def update(cx: Context, node: ast.AugAssign) -> None:
 
 
 def _update_variable(cx: Context, node: ast.AugAssign, target: ast.Name, symbol: str) -> None:
+    expression(cx, target)  # Refuses what exists only at compile time.
     span, variable, value = cx.span(node), cx.read(target), expression(cx, node.value)
     if symbol not in ("<<", ">>", "**", "/"):
         known = cx.known(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import typing
 from numbers import Integral
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -11,7 +12,7 @@ from vyre_py.errors import Finding, ValidationError
 from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
-from vyre_py.ir.types import LANE_COUNTS, VALUE_TYPES, ValueType
+from vyre_py.ir.types import LANE_COUNTS, SCALARS, VALUE_TYPES, ValueType
 
 _T = TypeVar("_T")
 
@@ -32,6 +33,10 @@ class Out(Generic[_T]):
 
 class InOut(Generic[_T]):
     access = "inout"
+
+
+class Const(Generic[_T]):
+    """Annotates a parameter whose value the kernel is compiled for."""
 
 
 def _outside(name: str) -> ValidationError:
@@ -76,6 +81,15 @@ class Type:
     def dtype(self) -> Any:
         return VALUE_TYPES[self.name].dtype
 
+    @property
+    def itemsize(self) -> int:
+        return VALUE_TYPES[self.name].size
+
+    def __or__(self, other: Any) -> Any:
+        return typing.Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
+
     def __call__(self, *values: Any) -> Any:
         if VALUE_TYPES[self.name].lanes > 1:
             raise _outside(self.name)
@@ -92,13 +106,16 @@ class Type:
 
 
 def type_named_by(value: object) -> ValueType | None:
-    """The type that one of vyre's, Python's or NumPy's stands for."""
+    """The type that one of vyre's, Python's, NumPy's or PyTorch's stands for."""
     if isinstance(value, Type):
         return VALUE_TYPES[value.name]
     if isinstance(value, ValueType):
         return value
     if value is bool or value is int or value is float:
         return VALUE_TYPES["bool" if value is bool else "i64" if value is int else "f64"]
+    if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
+        name = str(value).removeprefix("torch.")
+        return next((known for known in SCALARS if known.dtype.name == name), None)
     scalar = value if isinstance(value, type) else getattr(value, "type", None)
     if isinstance(scalar, type) and scalar.__module__ in ("numpy", "ml_dtypes"):
         return next((known for known in VALUE_TYPES.values() if known.dtype.type is scalar), None)
@@ -116,4 +133,5 @@ NAMES: dict[str, object] = {
     "In": In,
     "Out": Out,
     "InOut": InOut,
+    "Const": Const,
 }

@@ -1,4 +1,4 @@
-"""Translates calls: of types, vyre's builtins, decorated functions, and Python's own."""
+"""Translates calls: of types, vyre's builtins, and Python's own."""
 
 from __future__ import annotations
 
@@ -18,11 +18,10 @@ from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.foreign_names import UFUNCS
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F64
-from vyre_py.pyfront import indices, integers, operators
+from vyre_py.pyfront import indices, integers, operators, shapes
 from vyre_py.pyfront.builtins import NAMES, Builtin
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, operands, type_named
-from vyre_py.pyfront.source import Definition, definition_of
 from vyre_py.pyfront.unit import number
 
 _WHOLE: dict[Any, str] = {round: "round", math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
@@ -31,7 +30,7 @@ _MATH: dict[Any, str] = {
     **{math.isnan: "is_nan", math.isinf: "is_inf", math.isfinite: "is_finite"},
     **{math.fabs: "abs", math.fmod: "%"},
 }
-_ACCESSES = {"load", "load_or", "store", *(name for name, op in NAMED_OPS.items() if op.group == "atomic")}
+ACCESSES = {"load", "load_or", "store", *(name for name, op in NAMED_OPS.items() if op.group == "atomic")}
 _PLACES = {
     "shared": "assign it to a name: tile = vy.shared(vy.f32, 32)",
     "private": "assign it to a name: sums = vy.private(vy.f32, 8)",
@@ -43,14 +42,14 @@ _PLACES = {
 def call(cx: Context, node: ast.Call) -> n.Expr:
     span, outer = cx.span(node), cx.captured(node.func)
     callee: Any = outer.value if outer else None
-    if definition := definition_of(callee):
-        return _function(cx, node, definition)
     if isinstance(callee, Builtin):
         return _builtin(cx, node, callee.name)
     type = type_named(cx, node.func)
     if type and not node.keywords:
         return _conversion(cx, node, callee, type)
     spelt = ast.unparse(node.func)
+    if outer and callee is None:
+        expression(cx, node.func)
     is_python = inspect.isbuiltin(callee) and (callee in _MATH or callee in _WHOLE or callee in _PYTHON)
     ufunc = UFUNCS.get(callee.__name__) if isinstance(callee, np.ufunc) else None
     if not type and not is_python and not ufunc:
@@ -126,30 +125,6 @@ def _conversion(cx: Context, node: ast.Call, callee: Any, type: str) -> n.Expr:
     return own or converted
 
 
-def _function(cx: Context, node: ast.Call, definition: Definition) -> n.Expr:
-    span = cx.span(node)
-    function = cx.unit.function(definition, span)
-    values = operands(cx, [*node.args, *(keyword.value for keyword in node.keywords)])
-    if node.keywords:
-        # They are evaluated as written, and passed as declared.
-        values = [cx.pin(value) for value in values]
-    named = dict(zip([str(keyword.arg) for keyword in node.keywords], values[len(node.args) :], strict=True))
-    signature = inspect.signature(definition.function)
-    try:
-        bound = signature.bind(*values[: len(node.args)], **named)
-    except TypeError as error:
-        fix = f"call it as {definition.tree.name}({', '.join(signature.parameters)})"
-        raise cx.refuse(node, f"`{definition.tree.name}` cannot be called so: {error}", fix) from None
-    bound.apply_defaults()
-    args = [
-        arg if isinstance(arg, n.Expr) else number(name, arg, span) for name, arg in bound.arguments.items()
-    ]
-    for position, parameter in enumerate(function.parameters):
-        if parameter.access is None and not parameter.type.extents:
-            args[position] = integers.stored(cx, args[position], cx.resolved(parameter.type))
-    return n.Call(function.name, tuple(args), span)
-
-
 def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
     if name not in CALLABLES:
         fix = _PLACES.get(name, "use it without ( ), or in an annotation or a declaration")
@@ -159,7 +134,7 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
     cx.unit.reserve(name)
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
     args = cx.in_order([partial(_argument, cx, name, arg) for arg in given])
-    is_access = name in _ACCESSES and name != "load_or" and len(args) > 1
+    is_access = name in ACCESSES and name != "load_or" and len(args) > 1
     if is_access and indices.is_negative_address(cx, args[1], given[1]):
         message = f"this index is negative, and `{ast.unparse(node.func)}` does not count from the end"
         raise cx.refuse(given[1], message, "add the length to it, as in len(x) - 1 - i")
@@ -169,7 +144,7 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
 def _applied(cx: Context, name: str, args: list[n.Expr], span: Span) -> n.Expr:
     """The call of a builtin, with the plain integers among its arguments fitted to the others."""
     op = NAMED_OPS.get(name)
-    if name in _ACCESSES and len(args) > 1 and (memory := cx.checker.memory(args[0])):
+    if name in ACCESSES and len(args) > 1 and (memory := cx.checker.memory(args[0])):
         values = args[2:] if name == "load" else [integers.stored(cx, v, memory.element) for v in args[2:]]
         args = [args[0], indices.address(cx, args[1]), *values]
     elif op and op.group != "atomic" and len(args) == len(op.operands):
@@ -228,6 +203,8 @@ def _same(name: str, cx: Context, node: ast.Call) -> n.Expr:
     if table and isinstance(table.value, (tuple, list)) and not table.value:  # No table can be empty.
         cx.unit.captures.watch(table.value)
         return cx.number(name, 0, span)
+    if name == "len" and node.args and isinstance(shape := shapes.written_out(cx, node.args[0]), ast.Tuple):
+        return cx.number(name, len(shape.elts), span)
     args = operands(cx, node.args)
     return operators.overloaded(cx, name, args[:1], span) or _applied(cx, name, args, span)
 

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vyre_py.pyfront.builtins import Type
+
+_COMPARED = frozenset({int, str, range, Type})
+
 
 class Captures:
     def __init__(self) -> None:
@@ -40,7 +44,9 @@ def fingerprint(value: object) -> Hashable:
         return value.dtype, value.tobytes()
     if type(value) is float:
         return float, value.hex()
-    return type(value), value if type(value) in (int, str) else id(value)
+    if type(value) is tuple:
+        return tuple(map(fingerprint, value))
+    return type(value), value if type(value) in _COMPARED else id(value)
 
 
 def _content(table: Any) -> object:

@@ -54,12 +54,12 @@ class Checker(Expressions):
             self._checked[id(node)] = node, super().check(node)
         return self._checked[id(node)][1]
 
-    def define(self, node: n.Stmt | n.Parameter | n.Function) -> None:
+    def define(self, node: n.Stmt | n.Parameter | n.Function, of_kernel: bool = False) -> None:
         if isinstance(node, n.Stmt):
             Statements(self, "", ()).statement(node)
         elif isinstance(node, n.Parameter):
-            # Its facts, and whether it may be a kernel's, are left to the full check.
-            parameter = declarations.parameter(self, attrs.evolve(node, facts=()), False)
+            # Its facts are left to the full check.
+            parameter = declarations.parameter(self, attrs.evolve(node, facts=()), of_kernel)
             self.scope.declare(node.name, parameter, node.span)
         else:
             self.scope.declare(node.name, declarations.header(self, node), node.span)

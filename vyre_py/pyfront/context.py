@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
@@ -19,10 +19,11 @@ from vyre_py.ir.effects import Effect
 from vyre_py.ir.foreign_names import vyre_name
 from vyre_py.ir.types import ValueType
 from vyre_py.pyfront import flow
-from vyre_py.pyfront.builtins import NAMES, Builtin, Type
+from vyre_py.pyfront.builtins import NAMES, Builtin, Type, type_named_by
+from vyre_py.pyfront.captures import fingerprint
 from vyre_py.pyfront.checker import Checker
 from vyre_py.pyfront.origins import TYPED, Facts, Origin, Origins, plain_facts
-from vyre_py.pyfront.source import MISSING, Definition, refusal
+from vyre_py.pyfront.source import MISSING, Definition, definition_of, refusal
 from vyre_py.pyfront.unit import Unit, free_name, number
 
 
@@ -33,6 +34,10 @@ class Variable:
     untyped_values: list[n.Expr] | None = None
     """While one that is declared ahead of its assignments has no type, the untyped values given to it."""
     type: n.TypeName | None = None
+    constant: Capture | None = None
+    """Its value, if it has no place in the program: a type, say, or a compile-time parameter."""
+    depth: int = 0
+    """Of the block that gave it that value."""
 
 
 class Capture(NamedTuple):
@@ -44,11 +49,24 @@ class Capture(NamedTuple):
 
 class Context:
     def __init__(
-        self, unit: Unit, definition: Definition, call: Callable[[Context, ast.Call], n.Expr]
+        self,
+        unit: Unit,
+        definition: Definition,
+        call: Callable[[Context, ast.Call], n.Expr],
+        derive: Callable[[Context, ast.expr], Capture | None],
     ) -> None:
         self.unit = unit
         self.definition = definition
         self.call = call
+        self._derive = derive
+        self.key: Hashable = definition
+        """Tells one instance of a generic function from the others."""
+        self.is_kernel = False
+        self.is_generic = False
+        self.types: dict[TypeVar, Type] = {}
+        self.depth = 0
+        """The branches and loops around the present statement."""
+        self.negative_parameters: set[str] = set()
         self.checker = Checker(unit.checker.environment, unit.checker.scope)
         self.known = self.checker.known
         self.origins = Origins(self.checker, unit.facts, unit.operators)
@@ -65,6 +83,20 @@ class Context:
         own += sorted(flow.bound(tree.body) - set(own))
         self._taken: set[str] = set()
         self.spelling = {name: self.fresh(name, set(own) - {name}) for name in own}
+
+    def specialize(self, arguments: Hashable, is_generic: bool) -> None:
+        self.key, self.is_generic = (self.definition, arguments), is_generic
+
+    def again(self) -> Context:
+        """For a second translation of the same body."""
+        other = Context(self.unit, self.definition, self.call, self._derive)
+        other.key, other.is_generic, other.types = self.key, self.is_generic, self.types
+        other._taken = set(self._taken)
+        return other
+
+    @property
+    def skips_dead_code(self) -> bool:
+        return self.is_generic or self.unit.skips_dead_code
 
     def span(self, node: ast.AST) -> Span:
         return self.definition.span(node)
@@ -98,13 +130,28 @@ class Context:
     def decided(self, test: n.Expr) -> bool | None:
         """The truth of a constant condition, if the code that it rules out is to be skipped."""
         truth = self.known(test).constant
-        self.unit.has_dead_code |= truth is not None
-        if truth is None or not self.unit.skips_dead_code:
+        self.unit.has_dead_code |= truth is not None and not self.is_generic
+        if truth is None or not self.skips_dead_code:
             return None
         self.rely_on(test)
         return bool(truth)
 
     # Names.
+
+    def bind(self, name: str, constant: Capture) -> None:
+        self.variables[name] = Variable(self.spelling[name], constant=constant, depth=self.depth)
+        if self.assigned is not None:
+            self.assigned.add(name)
+
+    def unbind(self, target: ast.Name) -> None:
+        """Frees a name that stands for a compile-time value, which only its own block can do."""
+        variable = self.variables.get(target.id)
+        if variable and variable.constant and variable.depth == self.depth:
+            del self.variables[target.id]
+        elif variable and variable.constant:
+            fix = "use another name, or choose by a constant, such as a vy.Const parameter"
+            message = f"`{target.id}` is known at compile time, and cannot change in a branch or a loop"
+            raise self.refuse(target, message, fix)
 
     def read(self, node: ast.Name) -> n.Name:
         variable = self.variables.get(node.id)
@@ -124,12 +171,14 @@ class Context:
             self.checker.define(n.Declare("var", (variable.name,), variable.type, None, variable.type.span))
 
     def captured(self, node: ast.expr) -> Capture | None:
-        """What `node` names outside the function: a variable, an attribute of one, or a fixed item."""
+        """The Python object that `node` stands for: one from outside, a part of one, or a type."""
         captures = self.unit.captures
         match node:
             case ast.Constant(value):
                 return Capture(value, None)
-            case ast.Name(name) if name not in self.locals:
+            case ast.Name(name) if name in self.locals:
+                return self.variables[name].constant if name in self.variables else None
+            case ast.Name(name):
                 value = captures.read((self.definition, "name", name), self.definition.reader(name))
                 if value is MISSING:
                     near = nearest(name, [*self.locals, *self.definition.outer_names()])
@@ -139,8 +188,12 @@ class Context:
                     raise self.refuse(node, f"`{name}` is not defined", fix)
                 return self._named(value, name)
             case ast.Attribute(base, name) if owner := self.captured(base):
+                if name == "itemsize" and (type := type_named_by(owner.value)):
+                    return Capture(self.resolved(n.TypeName(self.spelt(owner, type, node))).size, None)
                 if isinstance(owner.value, (Builtin, Type)):
                     return None
+                if name == "dtype" and isinstance(owner.value, (int, float, tuple, list)):
+                    return self._derive(self, node)
                 reader = partial(getattr, owner.value, name, MISSING)
                 is_fixed = getattr(owner.value, "__name__", None) in ("vyre_py", "math")
                 value = reader() if is_fixed else captures.read((id(owner.value), "attribute", name), reader)
@@ -150,22 +203,47 @@ class Context:
                     fix = f"did you mean `{near}`?" if near else "name an attribute that it has"
                     raise self.refuse(node, f"`{ast.unparse(base)}` has no `{name}`", fix)
                 return self._named(value, name)
-            case ast.Subscript(base, ast.Constant(key)) if owner := self.captured(base):
-                if isinstance(owner.value, (tuple, list, dict)):
-                    value = captures.read((id(owner.value), "item", key), partial(_item, owner.value, key))
+            case ast.Subscript(base, position) if owner := self.captured(base):
+                if (found := self._key_into(owner.value, position)) is not None:
+                    key = found.value
+                    reader = partial(_item, owner.value, key)
+                    value = captures.read((id(owner.value), "item", fingerprint(key)), reader)
                     if value is MISSING:
                         raise self.refuse(node, f"`{ast.unparse(node)}` is not there", "name an item that is")
                     return Capture(value, key if isinstance(key, str) and key.isidentifier() else None)
-        return None
+                return None
+        return self._derive(self, node)
+
+    def _key_into(self, container: Any, position: ast.expr) -> Capture | None:
+        """A table may be indexed at run time, but a dict or a tuple of functions only now."""
+        if not isinstance(container, (tuple, list, dict)):
+            return None
+        is_table = not isinstance(container, dict) and not any(map(callable, container))
+        key = self.captured(position) if isinstance(position, ast.Constant) or not is_table else None
+        if key and key.name and isinstance(key.value, (int, float)):
+            self.rely_on(
+                n.Name(self.unit.constant(key.name, key.value, self.span(position)), self.span(position))
+            )
+            return Capture(self.unit.overridden(key.name, key.value), None)
+        return key
 
     def _named(self, value: Any, name: str) -> Capture:
-        # A tuple may be taken apart here, and never become a constant that could be overridden later.
-        return Capture(self.unit.overridden(name, value) if isinstance(value, (tuple, list)) else value, name)
+        if isinstance(value, TypeVar):
+            return Capture(self.types.get(value, value), None)
+        # These never become a constant that could be overridden later, and a tuple may be taken apart here.
+        is_used_here = value is None or isinstance(value, (tuple, list, str)) or definition_of(value)
+        return Capture(self.unit.overridden(name, value) if is_used_here else value, name)
 
     def builtin(self, node: ast.expr) -> str | None:
         """The builtin that `node` calls."""
         callee = self.captured(node.func) if isinstance(node, ast.Call) else None
         return callee.value.name if callee and isinstance(callee.value, Builtin) else None
+
+    def spelt(self, outer: Capture, type: ValueType, node: ast.AST) -> str:
+        """The program's name for a captured type. A variable that holds one becomes an alias."""
+        if outer.name in (None, type.name, type.dtype.name, getattr(outer.value, "__name__", None)):
+            return type.name
+        return self.unit.alias(str(outer.name), type, self.span(node))
 
     def resolved(self, type: n.TypeName) -> ValueType:
         return value_type(self.checker, type)
@@ -198,7 +276,7 @@ class Context:
         """With none, it gives the same at any point of a statement, and cannot fault."""
         effects = Effect.NONE
         for part in n.walk(node):
-            if isinstance(part, n.Index):
+            if isinstance(part, n.Index) and not _is_shape(part.base):
                 effects |= Effect.READS
             elif isinstance(part, n.Call) and part.name in CALLABLES:
                 effects |= CALLABLES[part.name].effects
@@ -240,6 +318,10 @@ class Context:
                 self.out += needed
             values.append(value)
         return values
+
+
+def _is_shape(node: n.Expr) -> bool:
+    return isinstance(node, n.Member) and node.name == "shape"
 
 
 def _item(container: Any, key: Any) -> Any:

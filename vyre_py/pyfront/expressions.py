@@ -10,9 +10,10 @@ from vyre_py.errors import Span, shown
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL
-from vyre_py.pyfront import indices, integers, operators
+from vyre_py.pyfront import indices, integers, operators, shapes
 from vyre_py.pyfront.builtins import Builtin, type_named_by
 from vyre_py.pyfront.context import Capture, Context, type_name
+from vyre_py.pyfront.source import definition_of
 from vyre_py.pyfront.unit import number
 
 SYMBOLS: dict[type[ast.AST], str] = {
@@ -22,14 +23,14 @@ SYMBOLS: dict[type[ast.AST], str] = {
 }
 _UNARY: dict[type[ast.AST], str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _INSTEAD: dict[type[ast.AST], str] = {
-    ast.Slice: "move several elements with vy.load_vector(b, i, 4) and vy.store(b, i, v)",
+    ast.Slice: "slice the argument before the launch; or move several elements with vy.load_vector(b, i, 4)",
     ast.Tuple: "give each value a name of its own, or make a vector such as vy.f32x2(a, b)",
     ast.List: "make an array with vy.private(vy.f32, 4), or define a table outside the function",
     ast.ListComp: "fill a vy.private array in a `for` loop",
     ast.GeneratorExp: "write a `for` loop",
     ast.Lambda: "write a function under @vy.function",
     ast.NamedExpr: "assign it in a statement of its own",
-    ast.Attribute: "take a length with len(b), and an element or lane with b[i]",
+    ast.Attribute: "an array has shape, size, ndim and dtype; take an element or lane with b[i]",
     ast.Compare: "compare with ==, !=, <, <=, > or >=",
 }
 
@@ -64,8 +65,18 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
             return _chain(cx, expression(cx, left), list(zip(ops, rights, strict=True)), span)
         case ast.IfExp():
             return _conditional(cx, node)
+        case ast.Subscript(ast.Attribute(base, "shape"), position) if not cx.captured(node.value):
+            array, axis = operands(cx, [base, position])
+            return shapes.extent(cx, array, axis, base, span)
+        case ast.Attribute(base, "size") if cx.checker.memory(array := expression(cx, base)):
+            return shapes.size(cx, array, base, span)
+        case ast.Attribute(_, "shape"):
+            fix = "take one extent, as in x.shape[0], or all of them: rows, cols = x.shape"
+            raise cx.refuse(node, "a kernel cannot compute with a whole shape", fix)
         case ast.Subscript(base, position):
             positions = position.elts if isinstance(position, ast.Tuple) else [position]
+            while positions[1:] and ast.unparse(positions[-1]) in (":", "..."):
+                positions = positions[:-1]
             result, *values = operands(cx, [base, *positions])
             for index, written in zip(values, positions, strict=True):
                 result = indices.index(cx, result, index, written, span)
@@ -81,6 +92,9 @@ def operands(cx: Context, nodes: Sequence[ast.expr]) -> list[n.Expr]:
 
 
 def condition(cx: Context, node: ast.expr) -> n.Expr:
+    outer = cx.captured(node)
+    if outer and (outer.value is None or isinstance(outer.value, str) or definition_of(outer.value)):
+        return n.Literal(bool(outer.value), None, cx.span(node))
     value = expression(cx, node)
     type = cx.known(value).type
     if type is not BOOL:
@@ -92,7 +106,7 @@ def condition(cx: Context, node: ast.expr) -> n.Expr:
 
 
 def type_named(cx: Context, node: ast.expr) -> str | None:
-    """The program's name for the type that `node` names. A variable that holds a type becomes an alias."""
+    """The program's name for the type that `node` names."""
     if isinstance(node, ast.Call) and cx.builtin(node) == "vec" and len(node.args) == 2:
         element, lanes = type_named(cx, node.args[0]), expression(cx, node.args[1])
         if element:
@@ -101,11 +115,7 @@ def type_named(cx: Context, node: ast.expr) -> str | None:
             return cx.resolved(vector).name
     outer = cx.captured(node)
     type = type_named_by(outer.value) if outer else None
-    if outer is None or type is None:
-        return None
-    if outer.name in (None, type.name, getattr(outer.value, "__name__", None)):
-        return type.name
-    return cx.unit.alias(str(outer.name), type, cx.span(node))
+    return cx.spelt(outer, type, node) if outer and type else None
 
 
 def _owner(cx: Context, node: ast.expr) -> str | None:
@@ -123,6 +133,9 @@ def _captured(cx: Context, node: ast.expr, outer: Capture) -> n.Expr:
         return n.Name(value.name, span)
     if name := type_named(cx, node):
         return n.Name(name, span)
+    if value is None and not isinstance(node, ast.Constant):
+        spelt = ast.unparse(node)
+        raise cx.refuse(node, f"`{spelt}` is None here", f"use it under `if {spelt} is not None:`")
     if outer.name is None and not isinstance(value, (tuple, list)) and not getattr(value, "ndim", 0):
         return cx.number(shown(value) if isinstance(node, ast.Constant) else ast.unparse(node), value, span)
     return n.Name(cx.unit.constant(outer.name or "table", value, span), span)

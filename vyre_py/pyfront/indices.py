@@ -65,7 +65,7 @@ def _negative_names(cx: Context) -> set[str]:
     others |= {parameter.arg for parameter in flow.parameters(tree)}
     # Twice, since in a loop a variable may be read before the statement that adds to it.
     for _ in range(2):
-        negative: set[str] = set()
+        negative = set(cx.negative_parameters)
         for name, value in assignments:
             falling = {name} - others if _subtracts_from(name, value) else set()
             if _is_negative(cx, value, (negative | falling) - rising):
@@ -92,7 +92,7 @@ def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
         return _is_negative(cx, part, names)
 
     match node:
-        case ast.Name(name) if name in cx.locals:
+        case ast.Name(name) if name in cx.locals and not cx.captured(node):
             return name in names
         case ast.UnaryOp(ast.USub() | ast.Invert(), operand) | ast.BinOp(ast.Constant(0), ast.Sub(), operand):
             return not negative(operand)
@@ -114,7 +114,9 @@ def _is_negative(cx: Context, node: ast.expr, names: set[str]) -> bool:
             ends_by_zero = negative(stop) or _is_zero(stop)
             return negative(start) and (ends_by_zero or any(map(negative, step)))
     with suppress(ValidationError):  # It is reported where it is translated.
-        if outer := cx.captured(node):
+        if isinstance(node, (ast.Constant, ast.Name, ast.Attribute, ast.Subscript)) and (
+            outer := cx.captured(node)
+        ):
             value = cx.unit.overrides.get(outer.name or "", outer.value)
             return isinstance(value, int) and value < 0
     return False

@@ -83,12 +83,15 @@ class Origins:
             self.mark(node, self._derived(node))
         return self._found[id(node)][1]
 
+    def of_entries(self, array: n.Expr) -> Facts:
+        return self.names.get(_root(array), TYPED)
+
     def _derived(self, node: n.Expr) -> Facts:
         match node:
-            case n.Literal(suffix=None) | n.Call("len"):
+            case n.Literal(suffix=None) | n.Call("len") | n.Index(n.Member(_, "shape")):
                 return Facts(Origin.PLAIN, _LARGEST_SIZE, reach=SMALL)
             case n.Name() | n.Index() if not self._is_row(node):
-                return self.names.get(_root(node), TYPED)
+                return self.of_entries(node)
             case n.Member(owner) if owner in AXIS_BUILTINS:
                 return _ID
             case n.Unary(_, operand):

@@ -48,7 +48,8 @@ class Definition:
         in_header = _names_in(_header_of(self.tree))
         live = {*self._cells, *(in_body & set(code.co_names)), *(set(code.co_varnames) - in_header)}
         outer = _defining_frame(frame, function)
-        visible = ChainMap(dict(outer.f_locals) if outer else {}, function.__globals__)
+        types = {each.__name__: each for each in getattr(function, "__type_params__", ())}
+        visible = ChainMap(types, dict(outer.f_locals) if outer else {}, function.__globals__)
         self._header = {name: visible[name] for name in (in_header | in_body) - live if name in visible}
         if not _has_annotations_of(function, self.tree, visible):
             raise _edited(code)
@@ -65,6 +66,10 @@ class Definition:
         builtin = getattr(builtins, name, MISSING)
         return partial(self.function.__globals__.get, name, builtin)
 
+    def defaults(self) -> dict[str, Any]:
+        names = [argument.arg for argument in flow.parameters(self.tree)]
+        return dict(zip(names[::-1], (self.function.__defaults__ or ())[::-1], strict=False))
+
     def outer_names(self) -> list[str]:
         return [*self._cells, *self._header, *self.function.__globals__]
 
@@ -77,9 +82,17 @@ def _contents(cell: Any) -> Any:
 
 
 def _defining_frame(frame: FrameType | None, function: FunctionType) -> FrameType | None:
-    while frame and not any(constant is function.__code__ for constant in frame.f_code.co_consts):
+    while frame and not _defines(frame.f_code, function.__code__):
         frame = frame.f_back
     return frame
+
+
+def _defines(outer: CodeType, code: CodeType) -> bool:
+    """`def f[T]` stands in a scope of its own, which has no frame by now."""
+    inner = [each for each in outer.co_consts if isinstance(each, CodeType)]
+    return any(
+        each is code or (each.co_name.startswith("<generic") and _defines(each, code)) for each in inner
+    )
 
 
 def _header_of(tree: ast.FunctionDef) -> list[ast.expr]:
@@ -174,6 +187,7 @@ def _has_annotations_of(function: FunctionType, tree: ast.FunctionDef, names: Ch
     header = copy.copy(tree)
     header.args = ast.arguments([], flow.parameters(tree), None, [], [], None, [])
     header.body, header.decorator_list = [ast.copy_location(ast.Pass(), tree)], []
+    vars(header).update(type_params=[])
     scope = names.new_child()
     try:
         exec(_compiled((header,), function.__code__.co_flags) or "", function.__globals__, scope)

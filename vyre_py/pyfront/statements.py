@@ -32,9 +32,10 @@ def _on_every_path(paths: Sequence[set[str] | None]) -> set[str] | None:
 
 
 class Statements:
-    def __init__(self, cx: Context, results: tuple[n.TypeName, ...]) -> None:
+    def __init__(self, cx: Context, results: tuple[n.TypeName, ...] | None) -> None:
         self._cx = cx
-        self._result_types = [cx.resolved(result) for result in results]
+        self._result_types = None if results is None else [cx.resolved(result) for result in results]
+        self.returned: list[tuple[ast.Return, list[n.Expr]]] = []
         self._breaks: list[set[str] | None] = []
         """What is assigned at each `break` of the innermost loop."""
 
@@ -43,15 +44,17 @@ class Statements:
         cx = self._cx
         variables, assigned = dict(cx.variables), cx.assigned
         cx.assigned = None if assigned is None else set(assigned)
+        cx.depth += 1
         with cx.collecting() as body:
             yield body
+        cx.depth -= 1
         cx.variables = variables
         cx.assigned = None if cx.assigned is None else cx.assigned & set(variables)
 
     def block(self, body: Sequence[ast.stmt]) -> None:
         cx = self._cx
         for position, (node, (live, later)) in enumerate(zip(body, flow.futures(body), strict=True)):
-            if cx.assigned is None and cx.unit.skips_dead_code:
+            if cx.assigned is None and cx.skips_dead_code:
                 return
             if isinstance(node, ast.If):
                 test = condition(cx, node.test)
@@ -131,12 +134,14 @@ class Statements:
     def _results(self, node: ast.Return) -> tuple[n.Expr, ...]:
         value = node.value
         if value is None or (isinstance(value, ast.Constant) and value.value is None):
+            self.returned.append((node, []))
             return ()
-        if not self._result_types:
+        if self._result_types == []:
             fix = "give a @vy.function its result's type, as in `-> vy.f32`; a kernel writes to a buffer"
             raise self._cx.refuse(node, "this function is not declared to return a value", fix)
         values = operands(self._cx, value.elts if isinstance(value, ast.Tuple) else [value])
-        if len(values) != len(self._result_types):
+        self.returned.append((node, values))
+        if self._result_types is None or len(values) != len(self._result_types):
             return tuple(values)
         return tuple(map(partial(integers.stored, self._cx), values, self._result_types))
 

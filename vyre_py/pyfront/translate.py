@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from vyre_py import gate
@@ -12,11 +12,11 @@ from vyre_py.errors import ValidationError, nearest, shown
 from vyre_py.gate.findings import Halted, Refused
 from vyre_py.ir import nodes as n
 from vyre_py.ir.config import bad_option
-from vyre_py.pyfront import assignments, calls, flow, hints
+from vyre_py.pyfront import arguments, flow, functions, hints
+from vyre_py.pyfront.arguments import Ask
 from vyre_py.pyfront.captures import Captures
-from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.functions import Passed
 from vyre_py.pyfront.source import Definition, refusal
-from vyre_py.pyfront.statements import Statements
 from vyre_py.pyfront.unit import Restart, Unit, Widening, free_name
 
 _ARITHMETIC = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.BinOp, ast.operator, ast.Load)
@@ -25,8 +25,8 @@ _ARITHMETIC = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.BinOp, ast.
 class Translation(NamedTuple):
     program: n.Program
     captures: Captures
-    parameters: dict[str, str]
-    """The program's name for each of the kernel's parameters."""
+    passed: tuple[int, ...]
+    """The positions of the arguments that the program takes. It is compiled for the others."""
 
 
 def link_attributes(definition: Definition, given: Mapping[str, Any]) -> dict[str, ast.expr]:
@@ -60,17 +60,18 @@ def translate(
     attributes: Mapping[str, ast.expr],
     overrides: Mapping[str, Any],
     subgroup_size: int,
+    ask: Ask,
 ) -> Translation:
     """Code that a constant condition rules out is kept if it is valid, so that the constant stays one of
     the program's own, which a `DispatchConfig` can override. Python never runs it, so it may not be valid.
     """
-    widenings: dict[tuple[Definition, str], Widening] = {}
+    widenings: dict[tuple[Hashable, str], Widening] = {}
     skips_dead_code, overridable, reserved = False, set[str](), set[str]()
     while True:
-        unit = Unit(subgroup_size, overrides, _function, widenings, skips_dead_code)
+        unit = Unit(subgroup_size, overrides, widenings, skips_dead_code)
         unit.overridable, unit.reserved = overridable, reserved
         try:
-            translation = _kernel(unit, definition, attributes)
+            translation = _kernel(unit, definition, attributes, ask)
             if unit.has_dead_code and not skips_dead_code:
                 gate.check(translation.program, None, "sm_90a", subgroup_size)
             return translation
@@ -86,19 +87,20 @@ def translate(
         skips_dead_code, widenings = True, {}
 
 
-def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.expr]) -> Translation:
-    cx, tree = Context(unit, definition, calls.call), definition.tree
-    span = cx.span(tree)
-    if tree.args.defaults:
-        raise cx.refuse(
-            tree.args.defaults[0], "a kernel's parameters have no defaults", "pass every argument"
-        )
+def header(definition: Definition) -> dict[str, hints.Hint]:
+    """What the annotations say, which is the same for all arguments."""
+    return hints.of_parameters(functions.context(Unit(32, {}, {}, False), definition))
+
+
+def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.expr], ask: Ask) -> Translation:
+    cx, tree = functions.context(unit, definition), definition.tree
+    span, cx.is_kernel = cx.span(tree), True
     if hints.results(cx, tree.returns):
         raise cx.refuse(tree, "a kernel returns nothing", "write its results to a vy.Out buffer")
     try:
         sizes = [n.Call(name, hints.sizes(cx, node), cx.span(node)) for name, node in attributes.items()]
-        parameters = _parameters(cx)
-        body = _body(cx, parameters, results=())
+        bindings = arguments.bindings(cx, ask)
+        functions.body(cx, bindings, results=())
     except RecursionError:
         raise refusal(
             "this kernel is nested too deeply", "name parts of its long expressions", span
@@ -111,36 +113,7 @@ def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.exp
             raise bad_option(f"`{tree.name}` captures no constant or type `{name}`", fix)
     is_usable = tree.name.isascii() and tree.name not in n.RESERVED | unit.top_names
     name = tree.name if is_usable else free_name(tree.name, unit.top_names)
-    kernel = n.Kernel(name, parameters, tuple(sizes), body, span)
+    passed = {k: each.parameter for k, each in enumerate(bindings.values()) if isinstance(each, Passed)}
+    kernel = n.Kernel(name, tuple(passed.values()), tuple(sizes), tuple(cx.out), span)
     items = sorted(unit.items, key=lambda item: isinstance(item, n.Function))
-    names = {argument.arg: p.name for argument, p in zip(flow.parameters(tree), parameters, strict=True)}
-    return Translation(n.Program((*items, kernel)), unit.captures, names)
-
-
-def _function(unit: Unit, definition: Definition, name: str) -> n.Function:
-    cx = Context(unit, definition, calls.call)
-    parameters, results = _parameters(cx), hints.results(cx, definition.tree.returns)
-    return n.Function(name, parameters, results, _body(cx, parameters, results), cx.span(definition.tree))
-
-
-def _parameters(cx: Context) -> tuple[n.Parameter, ...]:
-    tree = cx.definition.tree
-    if odd := tree.args.vararg or tree.args.kwarg or next(iter(tree.args.kwonlyargs), None):
-        raise cx.refuse(odd, "there is no `*` among a kernel's parameters", "list each one plainly")
-    return tuple(hints.parameter(cx, argument) for argument in flow.parameters(tree))
-
-
-def _body(cx: Context, parameters: tuple[n.Parameter, ...], results: tuple[n.TypeName, ...]) -> n.Block:
-    tree = cx.definition.tree
-    if cx.unit.skips_dead_code:
-        cx.unit.overridable |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        cx.unit.overridable |= flow.read(tree.body) - set(cx.spelling)
-    cx.locals, changed = set(cx.spelling), flow.changed(tree.body)
-    for argument, parameter in zip(flow.parameters(tree), parameters, strict=True):
-        cx.checker.define(parameter)
-        name = parameter.name
-        if parameter.access is None and argument.arg in changed:
-            name = cx.temporary(n.Name(name, parameter.span), "var", name).name
-        assignments.introduce(cx, argument.arg, name)
-    Statements(cx, results).block(tree.body)
-    return tuple(cx.out)
+    return Translation(n.Program((*items, kernel)), unit.captures, tuple(passed))

@@ -37,6 +37,8 @@ _KNOWN_WORDS -= {
     *("log1p", "expm1", "log10", "hypot", "cbrt", "erfc", "lgamma", "asinh", "acosh", "atanh", "sigmoid"),
     *("workgroup_add", "workgroup_min", "workgroup_max", "workgroup_scan_add", "grid_barrier"),
 }
+_MOST_RECURSIONS = 16
+"""A generic function may call itself with other compile-time values."""
 _TABLES = (list, tuple, range, np.ndarray)
 
 
@@ -48,6 +50,16 @@ class Widening(NamedTuple):
     instance: Any = None
 
 
+class Instance(NamedTuple):
+    """A `@vy.function`, for one set of types and compile-time values."""
+
+    function: n.Function
+    facts: tuple[Facts, ...]
+    """Of each result, unless their types were written."""
+    constant: Any
+    """Its result, if that is a plain number and it does nothing else."""
+
+
 class Restart(Exception):
     """Starts the translation again, since a new `Widening` or reserved name changes what is translated."""
 
@@ -57,8 +69,7 @@ class Unit:
         self,
         subgroup_size: int,
         overrides: Mapping[str, Any],
-        translate: Callable[[Unit, Definition, str], n.Function],
-        widenings: dict[tuple[Definition, str], Widening],
+        widenings: dict[tuple[Hashable, str], Widening],
         skips_dead_code: bool,
     ) -> None:
         findings = Findings()
@@ -70,7 +81,7 @@ class Unit:
         self.items: list[n.Const | n.TypeAlias | n.Function] = []
         self.top_names: set[str] = set()
         self.local_names: set[str] = set()
-        self.functions: dict[str, n.Function] = {}
+        self.functions: dict[str, Instance] = {}
         """Those under `@vy.function`."""
         self.operators: set[str] = set()
         """The names of the functions that stand for Python's operators, which have no effects."""
@@ -80,9 +91,8 @@ class Unit:
         self.reserved: set[str] = set()
         """The builtins that are called, which no name may hide."""
         self.overrides = overrides
-        self._translate = translate
         self._names: dict[Hashable, str] = {}
-        self._open: set[Definition] = set()
+        self._open: list[tuple[Definition, Hashable]] = []
 
     def reserve(self, builtin: str) -> None:
         self.reserved.add(builtin)
@@ -93,19 +103,22 @@ class Unit:
         self.overridable.add(name)
         return self.overrides.get(name, value)
 
-    def function(self, definition: Definition, span: Span) -> n.Function:
-        if definition in self._open:
+    def function(
+        self, definition: Definition, key: Hashable, translate: Callable[[str], Instance], span: Span
+    ) -> Instance:
+        around = [other for function, other in self._open if function is definition]
+        if key in around or len(around) > _MOST_RECURSIONS:
             raise refusal(f"`{definition.tree.name}` calls itself", "use a loop: calls are inlined", span)
-        self._open.add(definition)
+        self._open.append((definition, key))
         for part in ("__code__", "__defaults__"):
             self.captures.read((definition, part), partial(getattr, definition.function, part))
 
         def make(name: str) -> n.Function:
-            self.functions[name] = self._translate(self, definition, name)
-            return self.functions[name]
+            self.functions[name] = translate(name)
+            return self.functions[name].function
 
-        name = self._item(definition, definition.tree.name, make)
-        self._open.remove(definition)
+        name = self._item(key, definition.tree.name, make)
+        self._open.pop()
         return self.functions[name]
 
     def operator(self, wanted: str, text: str, span: Span | None) -> str:

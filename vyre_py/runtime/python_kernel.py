@@ -6,8 +6,8 @@ import ast
 import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, cast
 
 import attrs
 
@@ -15,35 +15,50 @@ from vyre_py.errors import shown
 from vyre_py.forks import Lock
 from vyre_py.gate.targets import SUBGROUP_SIZES
 from vyre_py.ir.config import DispatchConfig, as_integer, bad_option
-from vyre_py.ir.nodes import Kernel as KernelNode
 from vyre_py.ir.nodes import Program, walk
+from vyre_py.pyfront.captures import fingerprint
 from vyre_py.pyfront.source import Definition
-from vyre_py.pyfront.translate import Translation, link_attributes, translate
+from vyre_py.pyfront.translate import Translation, header, link_attributes, translate
 from vyre_py.runtime.arrays.libraries import device_of
 from vyre_py.runtime.loading import compile
 from vyre_py.runtime.module import Dimensions, Kernel, Module, grid_in_brackets
+from vyre_py.runtime.python_arguments import Inquiry, Parameters, Questions, sample
 from vyre_py.runtime.torch_compile import is_traced, register, untraced
 
-_VERSIONS_KEPT = 32
+_KEPT = 256
 _lock = Lock()
+_Loaded = dict[object, tuple[Module, Kernel]]
 
 
-class _Version(NamedTuple):
-    """The kernel for one state of what it captures."""
+class _Variant(NamedTuple):
+    """The kernel for one state of what it captures, and one set of types and compile-time arguments."""
 
     translation: Translation
-    loaded: dict[object, tuple[Module, Kernel]]
+    loaded: _Loaded
+    arguments: Sequence[Any]
+    """The compile-time ones, kept alive since a key may hold their identities."""
+
+    def passed(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        positions = self.translation.passed
+        return arguments if len(positions) == len(arguments) else [arguments[k] for k in positions]
 
 
-def _key(program: Program) -> object:
-    return program, tuple(node.span for node in walk(program))
+def _keep(table: dict[Any, Any], key: object, value: object) -> None:
+    if key not in table and len(table) >= _KEPT:
+        del table[next(iter(table))]
+    table[key] = value
 
 
 class PythonKernel:
     """Called like a module's kernel, with `device=` besides. By default it runs where its arrays are."""
 
     def __init__(
-        self, definition: Definition, attributes: Mapping[str, ast.expr], config: DispatchConfig, width: int
+        self,
+        definition: Definition,
+        attributes: Mapping[str, ast.expr],
+        config: DispatchConfig,
+        width: int,
+        constants: Mapping[str, Any] | None = None,
     ) -> None:
         functools.update_wrapper(self, definition.function, updated=())
         self.subgroup_size = width
@@ -51,27 +66,63 @@ class PythonKernel:
         """Without constants, which are already in `program`."""
         self._definition = definition
         self._attributes = attributes
-        self._constants: dict[str, Any] = dict(config.constants)
-        self._version: _Version | None = None
-        self._earlier: dict[object, dict[object, tuple[Module, Kernel]]] = {}
+        self._constants: dict[str, Any] = {**(constants or {}), **config.constants}
+        self._parameters = Parameters(definition, self._constants)
+        self._samples: Sequence[Any] | None = None
+        """What `specialize` was given."""
+        self._variants: tuple[Questions, dict[object, _Variant]] = (), {}
+        """By their arguments' answers to all that any translation has asked."""
+        self._modules: dict[object, _Loaded] = {}
+        self._configured: dict[object, PythonKernel] = {}
         self._key = register(self, definition.tree.name)
 
     @property
     def program(self) -> Program:
         """The kernel, with the functions and the present values that it captures."""
-        return self._current().translation.program
+        return self._variant(self._samples or self._parameters.defaults()).translation.program
+
+    def with_constants(self, /, **constants: Any) -> PythonKernel:
+        """The same kernel with captured values replaced, or defaults for `vy.Const` parameters, by name."""
+        if is_traced():
+            from vyre_py.runtime.torch_operator import Configured
+
+            return cast(PythonKernel, Configured(self, constants))
+        return self._with(constants)
+
+    def _with(self, constants: dict[str, Any]) -> PythonKernel:
+        key = *constants, *map(fingerprint, constants.values())
+        return self._configured.get(key) or self._configure(key, constants)
 
     @untraced
-    def with_constants(self, /, **constants: Any) -> PythonKernel:
-        """The same kernel with captured numbers, tables or types replaced, by name."""
-        other = copy.copy(self)
-        other._constants, other._version, other._earlier = self._constants | constants, None, {}
+    def _configure(self, key: object, constants: dict[str, Any]) -> PythonKernel:
+        other = self._evolve(constants)
+        if constants:
+            with _lock:
+                _keep(self._configured, key, other)
+        return other
+
+    def _evolve(
+        self, constants: dict[str, Any], config: DispatchConfig | None = None, width: int | None = None
+    ) -> PythonKernel:
+        config, width = config or self.config, self.subgroup_size if width is None else width
+        constants = {**self._constants, **config.constants, **constants}
+        config = attrs.evolve(config, constants=None)
+        other = PythonKernel(self._definition, self._attributes, config, width, constants)
+        other._samples = self._samples
+        return other
+
+    @untraced
+    def specialize(self, /, *arguments: Any, **named: Any) -> PythonKernel:
+        """The same kernel, whose `program` and `module` are those of a call with these arguments."""
+        other, given = copy.copy(self), self._parameters.in_order(arguments, named)
+        passed = self._variant(given).translation.passed
+        other._samples = [sample(value) if k in passed else value for k, value in enumerate(given)]
         return other
 
     @untraced
     def module(self, device: str = "auto") -> Module:
         """The module that calls use on that device: for its `ptx` and `synchronize`."""
-        return self._load(self._current(), device)[0]
+        return self._load(self._variant(self._samples or self._parameters.defaults()), device)[0]
 
     def __call__(
         self,
@@ -88,8 +139,8 @@ class PythonKernel:
 
             options = {"grid": grid, "stream": stream, "wait": wait, "device": device}
             return trace_launch(self, arguments, {**named, **options})  # PyTorch 2.6 cannot trace `|`.
-        kernel, named = self._find(arguments, named, device)
-        kernel(*arguments, grid=grid, stream=stream, wait=wait, **named)
+        kernel, passed = self._find(arguments, named, device)
+        kernel(*passed, grid=grid, stream=stream, wait=wait)
 
     @untraced
     def bind(
@@ -103,57 +154,66 @@ class PythonKernel:
         **named: Any,
     ) -> Callable[[], None]:
         """As `Kernel.bind`. The function keeps the values that are captured now."""
-        kernel, named = self._find(arguments, named, device)
-        return kernel.bind(*arguments, grid=grid, stream=stream, wait=wait, **named)
+        kernel, passed = self._find(arguments, named, device)
+        return kernel.bind(*passed, grid=grid, stream=stream, wait=wait)
 
     def _find(
-        self, arguments: tuple[Any, ...], named: dict[str, Any], device: str | None
-    ) -> tuple[Kernel, dict[str, Any]]:
-        version = self._current()
-        if named:
-            named = {version.translation.parameters.get(name, name): value for name, value in named.items()}
-            arguments = (*arguments, *named.values())
-        place = device_of(arguments) if device is None else str(device)
-        return (version.loaded.get(place) or self._load(version, place))[1], named
+        self, arguments: Sequence[Any], named: dict[str, Any], device: str | None
+    ) -> tuple[Kernel, Sequence[Any]]:
+        if named or len(arguments) != self._parameters.count:
+            arguments = self._parameters.in_order(arguments, named)
+        variant = self._variant(arguments)
+        passed = variant.passed(arguments)
+        place = device_of(passed) if device is None else str(device)
+        return (variant.loaded.get(place) or self._load(variant, place))[1], passed
 
-    def _current(self) -> _Version:
-        version = self._version
-        if version is not None and version.translation.captures.are_current():
-            return version
-        return self._translate()
+    def _passed(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Those of a call's arguments that its program takes."""
+        pairs = zip(header(self._definition).values(), self._parameters.in_order(arguments, {}), strict=True)
+        return [
+            each for hint, each in pairs if hint.kind != "const" and not (hint.is_optional and each is None)
+        ]
 
-    @untraced
-    def _translate(self) -> _Version:
-        with _lock:
-            translation = translate(self._definition, self._attributes, self._constants, self.subgroup_size)
-            loaded: dict[object, tuple[Module, Kernel]] = {}
-            if self._version:  # Most kernels have one version, and need no key.
-                self._earlier[_key(self._version.translation.program)] = self._version.loaded
-                loaded = self._earlier.pop(_key(translation.program), loaded)
-            if len(self._earlier) >= _VERSIONS_KEPT:
-                del self._earlier[next(iter(self._earlier))]
-            self._version = version = _Version(translation, loaded)
-        return version
+    def _variant(self, arguments: Sequence[Any]) -> _Variant:
+        questions, variants = self._variants
+        variant = variants.get(tuple([answer(arguments[k]) for k, answer in questions]) if questions else ())
+        if variant is not None and variant.translation.captures.are_current():
+            return variant
+        return self._translate(arguments)
 
     @untraced
-    def _load(self, version: _Version, device: str) -> tuple[Module, Kernel]:
+    def _translate(self, arguments: Sequence[Any]) -> _Variant:
         with _lock:
-            if device not in version.loaded:
-                module = compile(version.translation.program, self.config, device, self.subgroup_size)
+            inquiry = Inquiry(self._parameters, arguments)
+            translation = translate(
+                self._definition, self._attributes, self._constants, self.subgroup_size, inquiry.ask
+            )
+            program = translation.program
+            same = program, tuple(node.span for node in walk(program))
+            _keep(self._modules, same, loaded := self._modules.get(same, {}))
+            kept = [value for k, value in enumerate(arguments) if k not in translation.passed]
+            questions, variants = self._variants
+            if more := tuple(question for question in inquiry.asked if question not in questions):
+                questions, variants = questions + more, {}
+            variant = _Variant(translation, loaded, kept)
+            _keep(variants, tuple([answer(arguments[k]) for k, answer in questions]), variant)
+            self._variants = questions, variants
+        return variant
+
+    @untraced
+    def _load(self, variant: _Variant, device: str) -> tuple[Module, Kernel]:
+        with _lock:
+            if device not in variant.loaded:
+                module = compile(variant.translation.program, self.config, device, self.subgroup_size)
                 # "auto" and the name that it resolves to share a module, and so its faults and prints.
                 (only,) = module.values()
-                version.loaded[device] = version.loaded.setdefault(module.device, (module, only))
-            return version.loaded[device]
+                variant.loaded[device] = variant.loaded.setdefault(module.device, (module, only))
+            return variant.loaded[device]
 
     def _written_parameters(self) -> list[int | str]:
         """Each by its position and by its name."""
-        translation = self._current().translation
-        (node,) = (item for item in translation.program.items if isinstance(item, KernelNode))
-        written = {p.name: k for k, p in enumerate(node.parameters) if p.access in ("out", "inout")}
-        return [
-            *written.values(),
-            *(name for name, ours in translation.parameters.items() if ours in written),
-        ]
+        names = [name for name, hint in header(self._definition).items() if hint.kind in ("out", "inout")]
+        return [*map(self._parameters.names.index, names), *names]
 
     def __getitem__(self, _grid: object) -> NoReturn:
         raise grid_in_brackets()
@@ -162,7 +222,7 @@ class PythonKernel:
 
     def __copy__(self) -> PythonKernel:
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _key=register(other, self._definition.tree.name))
+        vars(other).update(vars(self), _configured={}, _key=register(other, self._definition.tree.name))
         return other
 
     def __reduce__(self) -> str:

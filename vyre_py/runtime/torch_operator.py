@@ -17,8 +17,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from vyre_py.errors import LaunchError, VyreError
 from vyre_py.runtime.torch_compile import KERNELS, is_traced, untraced
 
-_READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _TUPLE, _CONSTANT = range(6)
+_READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _TUPLE, _CONSTANT, _OBJECT = range(7)
 _THIS_PROCESS = uuid.uuid4().hex
+_OBJECTS: dict[int, Any] = {}
+"""The compile-time arguments that graphs name by their identities: types, functions and the like."""
 _parsed = functools.cache(ast.literal_eval)
 
 
@@ -36,8 +38,12 @@ def _launch(key: str, text: str, read: Sequence[Any], written: Sequence[Any], nu
             arguments[name] = next(reads).numpy()[()]
         elif kind == _CONSTANT:
             arguments[name] = detail
+        elif kind == _OBJECT:
+            arguments[name] = _OBJECTS[detail]
         else:
             arguments[name] = next(scalars if kind == _NUMBER else writes if kind == _WRITTEN else reads)
+    if constants := {name[0]: arguments.pop(name) for name in list(arguments) if isinstance(name, tuple)}:
+        kernel = kernel._with(constants)
     positional = [arguments.pop(name) for name in list(arguments) if isinstance(name, int)]
     if is_traced():  # A mode that is switched off is still on the stack.
         return _launch_eagerly(kernel, positional, arguments, False)
@@ -57,6 +63,12 @@ def _written_parameters(key: str) -> tuple[int | str, ...]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keep(value: Any) -> int:
+    _OBJECTS[id(value)] = value
+    return id(value)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _text(*layout: object) -> str:
     # Another process has other kernels under these keys. Only torch.compile traces anew in each.
     tracer = getattr(tls, "current_tx", None)  # PyTorch 2.6 has no `is_exporting`.
@@ -66,21 +78,42 @@ def _text(*layout: object) -> str:
 
 @untraced
 def _launch_eagerly(
-    kernel: Any, arguments: Sequence[Any], named: dict[str, Any], writes_tensor: bool
+    kernel: Any, arguments: Sequence[Any], named: dict[str, Any], writes_tensor: bool, constants: Any = None
 ) -> None:
     if writes_tensor and get_proxy_mode():
         fix = "pass only tensors and numbers, and no stream; or use torch.compile, which can break its graph"
         raise LaunchError("this launch cannot be recorded in a graph", fix)
     with _disable_current_modes():
-        kernel(*arguments, **named)
+        (kernel._with(constants) if constants else kernel)(*arguments, **named)
 
 
-def trace_launch(kernel: Any, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+class Configured:
+    """What `with_constants` gives under the tracer. The operator looks the kernel up when it runs."""
+
+    def __init__(self, kernel: Any, constants: dict[str, Any]) -> None:
+        self._kernel, self._constants = kernel, constants
+
+    def with_constants(self, /, **constants: Any) -> Configured:
+        return Configured(self._kernel, {**self._constants, **constants})
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> None:
+        if is_traced():
+            return trace_launch(self._kernel, arguments, named, self._constants)
+        return self._kernel._with(self._constants)(*arguments, **named)  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel._with(self._constants), name)
+
+
+def trace_launch(
+    kernel: Any, arguments: Sequence[Any], named: dict[str, Any], constants: dict[str, Any] | None = None
+) -> None:
     """Runs under the tracer. What no graph can hold, such as a stream or a NumPy array, breaks the graph."""
     may_write, fits = _written_parameters(kernel._key), True
     lists: list[list[Any]] = [[], [], [], []]
     layout, read, written, numbers = lists
-    for name, value in [*enumerate(arguments), *named.items()]:
+    settings = [((name,), value) for name, value in (constants or {}).items()]
+    for name, value in [*enumerate(arguments), *named.items(), *settings]:
         if isinstance(value, torch.Tensor):
             # As in an eager launch, autograd does not see through the kernel.
             (written if name in may_write else read).append(value.detach())
@@ -98,8 +131,14 @@ def trace_launch(kernel: Any, arguments: Sequence[Any], named: dict[str, Any]) -
         elif isinstance(value, (tuple, list)) and all(isinstance(n, (int, torch.SymInt)) for n in value):
             numbers += value
             layout.append((name, _TUPLE, len(value)))
+        elif callable(value) or isinstance(value, (torch.dtype, np.dtype)):
+            id(value)  # Makes the graph depend on which object it is.
+            layout.append((name, _OBJECT, _keep(value)))
+        elif isinstance(value, tuple) and all(isinstance(n, (int, float, torch.SymFloat)) for n in value):
+            numbers += value
+            layout.append((name, _TUPLE, len(value)))
         else:
             fits = False
     if not (fits and written):  # A graph would drop one that writes nothing, with its prints and faults.
-        return _launch_eagerly(kernel, arguments, named, bool(written))
+        return _launch_eagerly(kernel, arguments, named, bool(written), constants)
     torch.ops.vyre.launch(kernel._key, _text(*layout), read, written, numbers)

@@ -203,6 +203,9 @@ def assert_matches_reference(
     own config and subgroup size.
     """
     __tracebackhide__ = True
+    if isinstance(program, PythonKernel) and arguments:
+        program = program.specialize(*arguments)
+        arguments = tuple(program._passed(arguments))
     program, config, subgroup_size = with_own_options(program, config, subgroup_size)
     with Comparison(program, config, devices, subgroup_size, step_limit) as comparison:
         for name in comparison.kernels(kernel, only_one=bool(arguments)):

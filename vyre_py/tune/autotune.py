@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -53,6 +54,7 @@ class Tuned:
     """Empty if the winner came from the cache."""
     _grid: Grid
     _find: Callable[[], Kernel]
+    _launch: Callable[..., None]
 
     @property
     def kernel(self) -> Kernel:
@@ -60,7 +62,7 @@ class Tuned:
         return self._find()
 
     def __call__(self, *arguments: Any, stream: object = None, wait: bool = True) -> None:
-        self.kernel(
+        self._launch(
             *arguments, grid=_grid_for(self._grid, self.constants, arguments), stream=stream, wait=wait
         )
 
@@ -85,17 +87,22 @@ class _Search:
     device: Device
     name: str | None
     grid: Grid
+    arguments: Sequence[Any]
 
     def _configured(self, subject: PythonKernel, constants: Constants) -> PythonKernel:
-        configured = subject.with_constants(**{**self.config.constants, **constants})
-        configured.config = attrs.evolve(self.config, constants=None)
-        return configured
+        return subject._evolve(constants, self.config)
 
     def variant(self, constants: Constants) -> tuple[ProgramOrPath, DispatchConfig]:
         if isinstance(self.subject, PythonKernel):
-            configured = self._configured(self.subject, constants)
+            configured = self._configured(self.subject, constants).specialize(*self.arguments)
             return configured.program, configured.config
         return self.subject, attrs.evolve(self.config, constants={**self.config.constants, **constants})
+
+    def passed(self, constants: Constants, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Without those that a kernel in Python is compiled for."""
+        if isinstance(self.subject, PythonKernel):
+            return self._configured(self.subject, constants)._passed(arguments)
+        return arguments
 
     def load(self, constants: Constants) -> Kernel:
         return self._kernel_of(
@@ -105,10 +112,13 @@ class _Search:
     def tuned(self, constants: Constants, trials: Sequence[Trial]) -> Tuned:
         if not isinstance(self.subject, PythonKernel):
             kernel = self.load(constants)
-            return Tuned(constants, tuple(trials), self.grid, lambda: kernel)
-        winner, device = self._configured(self.subject, constants), self.device.name
+            return Tuned(constants, tuple(trials), self.grid, lambda: kernel, kernel)
+        winner = self._configured(self.subject, constants).specialize(*self.arguments)
+        device, launch = self.device.name, partial(winner, device=self.device.name)
         winner.module(device)
-        return Tuned(constants, tuple(trials), self.grid, lambda: self._kernel_of(winner.module(device)))
+        return Tuned(
+            constants, tuple(trials), self.grid, lambda: self._kernel_of(winner.module(device)), launch
+        )
 
     def _kernel_of(self, module: Module) -> Kernel:
         if self.name is None and len(module) > 1:
@@ -127,7 +137,7 @@ class _Search:
             if small is None:
                 arguments, grid = make_inputs(comparison.descriptor, kernel.name)
             else:
-                arguments, grid = tuple(small), _grid_for(self.grid, constants, small)
+                arguments, grid = tuple(self.passed(constants, small)), _grid_for(self.grid, constants, small)
             try:
                 differences = comparison.run(kernel.name, arguments, grid)
             except KernelFault as fault:
@@ -152,8 +162,11 @@ class _Search:
 
     def key(self, candidates: list[Constants], arguments: Sequence[Any], check: object) -> str:
         gpu = self.device.require_gpu()
-        program = self.digest({})
-        sizes = [size_of(argument, self.device) for argument in arguments]
+        program = None
+        for constants in ({}, *candidates):  # A compile-time parameter may have no default.
+            with suppress(ValidationError, LaunchError):
+                program = program or self.digest(constants)
+        sizes = [size_of(argument, self.device) for argument in self.passed(candidates[0], arguments)]
         grids = [_grid_for(self.grid, constants, arguments) for constants in candidates]
         spelt = [{name: _spelling(value) for name, value in each.items()} for each in candidates]
         return cache.make_key("autotune", gpu.name, gpu.sm, program, self.name, spelt, sizes, grids, check)
@@ -209,7 +222,7 @@ def autotune(
         config, subgroup_size = config or program.config, program.subgroup_size
     found = runtime.find_device(runtime.device_of(arguments) if device is None else device)
     width = 32 if subgroup_size is None else subgroup_size
-    search = _Search(program, config or DispatchConfig(), width, found, kernel, grid)
+    search = _Search(program, config or DispatchConfig(), width, found, kernel, grid, arguments)
     choices = _candidates(candidates)
 
     key = search.key(choices, arguments, accept is not None) if remember and found.kind == "cuda" else None
@@ -245,14 +258,14 @@ def _try_all(
     small: Sequence[Any] | None,
     accept: Callable[..., Any] | None,
 ) -> tuple[list[Trial], int]:
-    trials, errors = [], []
+    trials, errors, given = [], [], search.passed(choices[0], arguments)
     with ExitStack() as stack:
-        bench = stack.enter_context(Bench(search.device, arguments)) if search.device.kind == "cuda" else None
+        bench = stack.enter_context(Bench(search.device, given)) if search.device.kind == "cuda" else None
         for constants in choices:
             try:
                 kernel, grid = search.load(constants), _grid_for(search.grid, constants, arguments)
                 if bench is None:
-                    kernel.bind(*arguments, grid=grid)  # Refuses what a launch would.
+                    kernel.bind(*given, grid=grid)  # Refuses what a launch would.
                 search.check(constants, kernel, small, accept)
                 trials.append(Trial(constants, bench.time(kernel, grid) if bench else None))
             except (ValidationError, LaunchError, KernelFault, _Mismatch) as error:
