@@ -293,13 +293,16 @@ def test_views_of_one_tensor_are_written_in_place(where, device, compiled, trace
 
     def step(x, w):
         qkv = x + 1
-        q, k, _ = qkv.split(3, dim=1)
-        turn(q, k, w.expand(2, 3))
+        turn(qkv[:, 0:6:2], qkv[:, 1:6:2], w.expand(2, 3))
         return qkv
 
     x, w = torch.arange(18.0, device=where).reshape(2, 9), torch.tensor([1.0, 0, -1], device=where)
-    result = (compiled(step, fullgraph=True) if traced else step)(x, w)
-    assert result.tolist() == [[4, 5, 6, 1, 0, -3, 7, 8, 9], [13, 14, 15, 10, 0, -12, 16, 17, 18]]
+    backend = type(turn._backend)
+    with mock.patch.object(backend, "_run", autospec=True, side_effect=backend._run) as run:
+        result = (compiled(step, fullgraph=True) if traced else step)(x, w)
+    assert result.tolist() == [[2, 1, 4, 0, 6, -5, 7, 8, 9], [11, 10, 13, 0, 15, -14, 16, 17, 18]]
+    q, k, _ = run.call_args.args[1].values
+    assert k.address - q.address == 4, "the graph copied the views apart"
     with pytest.raises(vy.LaunchError, match="broadcast"):
         turn(w.expand(2, 3), x[:, :3], x[:, 3:6])
 

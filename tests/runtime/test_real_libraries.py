@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from runtime.libraries import floats
 from runtime.programs import FILL_PTX, INCREMENT, POSITIVE, SAXPY, SHOW, build, kernel
+from runtime.test_nd_arrays import ADD, VIEWS, numbers
 
 from vyre_py import runtime
 from vyre_py.errors import DeviceError, KernelFault, LaunchError
@@ -215,3 +216,26 @@ print("llvmlite" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "False\nx = 1.0, of 1\n", "")
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_views_on_the_general_and_the_fast_path(name):
+    library, add = pytest.importorskip(name), kernel(ADD, "cuda")
+    expected, start = numbers(12, 24), numbers(12, 24)
+    x, y = (library.from_dlpack(DeviceArray(start, "cuda")) for _ in range(2))
+    for _ in range(4):
+        for view in (view for key, view in VIEWS.items() if (name, key) != ("torch", "reversed")):
+            add(view(x), view(y))
+            view(expected)[...] += view(start)
+    add.bind(library.broadcast_to(x[1, :8], (12, 8)), y[:, 8:16])()
+    add(y[:, 0::2], y[:, 1::2])
+    expected[:, 8:16] += start[1, :8]
+    expected[:, 1::2] += expected[:, 0::2]
+    assert y.tolist() == expected.tolist()
+
+
+def test_a_jax_array_has_a_shape(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax, y = pytest.importorskip("jax"), DeviceArray.zeros((3, 4), "f32")
+    kernel(ADD, "cuda")(jax.device_put(numbers(4, 3)).T, y)
+    assert y.numpy().tolist() == numbers(4, 3).T.tolist()

@@ -115,8 +115,7 @@ def trace_launch(
     settings = [((name,), value) for name, value in (constants or {}).items()]
     for name, value in [*enumerate(arguments), *named.items(), *settings]:
         if isinstance(value, torch.Tensor):
-            # As in an eager launch, autograd does not see through the kernel.
-            (written if name in may_write else read).append(value.detach())
+            (written if name in may_write else read).append(value)
             layout.append((name, _WRITTEN if name in may_write else _READ, None))
         elif isinstance(value, np.ndarray) and value.ndim == 0 and name not in may_write:
             read.append(torch.as_tensor(value))  # The tracer takes a NumPy scalar for such an array.
@@ -141,4 +140,7 @@ def trace_launch(
             fits = False
     if not (fits and written):  # A graph would drop one that writes nothing, with its prints and faults.
         return _launch_eagerly(kernel, arguments, named, bool(written), constants)
-    torch.ops.vyre.launch(kernel._key, _text(*layout), read, written, numbers)
+    # Autograd does not see through a kernel. `detach` would hide a view's base, and Inductor then writes
+    # to a copy of the wrong size.
+    with torch.no_grad():
+        torch.ops.vyre.launch(kernel._key, _text(*layout), read, written, numbers)
