@@ -16,6 +16,7 @@ from vyre_py.mir.bits import bits_of, from_bits
 from vyre_py.mir.builder import Builder
 from vyre_py.mir.nodes import Function, Value, constant
 from vyre_py.mir.passes.dead_code import remove_dead_code
+from vyre_py.mir.ranges import Facts
 from vyre_py.mir.rewriter import Rewriter
 
 _KEPT_BITS = 25
@@ -39,8 +40,8 @@ class Product(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        """For each factor as an `f32`, and its exponent."""
-        return (self.rows + self.cols) * self.depth * (F32.size + I16.size)
+        """For 16 columns of c; then for all of a and 16 columns of b, as `f32` and as exponents."""
+        return self.rows * FRAGMENT * F32.size + (self.rows + FRAGMENT) * self.depth * (F32.size + I16.size)
 
 
 class _Unpacked(NamedTuple):
@@ -51,7 +52,7 @@ class _Unpacked(NamedTuple):
 @contextmanager
 def _counting(b: Builder, stop: int, step: int = 1) -> Iterator[Value]:
     with b.block() as done, b.loop([constant(U64, 0)]) as (index,):
-        yield index
+        yield b.assume(index, Facts(0, stop - step, step))
         following = b.op("add", index, step)
         b.exit_unless(b.op("lt", following, stop), done)
         b.next([following])
@@ -61,8 +62,9 @@ def product_routine(product: Product, in_a: Position, in_b: Position, in_c: Posi
     """Takes the addresses of a, b, c and the scratch memory."""
     b, (type, rows, cols, depth) = Rewriter(*arithmetic.RULES), product
     parameters = left, right, sums, scratch = [b.new_value(U64) for _ in range(4)]
-    lane, count = b.convert(lane_index(b, FRAGMENT), U64), (rows + cols) * depth
-    whole = _Unpacked(scratch, element_at(b, scratch, count, F32))
+    lane, count = b.convert(lane_index(b, FRAGMENT), U64), (rows + FRAGMENT) * depth
+    values = element_at(b, scratch, rows * FRAGMENT, F32)
+    whole = _Unpacked(values, element_at(b, values, count, F32))
 
     def unpack(address: Value, to: Value) -> None:
         value = b.convert(load(b, address, type), F32)
@@ -72,13 +74,11 @@ def product_routine(product: Product, in_a: Position, in_b: Position, in_c: Posi
     def from_on(first: Value) -> _Unpacked:
         return _Unpacked(element_at(b, whole.values, first, F32), element_at(b, whole.exponents, first, I16))
 
-    def start_of_b(block: Value, k: Value) -> Value:
-        """After all of a, each block of columns lies in one piece."""
-        return b.op(
-            "add",
-            b.op("add", b.op("mul", block, depth), b.op("mul", k, FRAGMENT)),
-            b.op("add", lane, rows * depth),
-        )
+    def start_of_b(k: Value) -> Value:
+        return b.op("add", b.op("mul", k, FRAGMENT), b.op("add", lane, rows * depth))
+
+    def running(row: Value) -> Value:
+        return element_at(b, scratch, b.op("add", b.op("mul", row, FRAGMENT), lane), F32)
 
     with _counting(b, rows) as row, _counting(b, depth, FRAGMENT) as first:
         k = b.op("add", first, lane)
@@ -86,18 +86,15 @@ def product_routine(product: Product, in_a: Position, in_b: Position, in_c: Posi
     with _counting(b, cols, FRAGMENT) as block:
         col = b.op("add", block, lane)
         with _counting(b, depth) as k:
-            unpack(element_at(b, right, in_b(b, k, col), type), start_of_b(block, k))
+            unpack(element_at(b, right, in_b(b, k, col), type), start_of_b(k))
         with _counting(b, rows) as row:
-            address = element_at(b, sums, in_c(b, row, col), F32)
-            with b.block() as done, b.loop([constant(U64, 0), load(b, address, F32)]) as (k, total):
-                total = _step(
-                    b, from_on(b.op("add", b.op("mul", row, depth), k)), from_on(start_of_b(block, k)), total
-                )
-                following = b.op("add", k, FRAGMENT)
-                with b.when(b.op("ge", following, depth)):
-                    store(b, address, total)
-                    b.exit(done)
-                b.next([following, total])
+            store(b, running(row), load(b, element_at(b, sums, in_c(b, row, col), F32), F32))
+        # The rows go innermost, since each step waits for the one before it in its own row.
+        with _counting(b, depth, FRAGMENT) as k, _counting(b, rows) as row:
+            factors = from_on(b.op("add", b.op("mul", row, depth), k)), from_on(start_of_b(k))
+            store(b, running(row), _step(b, *factors, load(b, running(row), F32)))
+        with _counting(b, rows) as row:
+            store(b, element_at(b, sums, in_c(b, row, col), F32), load(b, running(row), F32))
     return remove_dead_code(vectorise(remove_dead_code(b.finish("product", parameters, ())), FRAGMENT))
 
 
