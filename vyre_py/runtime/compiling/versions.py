@@ -12,11 +12,13 @@ from pathlib import Path
 from vyre_py.runtime.compiling.cache import make_key
 
 _PACKAGE = Path(__file__).parents[2]
+_BESIDE_THE_COMPILER = "cli kernels pyfront races reference report simulator testing torch tune"
+"""These folders make programs or run code, and nothing in them decides what a program compiles to."""
 
 
 def _stamps(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, int, int]]:
     for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
+        folders[:] = sorted(set(folders) - {"__pycache__", *_BESIDE_THE_COMPILER.split()})
         for name in sorted(names):
             if name.endswith(suffixes):
                 with suppress(OSError):
@@ -26,7 +28,7 @@ def _stamps(folder: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, int,
 
 @cache
 def compiler_fingerprint() -> str:
-    """Changes with any file of this package, so that an edited checkout never meets stale PTX."""
+    """Changes with any file of the compiler, so that an edited checkout never meets stale PTX."""
     stamps = list(_stamps(_PACKAGE, (".py", ".vyre", ".lark")))
     if not (_PACKAGE / "grammar").exists():
         stamps += _stamps(_PACKAGE.parent / "grammar", (".lark",))
