@@ -6,11 +6,13 @@ import subprocess
 import sys
 from collections import Counter
 
+import attrs
 import numpy as np
 import pytest
 
 from vyre_py.errors import KernelFault
 from vyre_py.gate.targets import SUBGROUP_SIZES
+from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import BOOL, LANE_COUNTS
@@ -18,6 +20,7 @@ from vyre_py.reference.steps import memory
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.fuzzing.differential import describe, on_reference, operation_pairs
 from vyre_py.testing.fuzzing.draft import IDENTITIES, PLAIN_NAN
+from vyre_py.testing.fuzzing.generics import DEAD
 from vyre_py.testing.fuzzing.programs import seeded_case, seeds_by_module
 from vyre_py.testing.fuzzing.recording import type_of
 
@@ -165,3 +168,21 @@ def test_seeds_are_grouped_by_their_options(first, count):
     groups = list(seeds_by_module(first, count))
     assert [seed for group in groups for seed in group] == list(range(first, first + count))
     assert all(len({seeded_case(seed, 1).options for seed in group}) == 1 for group in groups)
+
+
+def test_generics_and_imports_are_generated():
+    text = "".join(seeded_case(seed).source for seed in range(150))
+    forms = ["const if", DEAD, "[G", "vec(G", ": const", ": type", ": fn", "import std", " with ("]
+    assert [form for form in forms if form not in text] == []
+
+
+@pytest.mark.parametrize("seed", range(0, 160, 16))
+def test_definitions_mean_the_same_from_another_file(seed, tmp_path):
+    case = seeded_case(seed)
+    *items, kernel = case.program.items
+    (tmp_path / "rest.vyre").write_text(str(n.Program(tuple(items))))
+    own = [item for item in items if isinstance(item, n.Import)]
+    text = f'import "{tmp_path.as_posix()}/rest.vyre";\n{n.Program((*own, kernel))}'
+    moved = attrs.evolve(case, source=text)
+    results = [on_reference(describe([each]), each) for each in (case, moved)]
+    assert [np.asarray(a).tobytes() for a in results[0]] == [np.asarray(a).tobytes() for a in results[1]]

@@ -182,7 +182,7 @@ class Draft:
         """An expression whose bits are the same on every device."""
         if not type.is_float:
             return text
-        name = f"{self.name}{PLAIN_NAN}{type}"
-        self.items[name] = f"fn {name}(x: {type}) -> {type} {{ return select(is_nan(x), 0.8125, x); }}"
+        name = f"{self.name}{PLAIN_NAN}float"
+        self.items[name] = f"fn {name}[T](x: T) -> T {{ return select(is_nan(x), 0.8125, x); }}"
         self.spend(2 * type.lanes)
         return f"{name}({text})"

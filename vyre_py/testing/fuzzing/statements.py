@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import attrs
 
 from vyre_py.ir.types import U32, U64, ValueType
-from vyre_py.testing.fuzzing import accesses, values
+from vyre_py.testing.fuzzing import accesses, generics, values
 from vyre_py.testing.fuzzing.draft import Body, Draft, Function, Memory, Variable, Varies
 from vyre_py.testing.fuzzing.expressions import any_type, condition, expression, integer_type, leaf, ranged
 
@@ -37,6 +37,8 @@ def statement(d: Draft) -> None:
         accesses.ticket: int(d.in_kernel),
         accesses.synchronize: 3,
         _branch: 10 * nests,
+        _const_if: 2 * nests,
+        generics.imported_call: 1,
         _count: 9 * loops,
         _repeat: 3 * loops,
         _jump: 16 * bool(body.loops),
@@ -68,6 +70,11 @@ def _block(d: Draft, head: str) -> Iterator[None]:
 
 def _control_variation(d: Draft) -> Varies:
     return max(d.control, d.choose.weighted({Varies.BY_LANE: 5, Varies.BY_SUBGROUP: 2, Varies.NEVER: 2}))
+
+
+def _const_if(d: Draft) -> None:
+    with _block(d, generics.const_if_head(d)):
+        statements(d, 2)
 
 
 def _branch(d: Draft) -> None:
@@ -213,19 +220,25 @@ def _call(d: Draft) -> None:
         Variable(d.fresh("p"), any_type(d), values.any_variation(d)) for _ in range(d.choose.between(1, 3))
     ]
     arguments = [expression(d, p.type, p.varies, d.choose.below(2)) for p in parameters]
-    declared = [f"{p.name}: {p.type}" for p in parameters]
+    header = generics.Header(d, 60 * d.choose.chance(50))
+    declared = [f"{p.name}: {header.value_type(p.type)}" for p in parameters]
     body = Body(any_type(d), d.control, variables=list(parameters), depth=d.body.depth)
     body.returns_digest = d.choose.chance(60)
     if passed := _memory_to_pass(d):
         memory = attrs.evolve(passed, name=d.fresh("r"), varies=Varies.BY_LANE, rewritten_by=None)
         is_sized = len(memory.shape) > 1 or (memory.writable and d.in_kernel and d.choose.chance(50))
-        extents = "".join(f"[{extent}]" for extent in memory.shape) if is_sized else "[]"
-        declared.append(f"{memory.name}: {'inout' if memory.writable else 'in'} {memory.type}{extents}")
+        extents = "".join(f"[{header.spell(extent)}]" for extent in memory.shape) if is_sized else "[]"
+        declared.append(
+            f"{memory.name}: {'inout' if memory.writable else 'in'} {header.spell(memory.type)}{extents}"
+        )
         arguments.append(passed.name)
         body.memories.append(memory)
     name, fuel = f"{d.name}_{d.fresh('call')}", d.fuel
-    results = _function(d, name, declared, body)
-    if not passed and not body.returns_digest:
+    fixed = header.compile_time()
+    declared += [declaration for declaration, _ in fixed]
+    arguments += [argument for _, argument in fixed]
+    results = _function(d, name, header, declared, body)
+    if not passed and not fixed and not body.returns_digest:
         d.functions.append(
             Function(name, tuple(parameters), results[0], d.control, (fuel - d.fuel) // d.copies)
         )
@@ -239,7 +252,9 @@ def _memory_to_pass(d: Draft) -> Memory | None:
     return d.input(any_type(d, vectors=False)) if d.in_kernel and d.choose.chance(30) else None
 
 
-def _function(d: Draft, name: str, parameters: list[str], body: Body) -> list[ValueType]:
+def _function(
+    d: Draft, name: str, header: generics.Header, parameters: list[str], body: Body
+) -> list[ValueType]:
     assert body.result
     results = [body.result, U64][: 1 + body.returns_digest]
     caller, d.body = d.body, body
@@ -252,6 +267,7 @@ def _function(d: Draft, name: str, parameters: list[str], body: Body) -> list[Va
     values.observe_from(d, 0)
     leave(d)
     d.body = caller
-    lines = "\n".join(line[4 * caller.depth :] for line in body.lines)
-    d.items[name] = f"fn {name}({', '.join(parameters)}) -> ({', '.join(map(str, results))}) {{\n{lines}\n}}"
+    lines = "\n".join([*header.assertions(), *(line[4 * caller.depth :] for line in body.lines)])
+    head = f"fn {name}{header.names()}({', '.join(parameters)})"
+    d.items[name] = f"{head} -> ({', '.join(map(str, results))}) {{\n{lines}\n}}"
     return results
