@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from vyre_py.front.parser import load, parse
     from vyre_py.ir.config import DispatchConfig
     from vyre_py.ir.nodes import Program
+    from vyre_py.pyfront.library import library
     from vyre_py.pyfront.names import *  # noqa: F403
     from vyre_py.pyfront.source import function
     from vyre_py.runtime import DeviceArray, Kernel, Module, compile, load_cubin, load_cuda, load_ptx
@@ -42,6 +43,7 @@ _HOMES = {
     "emit.pipeline": ("program_to_ptx", "program_to_ptx_for_sm", "program_to_ptx_for_sm_and_subgroup"),
     "front.builder": ("Builder",),
     "front.parser": ("load", "parse"),
+    "pyfront.library": ("library",),
     "pyfront.source": ("function",),
     "ir.config": ("DispatchConfig",),
     "ir.nodes": ("Program",),
@@ -70,6 +72,7 @@ __all__ = [
     "compile",
     "function",
     "kernel",
+    "library",
     "load",
     "load_cubin",
     "load_cuda",

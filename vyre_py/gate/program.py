@@ -123,12 +123,7 @@ class ProgramChecker:
     def check_all(self) -> None:
         for item in self.program.items:
             self._findings.attempt(partial(self._item, item))
-        for file in self.shared.files[1:]:
-            for name, (_, binding) in file.bound.items():
-                self._findings.attempt(partial(file.scope.find, name, binding.span))
-            for item in file.program.items:
-                if isinstance(item, n.Evaluate):
-                    self._findings.attempt(partial(file._item, item))
+        self.check_imports()
         if not self._kernel_names:
             fix = "add one: `kernel name(y: out f32[]) workgroup(256) { }`"
             self._findings.add("no-kernel", "the program has no kernel", fix, self.program.span)
@@ -139,6 +134,15 @@ class ProgramChecker:
                 message = f"the assembler cannot take a kernel named `{kernel.name}` beside `{owner}`"
                 self._findings.add("bad-name", message, "rename one", kernel.span)
         self._check_bodies()
+
+    def check_imports(self) -> None:
+        """What they are given, and their `static_assert`s."""
+        for file in self.shared.files[1:]:
+            for name, (_, binding) in file.bound.items():
+                self._findings.attempt(partial(file.scope.find, name, binding.span))
+            for item in file.program.items:
+                if isinstance(item, n.Evaluate):
+                    self._findings.attempt(partial(file._item, item))
 
     def check_function(self, name: str) -> Symbol | None:
         """Checks only the named function and what it uses."""

@@ -280,7 +280,7 @@ class Context:
                 effects |= Effect.READS
             elif isinstance(part, n.Call) and part.name in CALLABLES:
                 effects |= CALLABLES[part.name].effects
-            elif isinstance(part, n.Call) and part.name in self.unit.functions:
+            elif isinstance(part, n.Call) and (part.name in self.unit.functions or "." in part.name):
                 effects |= Effect.WRITES
         return effects
 

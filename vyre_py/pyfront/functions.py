@@ -12,10 +12,11 @@ import attrs
 
 from vyre_py.gate.findings import Refused
 from vyre_py.ir import nodes as n
-from vyre_py.pyfront import assignments, calls, compile_time, flow, hints, indices, integers
+from vyre_py.pyfront import assignments, calls, compile_time, flow, hints, indices, integers, library_calls
 from vyre_py.pyfront.captures import fingerprint
 from vyre_py.pyfront.context import Capture, Context, type_name
 from vyre_py.pyfront.expressions import expression
+from vyre_py.pyfront.library import LibraryFunction
 from vyre_py.pyfront.origins import TYPED, Facts, Origin
 from vyre_py.pyfront.source import Definition, definition_of
 from vyre_py.pyfront.statements import Statements
@@ -40,6 +41,8 @@ def context(unit: Unit, definition: Definition) -> Context:
 
 def _call(cx: Context, node: ast.Call) -> n.Expr:
     outer = cx.captured(node.func)
+    if outer and isinstance(outer.value, LibraryFunction):
+        return library_calls.call(cx, node, outer.value, _passed)
     definition = definition_of(outer.value) if outer else None
     return _call_function(cx, node, definition) if definition else calls.call(cx, node)
 
@@ -76,6 +79,19 @@ def _call_function(cx: Context, node: ast.Call, definition: Definition) -> n.Exp
         return cx.number("this", instance.constant, span)
     call = n.Call(instance.function.name, tuple(ordered), span)
     return cx.origins.mark(call, instance.facts[0]) if len(instance.facts) == 1 else call
+
+
+def _passed(cx: Context, node: ast.expr, definition: Definition) -> str:
+    """Translates a function that `.vyre` text is to call, with types that Python does not get to see."""
+    callee = context(cx.unit, definition)
+    hinted = hints.of_parameters(callee)
+    if any(hint.is_generic for hint in hinted.values()):
+        message = f"`{definition.tree.name}` is generic, and a .vyre function cannot give it types"
+        raise cx.refuse(node, message, "annotate each of its parameters with a type")
+    bindings = {name: Passed(hints.parameter(callee, hint, None)) for name, hint in hinted.items()}
+    callee.specialize(_key(bindings), False)
+    translate = partial(_instance, callee, bindings)
+    return cx.unit.function(definition, callee.key, translate, cx.span(node)).function.name
 
 
 def _stored(cx: Context, value: n.Expr, type: n.TypeName) -> n.Expr:

@@ -15,8 +15,7 @@ from vyre_py.front import literals
 from vyre_py.front.builder import spelling
 from vyre_py.gate.expressions import Environment
 from vyre_py.gate.findings import Findings
-from vyre_py.gate.program import library_function, typed_like
-from vyre_py.gate.scope import Scope
+from vyre_py.gate.program import ProgramChecker, library_function, typed_like
 from vyre_py.ir import nodes as n
 from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.limits import MAX_TABLE_BYTES
@@ -72,13 +71,14 @@ class Unit:
         widenings: dict[tuple[Hashable, str], Widening],
         skips_dead_code: bool,
     ) -> None:
-        findings = Findings()
-        self.checker = Checker(Environment(findings, subgroup_size, library_function), Scope(findings))
+        environment = Environment(Findings(), subgroup_size, library_function)
+        self._imports = ProgramChecker(n.Program(()), environment, {})
+        self.checker = Checker(environment, self._imports.scope)
         self.widenings = widenings
         self.skips_dead_code = skips_dead_code
         self.has_dead_code = False
         self.captures = Captures()
-        self.items: list[n.Const | n.TypeAlias | n.Function] = []
+        self.items: list[n.Import | n.Const | n.TypeAlias | n.Function] = []
         self.top_names: set[str] = set()
         self.local_names: set[str] = set()
         self.functions: dict[str, Instance] = {}
@@ -130,6 +130,10 @@ class Unit:
 
         return self._item((wanted, text), wanted, make)
 
+    def imported(self, item: n.Import) -> str:
+        """The name that the file of a `vy.library` is imported as."""
+        return self._item(item, str(item.name), lambda name: attrs.evolve(item, name=name))
+
     def alias(self, wanted: str, type: ValueType, span: Span) -> str:
         def make(name: str) -> n.TypeAlias:
             given = self.overridden(wanted, type)
@@ -159,13 +163,16 @@ class Unit:
         return self._item((wanted, fingerprint(value)), wanted, make)
 
     def _item(
-        self, key: Hashable, wanted: str, make: Callable[[str], n.Const | n.TypeAlias | n.Function]
+        self, key: Hashable, wanted: str, make: Callable[[str], n.Import | n.Const | n.TypeAlias | n.Function]
     ) -> str:
         if key not in self._names:
             name = free_name(wanted, self.top_names, self.local_names, self.reserved, {*LAYOUTS, "vec"})
             self.top_names.add(name)
             item = make(name)
-            self.checker.define(item)
+            if isinstance(item, n.Import):
+                self._imports.add_import(item)
+            else:
+                self.checker.define(item)
             self.items.append(item)
             self._names[key] = name
         return self._names[key]

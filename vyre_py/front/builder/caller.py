@@ -27,7 +27,9 @@ class Spans:
         self._codes: dict[int, tuple[CodeType, list[_Position], dict[int, Span]]] = {}
 
     def here(self) -> Span:
-        frame = calling_frame()
+        return self.of(calling_frame())
+
+    def of(self, frame: FrameType) -> Span:
         code = frame.f_code
         if id(code) not in self._codes:
             self._codes[id(code)] = code, list(code.co_positions()), {}

@@ -1,0 +1,64 @@
+"""Translates the call of a function that `vy.library` imported."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+from vyre_py.gate.declarations import is_memory
+from vyre_py.ir import nodes as n
+from vyre_py.pyfront import integers
+from vyre_py.pyfront.builtins import Builtin
+from vyre_py.pyfront.calls import text_of
+from vyre_py.pyfront.context import Context
+from vyre_py.pyfront.expressions import expression
+from vyre_py.pyfront.library import LibraryFunction
+from vyre_py.pyfront.source import Definition, definition_of
+
+Translate = Callable[[Context, ast.expr, Definition], str]
+"""Gives the program's name for a `@vy.function` that is passed."""
+
+
+def call(cx: Context, node: ast.Call, callee: LibraryFunction, translate: Translate) -> n.Expr:
+    declared = {parameter.name: parameter for parameter in callee.node.parameters}
+    given = dict(zip(declared, node.args, strict=False)) | {str(k.arg): k.value for k in node.keywords}
+    if given.keys() != declared.keys() or len(node.args) + len(node.keywords) != len(declared):
+        fix = f"call it as {ast.unparse(node.func)}({', '.join(declared)})"
+        raise cx.refuse(node, f"these are not the arguments of `{callee.node.name}`", fix)
+    makers = [partial(_argument, cx, declared[name], written, translate) for name, written in given.items()]
+    args = dict(zip(given, cx.in_order(makers), strict=True))
+    if node.keywords:
+        # They are evaluated as written, and passed as declared.
+        args |= {name: cx.pin(arg) for name, arg in args.items() if not declared[name].is_compile_time}
+    alike: dict[n.TypeName, list[str]] = {}
+    for parameter, type in zip(declared.values(), callee.types, strict=True):
+        if type:
+            args[parameter.name] = integers.stored(cx, args[parameter.name], type)
+        elif not parameter.is_compile_time and not is_memory(parameter.type):
+            alike.setdefault(parameter.type, []).append(parameter.name)
+    for names in alike.values():
+        args.update(zip(names, integers.alike(cx, [args[name] for name in names]), strict=True))
+    name = f"{cx.unit.imported(callee.item)}.{callee.node.name}"
+    return n.Call(name, tuple([args[name] for name in declared]), cx.span(node))
+
+
+def _argument(cx: Context, parameter: n.Parameter, node: ast.expr, translate: Translate) -> n.Expr:
+    span = cx.span(node)
+    if parameter.type.name == "const" and (text := text_of(cx, node)) is not None:
+        return n.Text(text, span)
+    if parameter.type.name != "fn":
+        return expression(cx, node)
+    outer = cx.captured(node)
+    function = outer.value if outer else None
+    if isinstance(function, LibraryFunction):
+        return n.Member(cx.unit.imported(function.item), function.node.name, span)
+    if isinstance(function, Builtin):
+        cx.unit.reserve(function.name)
+        return n.Name(function.name, span)
+    if definition := definition_of(function):
+        return n.Name(translate(cx, node, definition), span)
+    fix = "pass a builtin such as vy.max, a function of a vy.library, or one under @vy.function"
+    fix = "put @vy.function on it" if inspect.isfunction(function) else fix
+    raise cx.refuse(node, f"`{ast.unparse(node):.80}` cannot be passed for `{parameter.name}`", fix)
