@@ -22,7 +22,6 @@ from vyre_py.testing.fuzzing.differential import describe, on_reference, operati
 from vyre_py.testing.fuzzing.draft import IDENTITIES, PLAIN_NAN
 from vyre_py.testing.fuzzing.generics import DEAD
 from vyre_py.testing.fuzzing.programs import seeded_case, seeds_by_module
-from vyre_py.testing.fuzzing.recording import type_of
 
 EVERY_PAIR = {(op.name, type.name) for op in OPS.values() for type in op.types}
 
@@ -84,7 +83,7 @@ def test_every_construct_is_generated():
         "subgroup barrier, global_id, local_id, workgroup_id, workgroup_size, num_workgroups, lane_id, "
         "subgroup_id, shared of rank 1, shared of rank 2, private of rank 1, private of rank 2, "
         "table of rank 1, parameter of rank 1, wide access, wide load_or, single load_or, global atomic, "
-        "shared atomic, acquire, release, acq_rel, seq_cst"
+        "shared atomic, acquire, release, acq_rel, seq_cst, Struct, Field, Part, VectorSum"
     )
     assert {*wanted.split(", "), *(f"{lanes} lanes" for lanes in LANE_COUNTS)} - found == set()
     assert {sum(extent > 1 for extent in kernel.signature.workgroup) for kernel in kernels} == {0, 1, 2, 3}
@@ -110,7 +109,7 @@ def computed_values(descriptor, case):
     """The operations that the program is about, without those that only keep its books."""
     for function in functions_of(descriptor.kernels[case.kernel].function):
         for node in t.walk(*function.body) if PLAIN_NAN not in function.name else ():
-            if isinstance(node, t.Operation) and len(node.op.results) == 1:
+            if isinstance(node, t.Operation) and len(node.op.results) == 1 and not node.type.is_struct:
                 line = node.span.source.line(node.span.line).strip()
                 if "digest" not in line and not line.startswith(tuple(f"let {name} " for name in IDENTITIES)):
                     yield node
@@ -123,9 +122,9 @@ def spoil(node):
     node.operand_type, node.args, node.library = type, (right,), None
 
 
-def differ(expected, actual):
-    buffers = [pair for pair in zip(expected, actual, strict=True) if isinstance(pair[0], np.ndarray)]
-    return any(first_difference("", type_of(a), a, b, "") for a, b in buffers)
+def differ(parameters, expected, actual):
+    triples = zip(parameters, expected, actual, strict=True)
+    return any(first_difference("", p.type, a, b, "") for p, a, b in triples if p.access)
 
 
 def test_most_computed_values_reach_an_output():
@@ -138,7 +137,8 @@ def test_most_computed_values_reach_an_output():
             if values:
                 spoil(choose.choice(values))
                 try:
-                    seen[differ(expected, on_reference(descriptor, case))] += 1
+                    parameters = descriptor.kernels[case.kernel].signature.parameters
+                    seen[differ(parameters, expected, on_reference(descriptor, case))] += 1
                 except KernelFault:
                     seen["fault"] += 1
     share = seen[True] / (seen[True] + seen[False])

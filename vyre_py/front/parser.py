@@ -257,6 +257,20 @@ class _Rules:
     def alias(self, parts: list[Any]) -> n.TypeAlias:
         return n.TypeAlias(_new_name(parts[0]), parts[1], _span(parts[0]))
 
+    def struct(self, parts: list[Any]) -> n.TypeAlias:
+        _, name, word, *fields = parts
+        if word is not None and word != "packed":
+            fix = "write `struct P { x: f32; }`, or `struct P packed { x: f32; }` for no padding"
+            raise ParseError(f"expected `packed` or `{{`, but found `{word}`", fix, _span(word))
+        struct = n.Struct(_new_name(name), tuple(fields), word is not None, _span(name))
+        return n.TypeAlias(struct.name, struct, struct.span)
+
+    def field(self, parts: list[Any]) -> n.Parameter:
+        return n.Parameter(parts[0].value, None, parts[1], (), _span(parts[0]))
+
+    def field_of(self, parts: list[Any]) -> n.Expr:
+        return n.field_of(parts[0], parts[1].value, parts[0].span)
+
     def declare(self, parts: list[Any]) -> n.Declare:
         keyword, names, type, value = parts
         return n.Declare(keyword.value, tuple(map(_new_name, names)), type, value, _span(names[0]))

@@ -59,6 +59,8 @@ _HABITS = {
     r"[(,] &$": "there are no pointers: pass a buffer and an index, as in atomic_add(b, i, 1)",
     r"\w \[ [^][()]+ ,$": "give each axis its own brackets: t[row][column]",
     r"\w \[ [^][]*(:|\.\.)$": "there are no slices: move a vector with load(b, i, 4) and store(b, i, v)",
+    r"^\w+ : \w+ ,$": "end each field of a struct with `;`",
+    r"\b0[xX]\w+ \. \w+$": "write a float in decimal, or give its bits: bitcast(f32, 0x3fc00000u32)",
     r": \[$": "write an array's type as f32[64]",
     r"^(let|var) \w+ ,$": "declare one name at a time, or take a call's results with `let (a, b) = f(x);`",
     r"^;$": "remove this `;`",

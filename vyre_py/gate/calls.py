@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from vyre_py.errors import printable
-from vyre_py.gate import arrays, fixes, generics
+from vyre_py.gate import arrays, fixes, generics, structs
 from vyre_py.gate.expressions import Checked, Expressions, require_type
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.intrinsics import check_intrinsic
@@ -18,6 +18,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.builtins import BUILTINS, CALLABLES
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.ops import LIBRARY_OPS, NAMED_OPS, ORDERS, Op, allowed_orders
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import BOOL, F64, LANE_COUNTS, NUMBERS, U64, VALUE_TYPES, ValueType
 
 _FORMAT_PART = re.compile(r"(\{\{|\}\}|\{\}|[{}])")
@@ -95,6 +96,8 @@ def _by_reference(parameter: t.Storage, reference: t.Reference, what: str) -> t.
 
 
 def _conversion(checker: Expressions, node: n.Call, type: ValueType) -> Checked:
+    if isinstance(type, StructType):
+        return structs.construct(checker, node, type)
     require_arguments(node, *sorted({1, type.lanes}))
     values = checker.values(node.args)
     if len(values) > 1:
@@ -110,6 +113,7 @@ def _conversion(checker: Expressions, node: n.Call, type: ValueType) -> Checked:
             value, (type if type.is_float else F64).with_lanes(value.default.lanes), "this"
         )
     source = checker.settle(value)
+    structs.require_no_struct(source.type, f"a conversion to {type}", node.span)
     if type.lanes > 1 and source.type.lanes not in (1, type.lanes):
         fix = f"convert each lane with {fixes.call(type.element, 'v', node.span)}, or use bitcast"
         raise refuse("type-mismatch", f"{source.type} and {type} differ in lanes", fix, node.span)
@@ -122,6 +126,8 @@ def _bitcast(checker: Expressions, node: n.Call) -> Checked:
     if not isinstance(type, ValueType):
         raise refuse("wrong-kind", "`bitcast` takes a type first", "write bitcast(u32, x)", node.span)
     value = checker.as_value(given, node.args[1])
+    for each in (type, value.type if isinstance(value, t.Expr) else type):
+        structs.require_no_struct(each, "`bitcast`", node.span)
     if not isinstance(value, t.Expr):
         same_size = VALUE_TYPES.get(f"{value.default.name[0]}{type.size * 8}", value.default)
         value = checker.coerce(value, same_size if value.default.lanes == 1 else value.default, "this")
@@ -145,6 +151,7 @@ def _len(checker: Expressions, node: n.Call) -> Checked:
 
 def _vector_sum(checker: Expressions, node: n.Call) -> Checked:
     vector = checker.settle(checker.value(node.args[0]))
+    structs.require_no_struct(vector.type, "`vector_sum`", node.span)
     if vector.type.element not in NUMBERS:
         fix = f"count what is true by converting first: {fixes.call('u32', 'v', node.span)}"
         raise refuse("type-mismatch", f"`vector_sum` takes numbers, not {vector.type}", fix, node.span)
@@ -152,7 +159,8 @@ def _vector_sum(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _like_element(checker: Expressions, reference: t.Reference, value: Value, what: str) -> t.Expr:
-    type = reference.storage.type.element.with_lanes(checker.unify([value]).lanes)
+    element = reference.storage.type.element
+    type = element if element.is_struct else element.with_lanes(checker.unify([value]).lanes)
     return checker.coerce(value, type, what)
 
 
@@ -161,6 +169,8 @@ def _load(checker: Expressions, node: n.Call) -> Checked:
     lanes = checker.constant_size(node.args[2], "the number of lanes")
     if lanes not in (1, *LANE_COUNTS):
         raise refuse("bad-type", f"a load cannot have {lanes} lanes", "load 1, 2, 3, 4, 8 or 16", node.span)
+    if lanes > 1:
+        structs.require_no_struct(reference.storage.type.element, "a vector load", node.span)
     return t.Element(node.span, reference.storage.type.element.with_lanes(lanes), reference)
 
 
@@ -180,8 +190,12 @@ def _store(checker: Expressions, node: n.Call) -> Checked:
 def _atomic(checker: Expressions, node: n.Call, op: Op) -> Checked:
     count = len(op.operands)
     require_arguments(node, 2 + count, 3 + count, usage=", ".join(["buffer", "index", *["value"] * count]))
-    reference, values = checker.address(node, node.args[: 2 + count])
-    type = reference.storage.type.element
+    if structs.names_a_field(checker, node.args[0]):
+        element, values = structs.atomic_element(checker, node, node.args[: 2 + count])
+        reference, type = element.reference, element.type
+    else:
+        reference, values = checker.address(node, node.args[: 2 + count])
+        type = reference.storage.type.element
     require_type(op, type, node.span)
     order = _order(node, node.args[-1], allowed_orders(op)) if len(node.args) > 2 + count else "relaxed"
     args = [checker.coerce(value, type, f"this operand of `{op.name}`") for value in values]
@@ -241,6 +255,8 @@ def _print(checker: Expressions, node: n.Call) -> Checked:
         else:
             pieces[-1] += part[0] if part in ("{{", "}}") else part
     args = [checker.settle(value) for value in checker.values(node.args[1:])]
+    for arg in args:
+        structs.require_no_struct(arg.type, "`print`", arg.span)
     if len(args) != len(pieces) - 1:
         message = f"the text has {len(pieces) - 1} of `{{}}`, for {plural(len(args), 'value')}"
         raise refuse("bad-format", message, "write one {} for each value", node.span)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from vyre_py.errors import Span
+from vyre_py.gate import structs
 from vyre_py.gate.arrays import declared_extent
 from vyre_py.gate.expressions import Checked, Expressions
 from vyre_py.gate.findings import plural, refuse, require_arguments
@@ -19,6 +20,7 @@ from vyre_py.ir.types import (
     F32,
     F64,
     LANE_COUNTS,
+    SCALARS,
     U64,
     VALUE_TYPES,
     Access,
@@ -40,7 +42,13 @@ def _is_hopper_type(node: n.TypeName) -> bool:
     return node.name in _HOPPER_TYPES and bool(node.args)
 
 
-def value_type(checker: Expressions, node: n.TypeName) -> ValueType:
+def value_type(checker: Expressions, node: n.TypeName | n.Struct) -> ValueType:
+    if isinstance(node, n.Struct):
+        for field in node.fields:
+            if is_memory(field.type):
+                fix = "use a vector such as f32x3, which NumPy lays out as an array of three"
+                raise refuse("bad-type", f"the field `{field.name}` cannot be an array", fix, field.type.span)
+        return structs.declared(node, [_base_type(checker, field.type) for field in node.fields])
     if is_memory(node):
         fix = "arrays are declared with `var`, `shared` or `const`, and passed as `inout` parameters"
         raise refuse("bad-type", "expected a scalar or vector type, without [ ]", fix, node.span)
@@ -53,6 +61,8 @@ def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
         element = checker.check(node.args[0])
         lanes = checker.constant_size(node.args[1], "the number of lanes")
         if isinstance(element, ValueType) and element.lanes == 1 and lanes in (1, *LANE_COUNTS):
+            if lanes > 1:
+                structs.require_no_struct(element, "`vec`", node.span)
             return element.with_lanes(lanes)
         raise refuse("bad-type", "there is no such vector type", "give 1, 2, 3, 4, 8 or 16 lanes", node.span)
     if symbol is None and node.name == "select" and len(node.args) == 3:
@@ -82,7 +92,7 @@ def memory_type(
     element = inner.element if inner else _base_type(checker, node)
     if element.lanes > 1:
         fix = f"make it of {element.element}, and move vectors with load(b, i, {element.lanes}) and store"
-        raise refuse("bad-type", "buffers and arrays hold scalars", fix, node.span)
+        raise refuse("bad-type", "buffers and arrays hold scalars or structs", fix, node.span)
     if node.extents == (None,) and may_be_buffer and not inner:
         return MemoryType(element, None, access)
     if len(node.extents) > _MAX_RANK:
@@ -127,13 +137,16 @@ def _hopper_type(checker: Expressions, node: n.TypeName) -> MemoryType:
 
 
 def _is_tile(element: ValueType, rows: int, cols: int) -> bool:
-    is_word = element.lanes == 1 and element.bits in (16, 32)
+    is_word = element in SCALARS and element.bits in (16, 32)
     return is_word and rows in range(8, 257, 8) and cols * element.size % PANEL_BYTES == 0
 
 
 def constant(checker: Expressions, node: n.Const) -> Symbol:
     if node.type and node.type.extents and not _is_hopper_type(node.type):
         type = memory_type(checker, node.type, "in", may_be_buffer=False)
+        if type.element.is_struct:
+            fix = "make a table for each field, or pass the structs in a buffer"
+            raise refuse("bad-type", "a table holds scalars", fix, node.span)
         if type.size > MAX_TABLE_BYTES:
             message = f"a table has at most {MAX_TABLE_BYTES >> 20} MiB"
             raise refuse("too-large", message, "pass it in a buffer", node.span)
@@ -162,7 +175,7 @@ def in_place_of(checker: Expressions, node: n.Const, given: Symbol, span: Span |
             raise refuse("type-mismatch", f"{what} must be a table of {type}", "give the name of one", span)
         return given
     literal = node.value if isinstance(node.value, n.Literal) else None
-    if not isinstance(given, (Untyped, t.Constant, t.Vector)):
+    if not isinstance(given, (Untyped, t.Constant, t.Vector, t.Struct)):
         if node.type or literal:
             raise refuse("wrong-kind", f"{what} must be a number", "give a constant expression", span)
         return given
@@ -176,7 +189,11 @@ def in_place_of(checker: Expressions, node: n.Const, given: Symbol, span: Span |
     return given
 
 
-def _folded(checker: Expressions, value: t.Expr, what: str) -> t.Constant | t.Vector:
+def _folded(checker: Expressions, value: t.Expr, what: str) -> t.Constant | t.Vector | t.Struct:
+    if isinstance(value, t.Struct):
+        return t.Struct(
+            value.span, value.type, tuple([_folded(checker, each, what) for each in value.fields])
+        )
     if isinstance(value, t.Vector):
         return t.Vector(value.span, value.type, tuple([_folded(checker, lane, what) for lane in value.lanes]))
     if isinstance(value, t.Constant):

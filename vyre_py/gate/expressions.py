@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Span, printable
-from vyre_py.gate import arrays, fixes, folding
+from vyre_py.gate import arrays, fixes, folding, structs
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
 from vyre_py.gate.memory import memory_argument, require_access, require_elements
 from vyre_py.gate.scope import Callee, Namespace, Scope, Symbol, describe
@@ -120,7 +120,9 @@ class Expressions:
             taken = type if type.element in value.op.types else value.default
             value = self._typed_operation(value.op, taken, value.args, value.span)
         if value.type is not type:
-            if value.type.lanes in (1, type.lanes):
+            if type.is_struct or value.type.is_struct:
+                fix = fixes.for_struct(value.type, type)
+            elif value.type.lanes in (1, type.lanes):
                 fix = fixes.for_destination(value.type, type, value.span)
             elif type.lanes == 1:
                 store = fixes.call("store", "b, i, v", value.span)
@@ -155,7 +157,9 @@ class Expressions:
     def integer(self, value: Value, what: str, lanes: int = 1) -> t.Expr:
         """An index, count or lane number: any integer type."""
         typed = self.settle(value)
-        if typed.type.lanes not in (1, lanes):
+        if typed.type.is_struct:
+            fix = fixes.for_struct(typed.type, I64)
+        elif typed.type.lanes not in (1, lanes):
             fix = "take one lane with v[k]"
         elif not typed.type.is_integer:
             fix = f"convert it: {fixes.conversion([typed.type], I64, typed.span)}"
@@ -289,6 +293,8 @@ class Expressions:
         elif arrays.shape_owner(self, node):
             fix = f"take one extent, as in {node}[0], or the number of axes with len({node})"
             raise refuse("wrong-kind", f"`{node}` is not a single value", fix, node.span)
+        elif isinstance(owner, (t.Variable, t.Storage, t.Reference, t.Struct)) and _holds_structs(owner):
+            return structs.field(self, n.Name(node.owner, node.span), node.name, node.span)
         elif owner is not None:
             fix = "take a lane or an element with [k], and a length with len(b)"
             raise refuse("wrong-kind", f"`{node.owner}` has no members", fix, node.span)
@@ -341,7 +347,12 @@ class Expressions:
                 return reference
             require_elements(base)
             return t.Element(node.span, base.type.element, reference)
-        if isinstance(base, t.Element) and base.type.lanes == 1:
+        if isinstance(base, t.Expr):
+            structs.require_no_struct(base.type, "`[ ]`", node.span)
+        if isinstance(base, t.Element) and base.reference.part:
+            if base.type.lanes > 1:
+                return structs.lane(base, index, node.span)
+        elif isinstance(base, t.Element) and base.type.lanes == 1:
             raise arrays.too_many_indices(base, node.span)
         vector = self.settle(self.as_value(base, node.base))
         if vector.type.lanes == 1:
@@ -361,12 +372,17 @@ _RULES: dict[type, Callable[[Expressions, Any], Checked]] = {
     n.Literal: Expressions._literal,
     n.Name: Expressions._name,
     n.Member: Expressions._member,
+    n.Field: lambda checker, node: structs.field(checker, node.base, node.name, node.span),
     n.Unary: Expressions._unary,
     n.Binary: Expressions._binary,
     n.Index: Expressions._index,
     n.Text: Expressions._text,
     n.Table: Expressions._table,
 }
+
+
+def _holds_structs(symbol: t.Variable | t.Storage | t.Reference | t.Struct) -> bool:
+    return symbol.type.element.is_struct
 
 
 def _type_traits(type: ValueType) -> dict[str, int]:
@@ -390,7 +406,12 @@ def _widening(
     """Says which operands to widen, where `value` cannot take the `type` of its peers."""
     types = [peer.type for peer in peers if isinstance(peer, t.Expr)]
     # The target of `+=` is a destination, which no conversion can widen.
-    if not types or not refused.finding or isinstance(peers[0], t.Previous):
+    if (
+        not types
+        or any(each.is_struct for each in types)
+        or not refused.finding
+        or isinstance(peers[0], t.Previous)
+    ):
         return None
     if isinstance(value, Flexible):
         types.append(value.default)
@@ -410,8 +431,9 @@ def _widening(
 
 
 def require_type(op: Op, type: ValueType, span: Span | None) -> None:
-    if type.element in op.types:
+    if type.element in op.types or (type.is_struct and op.name in structs.MOVING_OPS):
         return
+    structs.require_no_struct(type, f"`{op.symbol or op.name}`", span)
     usual = [each for each in (I32, I64, F32, F64) if each in op.types]
     if op.name == "not":
         fix = "complement bits with `~`, or compare: `x == 0`"

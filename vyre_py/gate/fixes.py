@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from vyre_py.errors import Span
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import BOOL, F32, F64, I64, INTEGERS, SCALARS, ValueType
 
 _PREFIXES = {"text": "", "builder": "b.", "python": "vy."}
@@ -82,3 +83,11 @@ def for_destination(given: ValueType, wanted: ValueType, span: Span | None) -> s
         return "compare it: `x != 0`"
     fix, wide = f"convert it: {conversion([given], wanted, span)}", common_type([given, wanted])
     return fix if wide is wanted else f"declare its destination {wide}{loss([given, wanted], wide)}; or {fix}"
+
+
+def for_struct(given: ValueType | None, wanted: ValueType) -> str:
+    """Where one of the two is a struct, and they differ."""
+    if isinstance(wanted, StructType):
+        return f"make one from its fields: {wanted}({', '.join(field.name for field in wanted.fields)})"
+    assert isinstance(given, StructType)
+    return f"take a field, as in `p.{given.fields[0].name}`"

@@ -123,6 +123,8 @@ def identity(symbol: object) -> Hashable:
         return symbol.value if isinstance(symbol.value, int) else symbol.value.hex()
     if isinstance(symbol, t.Constant):
         return symbol.type, repr(symbol.value)
+    if isinstance(symbol, t.Struct):
+        return symbol.type, *map(identity, symbol.fields)
     return tuple(map(identity, symbol.lanes)) if isinstance(symbol, t.Vector) else symbol
 
 
@@ -133,6 +135,6 @@ def shown(symbol: object) -> str:
             if abs(symbol.value) < 1e30 or isinstance(symbol.value, float)
             else "..."
         )
-    if isinstance(symbol, t.Vector):
-        return f"{symbol.type}({', '.join(map(shown, symbol.lanes))})"
+    if isinstance(symbol, (t.Vector, t.Struct)):
+        return f"{symbol.type}({', '.join(map(shown, t.children(symbol)))})"
     return str(getattr(symbol, "name", symbol))

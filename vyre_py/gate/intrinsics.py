@@ -76,6 +76,9 @@ def _memory(checker: Expressions, call: n.Call, args: Sequence[n.Expr], operand:
     else:
         reference = memory_argument(checker.check(args[0]), args[0])
     storage, type = reference.storage, reference.type
+    if type.element.is_struct:
+        message = f"`{call.name}` works on numbers, and `{storage.name}` holds structs"
+        raise refuse("type-mismatch", message, "copy its elements with plain assignments", span)
     if role == "block":
         require_elements(reference)
         if type.rank != 2 or type.element is BOOL:

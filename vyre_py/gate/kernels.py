@@ -22,6 +22,7 @@ from vyre_py.ir.limits import MAX_EXPANDED_NODES
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.ops import WORKGROUP_TREES
 from vyre_py.ir.signature import Parameter, Signature, Site, TensorMap
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import ValueType
 
 ARRAY_ALIGNMENT = 16
@@ -147,6 +148,8 @@ def _parameter(
     if align.bit_count() != 1 or align > _MAX_ALIGN:
         fix = f"give a power of two up to {_MAX_ALIGN}"
         checker.findings.add("bad-attribute", f"a buffer cannot be aligned to {align} bytes", fix, node.span)
+    if tensor and typed.type.element.is_struct:
+        checker.findings.add("bad-attribute", "a tensor holds numbers, not structs", "remove it", tensor.span)
     if axes:
         if tensor:
             fix = f"for tile copies, declare it flat: `{typed.type.element}[] {tensor}`"
@@ -224,6 +227,8 @@ def _sites(usage: Usage, bounds: str) -> tuple[_Sites, _Sites]:
         elif bounds != "zero" and isinstance(node, t.Lane):
             name = node.vector.variable.name if isinstance(node.vector, t.Read) else node.vector.type.name
             accesses[node, 0] = Site("bounds", line, (name,), (node.index.type,))
+        elif bounds != "zero" and isinstance(node, t.Part) and node.lane:
+            accesses[node, 0] = Site("bounds", line, (node.name,), (node.lane.type,))
         elif bounds != "zero" and isinstance(node, t.Reference):
             for axis, index in enumerate(node.indices):
                 named = axis if len(node.storage.type.axes) > 1 else None
@@ -252,8 +257,10 @@ def _covered(usage: Usage, workgroup_rank: int) -> dict[object, tuple[int, ...]]
 def parameter_bytes(signature: Signature) -> int:
     end = 0
     for parameter in signature.parameters:
-        size = 8 if parameter.access else parameter.type.size
-        end = round_up(end, size) + (8 * parameter.words if parameter.access else size)
+        for size in (
+            [8] * parameter.words if parameter.access else [s.type.size for s in scalars_of(parameter.type)]
+        ):
+            end = round_up(end, size) + size
     end = round_up(end, 8) + 8 * len(signature.hidden)
     return round_up(end, 64) + 128 * len(signature.tensor_maps) if signature.tensor_maps else end
 

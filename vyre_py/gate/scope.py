@@ -45,7 +45,18 @@ class Namespace:
 Callee = t.Function | Generic | BuiltinFunction
 _Memory = t.Storage | t.Reference | t.Length
 """A buffer or an array, a view of a row, or a named extent."""
-Symbol = t.Variable | _Memory | Callee | ValueType | Untyped | t.Constant | t.Vector | n.Text | Namespace
+Symbol = (
+    t.Variable
+    | _Memory
+    | Callee
+    | ValueType
+    | Untyped
+    | t.Constant
+    | t.Vector
+    | t.Struct
+    | n.Text
+    | Namespace
+)
 Bindings = dict[str, Symbol]
 
 

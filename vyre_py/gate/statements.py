@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from vyre_py.gate import arrays, declarations
+from vyre_py.gate import arrays, declarations, structs
 from vyre_py.gate.expressions import Expressions
 from vyre_py.gate.findings import Halted, Refused, plural, refuse
 from vyre_py.gate.folding import evaluate
@@ -262,18 +262,17 @@ def _check_negative_step(step: n.Expr, type: ValueType) -> None:
         logger.warning("%s: a loop with a negative step runs no iteration. Fix: %s", step.span, fix)
 
 
-def _assignable(target: object, node: n.Expr) -> t.Read | t.Lane | t.Element:
-    if isinstance(target, t.Element) and isinstance(node, n.Index):
+def _assignable(target: object, node: n.Expr) -> t.Read | t.Lane | t.Field | t.Element:
+    if isinstance(target, t.Element) and structs.is_place(node):
         require_access(target.reference, "out")
         return target
-    whole = target.vector if isinstance(target, t.Lane) else target
-    if not isinstance(whole, t.Read):
-        fix = "assign to a `var`, one of its lanes, or one element of a buffer or array"
+    if not isinstance(target, (t.Read, t.Lane, t.Field)) or not (variable := t.variable_of(target)):
+        fix = "assign to a `var`, one of its lanes or fields, or one element of a buffer or array"
         raise refuse("immutable", "this cannot be assigned to", fix, node.span)
-    if not whole.variable.mutable:
+    if not variable.mutable:
         fix = "declare it with `var`, or copy it into one"
-        raise refuse("immutable", f"`{whole.variable.name}` cannot change", fix, node.span)
-    return target if isinstance(target, t.Lane) else whole
+        raise refuse("immutable", f"`{variable.name}` cannot change", fix, node.span)
+    return target
 
 
 def can_end(body: t.Block) -> bool:

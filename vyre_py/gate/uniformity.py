@@ -165,8 +165,8 @@ class _Analysis:
         value.depend_on(previous)
         if isinstance(node.target, t.Element):
             self._storage(node.target.reference.storage).depend_on(value)
-        elif isinstance(node.target.vector, t.Read):
-            self._set({node.target.vector.variable: value})
+        elif variable := t.variable_of(node.target):
+            self._set({variable: value})
 
     def _set(self, values: dict[t.Variable, _Flow]) -> None:
         for variable, flow in values.items():
@@ -248,8 +248,8 @@ class _Analysis:
                 for block in t.blocks(statement):
                     found |= self._targets(block)
                 match statement:
-                    case t.Assign(target=(t.Read() as read) | t.Lane(vector=t.Read() as read)):
-                        found[read.variable] = None
+                    case t.Assign() if assigned := t.variable_of(statement.target):
+                        found[assigned] = None
                     case t.Declare():
                         for variable in statement.variables:
                             found.pop(variable, None)

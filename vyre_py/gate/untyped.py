@@ -30,6 +30,9 @@ class Untyped:
             return t.Constant(self.span, type, round_to(type.element, value))
         shown = "this constant" if isinstance(value, int) and value.bit_length() > 128 else str(value)
         span = self.span
+        if type.is_struct:
+            message = f"expected the struct {type}, but {shown} is a number"
+            raise refuse("type-mismatch", message, fixes.for_struct(None, type), span)
         if not type.is_integer:
             truths = "True or False" if fixes.is_python(span) else "true or false"
             fix = f"write {truths}, or compare: `x != 0`"

@@ -12,6 +12,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import Need
 from vyre_py.ir.limits import MAX_CALL_DEPTH, MOST_ZEROED_ONE_BY_ONE
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import ValueType
 
 Position = t.Variable | str
@@ -79,11 +80,15 @@ def _body_copies(loop: t.For) -> int:
     return loop.factor + 1 if loop.factor > 1 else 1
 
 
+def _scalar_count(type: ValueType) -> int:
+    return len(type.scalars) if isinstance(type, StructType) else type.lanes
+
+
 def _zeroing_stores(node: t.Node) -> int:
     if not isinstance(node, t.DeclareArray) or node.storage.space != "private":
         return 0
     count = node.storage.type.size // node.storage.type.element.size
-    return count if count <= MOST_ZEROED_ONE_BY_ONE else 1
+    return (count if count <= MOST_ZEROED_ONE_BY_ONE else 1) * _scalar_count(node.storage.type.element)
 
 
 class _Collector:
@@ -103,7 +108,7 @@ class _Collector:
         pending = list(roots)[::-1]
         while pending:
             node = pending.pop()
-            usage.nodes += copies * (node.type.lanes if isinstance(node, t.Expr) else 1)
+            usage.nodes += copies * (_scalar_count(node.type) if isinstance(node, t.Expr) else 1)
             if isinstance(node, (t.Read, t.Constant)):
                 continue
             if isinstance(node, t.For):
@@ -124,7 +129,7 @@ class _Collector:
     def _note(self, node: t.Node) -> None:
         usage = self.usage
         match node:
-            case t.Reference() | t.Lane() | t.Assert() | t.Print():
+            case t.Reference() | t.Lane() | t.Part(lane=t.Expr()) | t.Assert() | t.Print():
                 if not self._is_library and node not in self._unchecked:
                     usage.reporters[node] = None
             case t.Declare(variables=[variable]) if not variable.mutable:
@@ -132,7 +137,7 @@ class _Collector:
             case t.Length() | t.Element(fill=t.Expr()):
                 self._unchecked.add(node.reference)
             case t.Assign(target=t.Element() as element):
-                self._write(element.reference, element.type.lanes == 1)
+                self._write(element.reference, element.type.lanes == 1 or bool(element.reference.part))
             case t.Atomic():
                 self._need(node.reference, "atomic")
                 if Effect.WRITES in node.op.effects:

@@ -168,6 +168,19 @@ class Member(Expr):
 
 
 @attrs.frozen(eq=False, repr=False)
+class Field(Expr):
+    """`b[i].mass`. After a plain name, a field is a `Member`: `field_of` chooses."""
+
+    base: Expr
+    name: str
+    span: Span | None = None
+
+
+def field_of(base: Expr, name: str, span: Span | None) -> Member | Field:
+    return Member(base.name, name, span) if isinstance(base, Name) else Field(base, name, span)
+
+
+@attrs.frozen(eq=False, repr=False)
 class Unary(Expr):
     symbol: str
     operand: Expr
@@ -225,9 +238,19 @@ class Const(Stmt):
 
 
 @attrs.frozen(eq=False, repr=False)
-class TypeAlias(Stmt):
+class Struct(Node):
     name: str
-    type: TypeName
+    fields: tuple[Parameter, ...]
+    is_packed: bool = False
+    span: Span | None = None
+
+
+@attrs.frozen(eq=False, repr=False)
+class TypeAlias(Stmt):
+    """`type name = type;`, or the declaration of a struct."""
+
+    name: str
+    type: TypeName | Struct
     span: Span | None = None
 
 

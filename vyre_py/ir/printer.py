@@ -51,6 +51,8 @@ def _program(program: n.Program) -> str:
 
 def print_lines(node: n.Node, indent: str = "") -> list[Line]:
     blocks = _blocks(node)
+    if isinstance(node, n.TypeAlias) and isinstance(node.type, n.Struct):
+        return [(f"{indent}{node.type}", node)]
     if not blocks:
         return [(f"{indent}{_simple_statement(node)};", node)]
     lines: list[Line] = []
@@ -144,6 +146,11 @@ def _pieces(node: n.Node) -> list[_Piece]:
             return [*_bound(base, _ATOM), "[", index, "]"]
         case n.Member(owner, name):
             return [f"{owner}.{name}"]
+        case n.Field(base, name):
+            # A point after a number would become a part of it.
+            return [*_bound(base, _ATOM + isinstance(base, n.Literal)), f".{name}"]
+        case n.Struct(name, fields, is_packed):
+            return [f"struct {name}{' packed' * is_packed} {{ ", *[f"{field}; " for field in fields], "}"]
         case n.Unary(symbol, operand):
             # A minus directly before a literal would become a part of it.
             joins = symbol == "-" and isinstance(operand, n.Literal)

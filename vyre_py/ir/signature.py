@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import attrs
 
 from vyre_py.errors import ParseError
+from vyre_py.ir.structs import StructType, scalars_of, struct_type
 from vyre_py.ir.types import ACCESSES, VALUE_TYPES, Access, ValueType
 
 FORMAT_VERSION = 2
-_SINCE_2 = frozenset({"shape", "contiguous", "grid", "axis", "cooperative"})
+_SINCE_2 = frozenset({"shape", "contiguous", "grid", "axis", "cooperative", "fields"})
 """These fields are written only where they are set. A signature with none of them is of version 1."""
 _COMMENT = re.compile(r"^// vyre-signature (\S+) (.*)$", re.MULTILINE)
 
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
 
 @attrs.frozen
 class Parameter:
-    """A scalar, passed by value, or with an `access` a buffer, passed as a pointer and a `u64` count.
+    """A scalar, a struct as its scalars, or with an `access` a buffer, passed as a pointer and a `u64` count.
 
     A buffer with a `shape` is an N-d array: a pointer to its first element, a `u64` extent for each axis, and
     then an `i64` stride for each, in elements.
@@ -61,7 +62,9 @@ class Parameter:
 
     @property
     def words(self) -> int:
-        """How many 8-byte parameters a buffer is passed as."""
+        """How many 8-byte parameters a buffer is passed as. The cpu device gives each scalar two as well."""
+        if not self.access:
+            return 2 * len(scalars_of(self.type))
         return 1 + 2 * len(self.shape) if self.shape else 2
 
     def assuming(self, layout: Layout) -> Parameter:
@@ -137,6 +140,8 @@ class Signature:
 
 
 def _plain(value: Any) -> object:
+    if isinstance(value, StructType):
+        return {"name": value.name, "packed": value.is_packed, "fields": [f[:3] for f in value.fields]}
     if isinstance(value, ValueType):
         return value.name
     return attrs.asdict(value, recurse=False, filter=_is_written)
@@ -171,10 +176,20 @@ def _count(value: object, least: int = 0, most: int = 2**64) -> int:
     return value
 
 
+def _type(given: Any) -> ValueType:
+    if isinstance(given, str):
+        return VALUE_TYPES[given]
+    members = [(str(name), _type(type)) for name, type, _ in given["fields"]]
+    type = struct_type(str(given["name"]), members, bool(given["packed"]))
+    if not members or [field.offset for field in type.fields] != [field[2] for field in given["fields"]]:
+        raise ValueError(f"{type} cannot have those offsets")
+    return type
+
+
 def _parameter(fields: dict[str, Any]) -> Parameter:
     if fields["access"] not in (None, *ACCESSES):
         raise ValueError(f"{fields['access']!r} is not an access")
-    type = VALUE_TYPES[fields["type"]].element
+    type = _type(fields["type"]).element
     facts = _count(fields["align"], 1), _count(fields["multiple_of"], 1)
     tensor = tuple(extent if isinstance(extent, str) else _count(extent, 1) for extent in fields["tensor"])
     shape = tuple(e if e is None or isinstance(e, str) else _count(e, 1) for e in fields.get("shape", ()))

@@ -58,6 +58,20 @@ class Expr(Node):
 
 
 @attrs.define(eq=False, repr=False)
+class Part(Node):
+    """What is accessed of a struct in memory: its scalars from `first` on, as many as the access's type has.
+
+    `lane` chooses among the `lanes` of the vector there. It is checked at the access, like a last index.
+    """
+
+    first: int
+    lane: Expr | None = None
+    lanes: int = 1
+    name: str = ""
+    """Of that vector, for a fault."""
+
+
+@attrs.define(eq=False, repr=False)
 class Reference(Node):
     """`storage[i][j]...`: all of a storage, a row of it, or one element.
 
@@ -66,6 +80,7 @@ class Reference(Node):
 
     storage: Storage
     indices: tuple[Expr, ...]
+    part: Part | None = None
 
     @property
     def type(self) -> MemoryType:
@@ -81,7 +96,7 @@ class Reference(Node):
 
 @attrs.define(eq=False, repr=False)
 class Constant(Expr):
-    """A value that `type` holds exactly; for a vector type, in every lane."""
+    """A value that `type` holds exactly; for a vector type, in every lane. For a struct, zeros."""
 
     value: Number
 
@@ -158,6 +173,19 @@ class Lane(Expr):
 
     vector: Expr
     index: Expr
+
+
+@attrs.define(eq=False, repr=False)
+class Struct(Expr):
+    fields: tuple[Expr, ...]
+
+
+@attrs.define(eq=False, repr=False)
+class Field(Expr):
+    """A field at any depth: the scalars of `struct` from `first` on, as many as `type` has."""
+
+    struct: Expr
+    first: int
 
 
 @attrs.define(eq=False, repr=False)
@@ -240,12 +268,12 @@ class DeclareArray(Stmt):
 
 @attrs.define(eq=False, repr=False)
 class Assign(Stmt):
-    """Evaluates the indices of `target`, then `value`, and stores it. A `Lane` target is of a `Read`.
+    """Evaluates the indices of `target`, then `value`, and stores it. A lane or field is of a variable.
 
     For `+=` and its kin, `value` is an `Operation` whose first argument is `Previous`.
     """
 
-    target: Read | Lane | Element
+    target: Read | Lane | Field | Element
     value: Expr
 
 
@@ -349,6 +377,13 @@ class Function:
     span: Span | None
     is_library: bool = False
     """The math library keeps its accesses in range, so they are never fault sites."""
+
+
+def variable_of(node: Expr) -> Variable | None:
+    """The variable that `node` is, or is a field or a lane of."""
+    node = node.vector if isinstance(node, Lane) else node
+    node = node.struct if isinstance(node, Field) else node
+    return node.variable if isinstance(node, Read) else None
 
 
 def result_types(node: Expr) -> tuple[ValueType, ...]:

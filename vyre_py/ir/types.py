@@ -10,7 +10,7 @@ import attrs
 if TYPE_CHECKING:
     import numpy as np
 
-Kind = Literal["bool", "signed", "unsigned", "float"]
+Kind = Literal["bool", "signed", "unsigned", "float", "struct"]
 Access = Literal["in", "out", "inout"]
 Layout = Literal["plain", "tile", "phase_barrier", "accumulator"]
 Extent = int | str | None
@@ -42,6 +42,15 @@ class ValueType:
     @property
     def size(self) -> int:
         return self.bits // 8 * self.lanes
+
+    @property
+    def alignment(self) -> int:
+        """Divides the address of a buffer of these."""
+        return self.size
+
+    @property
+    def is_struct(self) -> bool:
+        return self.kind == "struct"
 
     @property
     def is_integer(self) -> bool:
@@ -134,7 +143,7 @@ def value_type(name: str) -> ValueType:
 
 @attrs.frozen(repr=False)
 class MemoryType:
-    """Scalars in memory: an array of a fixed `shape`, or a buffer, whose shape is None.
+    """Scalars or structs in memory: an array of a fixed `shape`, or a buffer, whose shape is None.
 
     A buffer with `axes` is an N-d array, which has any strides.
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import BOOL, U32, ValueType
 from vyre_py.mir.builder import Builder
 from vyre_py.mir.nodes import Value
@@ -20,6 +21,8 @@ def from_bits(b: Builder, bits: Value, type: ValueType) -> Value:
 
 def part_types(type: ValueType) -> list[ValueType]:
     """The lanes, or words if narrow lanes fill some, so that what is only copied is never taken apart."""
+    if isinstance(type, StructType):
+        return [scalar.type for scalar in type.scalars]
     if type.bits < 32 and type.size % 4 == 0 and type.element is not BOOL:
         return [U32] * (type.size // 4)
     return [type.element] * type.lanes
@@ -44,4 +47,4 @@ def regroup(b: Builder, given: Sequence[Value], type: ValueType) -> Sequence[Val
 
 def as_parts(b: Builder, given: Sequence[Value], type: ValueType) -> Sequence[Value]:
     """The parts of the value of `type` that has the bits of some scalars."""
-    return regroup(b, given, part_types(type)[0])
+    return given if type.is_struct else regroup(b, given, part_types(type)[0])

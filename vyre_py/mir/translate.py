@@ -9,6 +9,7 @@ from typing import Any
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, Operand
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import BOOL, U64, ValueType
 from vyre_py.mir.builder import Label
 from vyre_py.mir.nodes import FALSE, Function, Value, constant
@@ -25,7 +26,10 @@ def translate(kernel: CheckedKernel, traps: bool) -> Function:
     translator = _Translator(_Shared(kernel, traps))
     parameters = []
     for declared, typed in zip(kernel.signature.parameters, kernel.function.parameters, strict=True):
-        if isinstance(typed, t.Variable):
+        if isinstance(typed, t.Variable) and typed.type.is_struct:
+            parameters += (scalars := [translator.new_value(each.type) for each in scalars_of(typed.type)])
+            translator.declare(typed, translator.emit("struct", scalars, (typed.type,))[0])
+        elif isinstance(typed, t.Variable):
             facts = anything(typed.type)._replace(multiple=power_of_two_in(declared.multiple_of))
             parameters.append(translator.new_value(typed.type, wrapped(typed.type, facts)))
             translator.declare(typed, parameters[-1])
@@ -63,12 +67,14 @@ def _layout(args: Sequence[_Argument]) -> tuple[Place | ValueType, ...]:
     return tuple([arg.place if isinstance(arg, Reference) else arg.type for arg in args])
 
 
+def _is_of_struct(access: t.Element | t.Atomic) -> bool:
+    return access.reference.storage.type.element.is_struct
+
+
 def _assigned(body: t.Block) -> Iterator[t.Variable]:
     for statement in body:
-        if isinstance(statement, t.Assign):
-            target = statement.target.vector if isinstance(statement.target, t.Lane) else statement.target
-            if isinstance(target, t.Read):
-                yield target.variable
+        if isinstance(statement, t.Assign) and (variable := t.variable_of(statement.target)):
+            yield variable
         for block in t.blocks(statement):
             yield from _assigned(block)
 
@@ -126,7 +132,11 @@ class _Translator(VariableBuilder):
 
     def assignment(self, node: t.Assign) -> None:
         target = node.target
-        if isinstance(target, t.Element):
+        if isinstance(target, t.Element) and _is_of_struct(target):
+            place = self.place_in_struct(target.reference)
+            self.read_previous = partial(self.load_fields, target, place, None)
+            self.access_fields(target, "store_fields", place, [self.value(node.value)])
+        elif isinstance(target, t.Element):
             reference = self.reference(target.reference, 1)
             self.read_previous = partial(self.load, target, reference, None)
             value = self.value(node.value)
@@ -134,17 +144,21 @@ class _Translator(VariableBuilder):
             self.check_last_indices(target.reference, reference, 1, value.type.lanes)
             self.access(target, "store", [reference, value])
         elif isinstance(target, t.Lane):
-            assert isinstance(target.vector, t.Read)
-            vector, index = self.variables[target.vector.variable], self.value(target.index)
+            vector, index = self.value(target.vector), self.value(target.index)
             self.read_previous = lambda: self.lane(target, vector, index)[0]
             value = self.value(node.value)
             self.check_index(target, 0, index, constant(U64, vector.type.lanes), 1)
-            self.assign(
-                target.vector.variable, self.emit("with_lane", (vector, index, value), (vector.type,))[0]
-            )
+            self.replace(target.vector, self.emit("with_lane", (vector, index, value), (vector.type,))[0])
         else:
-            self.read_previous = lambda: self.variables[target.variable]
-            self.assign(target.variable, self.value(node.value))
+            self.read_previous = partial(self.value, target)
+            self.replace(target, self.value(node.value))
+
+    def replace(self, target: t.Expr, value: Value) -> None:
+        """Assigns to a variable, or to a field of one."""
+        if isinstance(target, t.Field):
+            whole = self.value(target.struct)
+            (value,) = self.emit("with_field", (whole, value), (whole.type,), target.first)
+        self.assign(t.variable_of(target), value)
 
     def if_statement(self, node: t.If) -> None:
         with self.merging_block() as after:
@@ -272,11 +286,34 @@ class _Translator(VariableBuilder):
         self.check_last_indices(node.reference, reference, 1, node.type.lanes)
         return self.access(node, "load", [reference, fill or constant(node.type, 0)], (node.type,))[0]
 
+    def place_in_struct(self, node: t.Reference) -> tuple[Reference, Value]:
+        """An element, and the lane of its part."""
+        reference = self.reference(node, 1)
+        return reference, self.value(node.part.lane) if node.part and node.part.lane else constant(U64, 0)
+
+    def access_fields(
+        self, node: t.Element | t.Atomic, op: str, place: tuple[Reference, Value], values: Sequence[Value]
+    ) -> Sequence[Value]:
+        self.at(node)
+        self.check_last_indices(node.reference, place[0], 1, 1)
+        if part := node.reference.part:
+            self.check_index(part, 0, place[1], constant(U64, part.lanes), 1)
+        return self.access(node, op, [*place, *values], () if op == "store_fields" else t.result_types(node))
+
+    def load_fields(self, node: t.Element, place: tuple[Reference, Value], fill: t.Expr | None) -> Value:
+        otherwise = self.value(fill) if fill else constant(node.type, 0)
+        return self.access_fields(node, "load_fields", place, [otherwise])[0]
+
     def element(self, node: t.Element) -> Sequence[Value]:
+        if _is_of_struct(node):
+            return (self.load_fields(node, self.place_in_struct(node.reference), node.fill),)
         reference = self.reference(node.reference, 1)
         return (self.load(node, reference, self.value(node.fill) if node.fill else None),)
 
     def atomic(self, node: t.Atomic) -> Any:
+        if _is_of_struct(node):
+            place = self.place_in_struct(node.reference)
+            return self.access_fields(node, node.op.name, place, [self.value(arg) for arg in node.args])
         args: list[Any] = [self.reference(node.reference, 1), *[self.value(arg) for arg in node.args]]
         self.check_last_indices(node.reference, args[0], 1, 1)
         return self.access(node, node.op.name, args, t.result_types(node))
@@ -323,6 +360,8 @@ _EXPRESSIONS: dict[type, Callable[[_Translator, Any], Sequence[Value]]] = {
     t.Bitcast: lambda b, node: b.compute(node, "bitcast", [node.value]),
     t.Vector: _Translator.vector,
     t.Lane: lambda b, node: b.lane(node, b.value(node.vector), b.value(node.index)),
+    t.Struct: lambda b, node: b.compute(node, "struct", node.fields),
+    t.Field: lambda b, node: b.compute(node, "field", [node.struct], node.first),
     t.VectorSum: _Translator.vector_sum,
     t.Element: _Translator.element,
     t.Atomic: _Translator.atomic,

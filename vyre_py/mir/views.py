@@ -23,8 +23,8 @@ ZERO = constant(U64, 0)
 
 
 def as_stored(type: ValueType) -> ValueType:
-    """A `bool` is a byte in memory and among parameters."""
-    return U8.with_lanes(type.lanes) if type.element is BOOL else type
+    """A `bool` is a byte in memory and among parameters, and the offsets into structs count bytes."""
+    return U8.with_lanes(type.lanes) if type.kind in ("bool", "struct") else type
 
 
 def extent_of(b: Builder, kernel: CheckedKernel, storage: t.Storage, axis: int) -> Value:

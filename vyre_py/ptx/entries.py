@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vyre_py.errors import ParseError
 from vyre_py.ir.registers import registers_that_fit
 from vyre_py.ir.signature import Signature, read_signatures
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ptx.syntax import COMMENT_OR_STRING, IDENTIFIER, INTEGER, integer, only_code
 
 Extent = tuple[int, int, int]
@@ -48,7 +49,7 @@ def raw_parameters(signature: Signature) -> tuple[RawParameter, ...]:
         elif parameter.access:
             raw += [RawParameter(parameter.name, 8), RawParameter(f"{parameter.name}_count", 8)]
         else:
-            raw.append(RawParameter(parameter.name, parameter.type.size))
+            raw += [RawParameter(parameter.name + s.path, s.type.size) for s in scalars_of(parameter.type)]
     raw += [RawParameter(name, 8) for name in signature.hidden]
     raw += [RawParameter(f"map{k}", TENSOR_MAP_BYTES) for k in range(len(signature.tensor_maps))]
     return tuple(raw)

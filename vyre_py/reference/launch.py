@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import zip_longest
 from math import prod
@@ -29,9 +29,10 @@ from vyre_py.reference.scheduling.scheduler import Scheduler
 from vyre_py.reference.scheduling.schedules import Schedule, batches_in_order
 from vyre_py.reference.scheduling.stragglers import Delay, Straggler
 from vyre_py.reference.scheduling.watchdog import Watchdog
+from vyre_py.reference.steps import structs
 from vyre_py.reference.steps.tiles import TileCopies
 from vyre_py.reference.translation.flatten import flatten
-from vyre_py.reference.values import Array, bits_of
+from vyre_py.reference.values import UNSIGNED, Array
 
 BATCH_THREADS = 1 << 15
 WAITING_BATCH_THREADS = 1 << 12
@@ -72,17 +73,23 @@ def run(
     """
     kernel = descriptor.kernels[kernel_name]
     geometry = Geometry(grid, kernel.signature.workgroup, descriptor.subgroup_size)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), ExitStack() as stack:
         codes = _prepared.setdefault(descriptor, {})
         if kernel_name not in codes:
             codes[kernel_name] = flatten(kernel.function, kernel)
         code = codes[kernel_name]
 
-        pairs = list(zip(code.parameters, args, strict=True))
-        arrays = {where: bits_of(np.asarray(arg)) for where, arg in pairs if isinstance(where, Region)}
-        layouts = {where: Strided.of(bits) for where, bits in arrays.items() if where.storage.type.axes}
-        buffers = arrays | {where: layout.span(arrays[where]) for where, layout in layouts.items()}
-        scalars = [np.array([arg]) for where, arg in pairs if isinstance(where, int)]
+        buffers, layouts, scalars = {}, {}, []
+        for where, arg, parameter in zip(code.parameters, args, kernel.signature.parameters, strict=True):
+            type = parameter.type
+            if isinstance(where, int):
+                scalars.append(structs.argument(type, arg) if type.is_struct else np.array([arg]))
+                continue
+            array = np.asarray(arg).view(f"V{type.size}" if type.is_struct else UNSIGNED[type.size])
+            if parameter.shape or type.is_struct:
+                layouts[where] = Strided.of(array)
+                array = layouts[where].span(array)
+            buffers[where] = stack.enter_context(structs.as_cells(type, array)) if type.is_struct else array
         launch = _Launch(code, geometry, scalars, checks, step_limit, layouts)
         reruns = checks and EXTRA_SCHEDULES > 0 and launch.depends_on_schedule()
         initial = _copy_written(buffers) if reruns else buffers

@@ -16,6 +16,8 @@ Array = NDArray[Any]
 Function = Callable[..., Any]
 
 UNSIGNED: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+CELL = UNSIGNED[8]
+"""Holds the bits of one scalar of a struct."""
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:

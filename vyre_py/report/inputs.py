@@ -55,7 +55,9 @@ def large_inputs(descriptor: KernelDescriptor, kernel: str, seed: int = 0, grid:
         signature.parameters, make_inputs(descriptor, kernel, seed, grid)[0], strict=True
     ):
         if parameter.access is None:
-            arguments.append(parameter.type.dtype.type(sizes.get(parameter.name, small)))
+            arguments.append(
+                parameter.type.dtype.type(sizes[parameter.name]) if parameter.name in sizes else small
+            )
             continue
         if parameter.shape:
             arguments.append(_repeated(small, shapes[parameter.name]))

@@ -18,6 +18,7 @@ from vyre_py.gate.targets import find_target
 from vyre_py.ir.config import DispatchConfig, bad_option
 from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.ir.numbers import format_number, from_bits
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import ValueType
 from vyre_py.runtime.arrays.copies import gpu_copy, host_copy
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
@@ -153,9 +154,12 @@ def _launch(module: Module, kernel: str, arguments: Sequence[Any], grid: Dimensi
 
 
 def first_difference(
-    name: str, type: ValueType, expected: NDArray[Any], actual: NDArray[Any], device: str
+    name: str, type: ValueType, expected: NDArray[Any], actual: NDArray[Any], device: str, field: str = ""
 ) -> str | None:
     """An account of the first element whose bits differ. All NaNs are equal; 0.0 and -0.0 are not."""
+    if isinstance(type, StructType):
+        columns = ((s.type, s.within(expected), s.within(actual), device, s.path) for s in type.scalars)
+        return next(filter(None, (first_difference(name, *column) for column in columns)), None)
     wanted, got = (array.reshape(-1).view(f"u{type.size}") for array in (expected, actual))
     differs = wanted != got
     if type.is_float:
@@ -165,7 +169,8 @@ def first_difference(
         return None
     index = int(differs.argmax())
     place = ", ".join(map(str, np.unravel_index(index, expected.shape or 1)))
-    lines = [f"`{name}` differs in {differs.sum()} of {differs.size} elements, first at {name}[{place}]:"]
+    first = f"{name}[{place}]{field}"
+    lines = [f"`{name}` differs in {differs.sum()} of {differs.size} elements, first at {first}:"]
     for label, bits in (("reference", int(wanted[index])), (device, int(got[index]))):
         value = format_number(type, from_bits(type, bits))
         lines.append(f"  {label:<12}{value}  (0x{bits:0{2 * type.size}x})")

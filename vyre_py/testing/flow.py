@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from vyre_py.ir import typed as t
 from vyre_py.ir.ops import ACQUIRING
+from vyre_py.ir.structs import scalars_of
 
 ADDRESSES = "addresses"
 """Stands for every index and loop bound."""
@@ -62,7 +63,10 @@ class Flow:
         ordered: list[object] = [*self._atomics]
         for storage, names in self.atomics_on().items():
             writes = names - {"atomic_load"}
-            if storage.type.element.is_float and "atomic_add" in writes:
+            if (
+                any(scalar.type.is_float for scalar in scalars_of(storage.type.element))
+                and "atomic_add" in writes
+            ):
                 sums.append(storage)
             elif len(writes) > 1 or writes.intersection(_LAST_ONE_WINS):
                 ordered.append(storage)
@@ -168,7 +172,4 @@ class Flow:
 
 
 def _assigned(target: t.Expr) -> object:
-    if isinstance(target, t.Lane):
-        return _assigned(target.vector)
-    assert isinstance(target, (t.Read, t.Element))
-    return target.variable if isinstance(target, t.Read) else target.reference.storage
+    return target.reference.storage if isinstance(target, t.Element) else t.variable_of(target)

@@ -15,6 +15,7 @@ from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir.config import whole_number
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import ValueType
 from vyre_py.runtime.module import Dimensions
 from vyre_py.testing.flow import ADDRESSES, Flow
@@ -115,10 +116,20 @@ def type_and_size(parameter: Parameter, array: NDArray[Any]) -> str:
     return f"{parameter.type}{list(array.shape) if parameter.shape else [array.size]}"
 
 
+def structs_of(type: StructType, count: int, column: Callable[[ValueType], Any]) -> NDArray[Any]:
+    """`column` gives the values of each scalar in turn."""
+    structs = np.zeros(count, type.dtype)
+    for scalar in type.scalars:
+        scalar.within(structs)[:] = column(scalar.type)
+    return structs
+
+
 def random_values(type: ValueType, count: int, random: np.random.Generator) -> NDArray[Any]:
     """Values of a scalar type, a few of them at its edges. No NaN or infinity, which would swamp a sum."""
     values: NDArray[Any]
     edges: list[Any]
+    if isinstance(type, StructType):
+        return structs_of(type, count, lambda scalar: random_values(scalar, count, random))
     if type.is_float:
         values = random.standard_normal(count).astype(type.dtype)
         edges = [0.0, -0.0, 1.0, -1.0, math.ldexp(1.0, -type.max_exponent)]
@@ -138,6 +149,8 @@ def _small_grid(axes: set[int]) -> tuple[int, int, int]:
 
 def _scalar(parameter: Parameter, signature: Signature, random: np.random.Generator) -> Any:
     type, step = parameter.type, parameter.multiple_of
+    if isinstance(type, StructType):
+        return structs_of(type, 1, lambda scalar: _scalar(Parameter("", scalar), signature, random))[0]
     if not type.is_integer:
         return type.dtype.type(random.uniform(0.5, 2) if type.is_float else random.integers(2))
     if any(parameter.name in buffer.tensor for buffer in signature.parameters):

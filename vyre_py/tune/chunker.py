@@ -11,6 +11,7 @@ from typing import NamedTuple
 from vyre_py.errors import Span
 from vyre_py.gate.descriptor import KernelDescriptor
 from vyre_py.ir import nodes as n
+from vyre_py.ir import typed as t
 from vyre_py.ir.printer import print_lines
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import ValueType
@@ -46,6 +47,9 @@ class Chunker:
         self._definitions = Definitions(descriptor.main, [p.name for p in self._kernel.signature.parameters])
         self._items, self._prefix = self._definitions.items, self._definitions.prefix
         self._item_lines = cache(lambda name: _lines(self._items[name]))
+        for node in t.reached_nodes(self._kernel.function):
+            if isinstance(node, (t.Expr, t.Reference)) and node.type.element.is_struct:
+                raise cannot_cut("it uses structs", "keep each field in a buffer of its own", node.span)
         self._steps, scalars = flatten(self._kernel, self._config.bounds)
         self._printer = StepPrinter(self._kernel, scalars, self._prefix, self._definitions.function)
         self.operations = sum(step.operations for step in self._steps)

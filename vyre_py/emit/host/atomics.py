@@ -37,7 +37,7 @@ def _update(b: HostRewriter, address: Value, type: ValueType, change: Callable[[
 
 def _atomic(b: HostRewriter, atomic: Instruction) -> Sequence[Value]:
     (offset, guard, *operands), (storage, node) = atomic.args, atomic.data
-    type, name = storage.type.element, node.op.name.removeprefix("atomic_")
+    type, name = node.type, node.op.name.removeprefix("atomic_")
 
     def act(address: Value, *args: Value) -> Sequence[Value]:
         def change(old: Value) -> Value:

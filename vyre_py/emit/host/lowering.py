@@ -11,6 +11,7 @@ from vyre_py.emit.host.rewriter import HostRewriter
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import WARPGROUP
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import I64, U32, U64
 from vyre_py.mir.nodes import Function, Instruction, Value, constant, walk
 from vyre_py.mir.passes.bounds import BOUNDS
@@ -120,10 +121,11 @@ def lower(
 ) -> Function:
     b = _Lowering(kernel, arena, width, BOUNDS, IDS, RULES, *arithmetic.RULES)
     b.yielding, b.counts_steps = yielding, counts_steps
-    scalars = [parameter for parameter in kernel.function.parameters if isinstance(parameter, t.Variable)]
+    values = [parameter for parameter in kernel.function.parameters if isinstance(parameter, t.Variable)]
+    scalars = [(declared, 2 * k) for declared in values for k in range(len(scalars_of(declared.type)))]
     args = [
-        b.convert(b.parameter(declared, as_stored(old.type), old.facts), old.type)
-        for declared, old in zip(scalars, function.parameters, strict=True)
+        b.convert(b.parameter(declared, as_stored(old.type), old.facts, word), old.type)
+        for (declared, word), old in zip(scalars, function.parameters, strict=True)
     ]
     if counts_steps:
         store(b, b.step_counter(), ZERO)

@@ -36,7 +36,7 @@ def _fence(b: GpuRewriter, order: str) -> Sequence[Value]:
 
 def _atomic(b: GpuRewriter, atomic: Instruction) -> Sequence[Value]:
     (offset, guard, *args), (storage, node) = atomic.args, atomic.data
-    type, instruction, order = storage.type.element, INSTRUCTIONS[node.op.name], node.order
+    type, instruction, order = node.type, INSTRUCTIONS[node.op.name], node.order
     if b.loop_depth:
         stop_after_any_fault(b)
     with b.block([type]) as done:

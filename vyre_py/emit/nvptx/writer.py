@@ -17,6 +17,7 @@ from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.kernels import ARRAY_ALIGNMENT, TILE_ALIGNMENT, parameter_bytes
 from vyre_py.gate.targets import Target
 from vyre_py.ir import typed as t
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import BOOL, I64, U64
 from vyre_py.mir.nodes import Function, Instruction
 from vyre_py.mir.views import as_stored
@@ -106,17 +107,17 @@ class KernelWriter(_GpuWriter):
                 self._bases[typed], self._lengths[typed] = name, f"%n{position}"
                 # Never `noalias` on what is written: LLVM would then drop stores across barriers.
                 only_read = "noalias readonly " * (parameter.access == "in")
-                align = max(parameter.align, parameter.type.size)
+                align = max(parameter.align, parameter.type.alignment)
                 declared.append(f"ptr addrspace(1) {only_read}align {align} {name}")
                 axes = [
                     f"{name}.{what}{k}" for what in ("extent", "stride") for k in range(len(parameter.shape))
                 ]
                 declared += [f"i64 {word}" for word in axes or [self._lengths[typed]]]
             else:
-                declared.append(f"{LLVM_TYPES[as_stored(parameter.type)]} {name}")
-                self.names[next(scalars)] = (
-                    self.assign(f"icmp ne i8 {name}, 0") if typed.type is BOOL else name
-                )
+                for k, (type, *_) in enumerate(scalars_of(parameter.type)):
+                    own = f"{name}.{k}" if k else name
+                    declared.append(f"{LLVM_TYPES[as_stored(type)]} {own}")
+                    self.names[next(scalars)] = self.assign(f"icmp ne i8 {own}, 0") if type is BOOL else own
         declared += [" ".join(STATUS)] * ("status" in signature.hidden)
         for position in range(len(signature.tensor_maps)):
             name = tensor_map_parameter(position).name

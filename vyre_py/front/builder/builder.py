@@ -63,6 +63,7 @@ class Builder:
         trace, span = self._trace, self._trace.here()
         self._included.add(item)
         trace.statement((), lambda *_: item)
+        trace.note_fields(item)
         if isinstance(item, n.Const):
             self._constant(item.name, len(item.type.extents) if item.type else 0, item.type is None, span)
         elif isinstance(item, n.TypeAlias):
@@ -95,6 +96,8 @@ class Builder:
 
     def _imported_as(self, item: n.Import) -> Imported:
         file = Imported(self._trace, item)
+        for definition in item.file.program.exports.values() if item.file else ():
+            self._trace.note_fields(definition)
         if item.name:
             self._constants[item.name] = file
             self._trace.names.add(item.name)
@@ -234,6 +237,22 @@ class Builder:
         name, span = spelling.new_name(name), self._trace.here()
         node = n.TypeAlias(name, spelling.type_name(_spelt(type), span), span)
         self._trace.statement((), lambda *_: node)
+        return self._alias(name)
+
+    def struct(self, name: str, fields: Parameters, *, packed: bool = False) -> Type:
+        """`P = b.struct("P", {"pos": "f32x3", "mass": "f32"})`, and later `P(v, m)` and `p.mass`."""
+        name, span = spelling.new_name(name), self._trace.here()
+        if not isinstance(fields, Mapping):
+            raise misuse(
+                f"the fields are a {fields.__class__.__name__}", 'give a dict, such as {"mass": "f32"}'
+            )
+        members = [
+            n.Parameter(spelling.field_name(field), None, spelling.type_name(_spelt(type), span), (), span)
+            for field, type in fields.items()
+        ]
+        node = n.TypeAlias(name, n.Struct(name, tuple(members), bool(packed), span), span)
+        self._trace.statement((), lambda *_: node)
+        self._trace.note_fields(node)
         return self._alias(name)
 
     def _alias(self, name: str) -> Type:

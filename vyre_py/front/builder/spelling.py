@@ -34,6 +34,12 @@ def new_name(given: object) -> str:
     return checked
 
 
+def field_name(given: object) -> str:
+    if (checked := name(given)) in n.KEYWORDS:
+        raise misuse(f"`{checked}` is reserved", f"choose another name, such as `{checked}_`")
+    return checked
+
+
 def number(value: object, span: Span) -> n.Expr:
     if literal := literals.from_python(value, span):
         return literal

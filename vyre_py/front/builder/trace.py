@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Literal
@@ -59,7 +60,7 @@ class Step:
             case "binary":
                 return n.Binary(self.word, operands[0], operands[1], self.span)
             case "index":
-                return n.Index(operands[0], operands[1], self.span)
+                return place(self.word, operands, self.span)
             case "call":
                 return n.Call(self.word, tuple(operands), self.span)
             case "unary":
@@ -67,6 +68,14 @@ class Step:
             case "table":
                 return n.Table(tuple(operands), self.span)
         return operands[0]
+
+
+def place(path: str, operands: Sequence[n.Expr], span: Span) -> n.Expr:
+    """The first operand, and then a `path` such as `[].pos[]`, whose indices are the others."""
+    result, *indices = operands
+    for part in re.findall(r"\[\]|\w+", path):
+        result = n.Index(result, indices.pop(0), span) if part == "[]" else n.field_of(result, part, span)
+    return result
 
 
 Make = Callable[[list[n.Expr], list[n.Block]], n.Node]
@@ -109,6 +118,8 @@ class Trace:
         self.log: list[Step | tuple[tuple[Step, ...], int]] = []
         """Every step that may need a name, and the operands of every statement with its stretch."""
         self.names: set[str] = set()
+        self.fields: set[str] = set()
+        """Those of the structs so far, which are attributes of every value."""
         self.effects = 0
         self.clock = 0
         """Counts the loops begun, so that `Step.last_use` tells whether a loop read a step."""
@@ -122,6 +133,10 @@ class Trace:
     @property
     def block(self) -> Block:
         return self.open_blocks[-1]
+
+    def note_fields(self, item: n.Node) -> None:
+        if isinstance(item, n.TypeAlias) and isinstance(item.type, n.Struct):
+            self.fields.update(field.name for field in item.type.fields)
 
     def fresh_name(self) -> str:
         while (name := f"_v{next(self._fresh)}") in self.names:

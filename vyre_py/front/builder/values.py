@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from vyre_py.errors import Span
 from vyre_py.front.builder import spelling, ufuncs
 from vyre_py.front.builder.caller import UnknownName, misuse
-from vyre_py.front.builder.trace import Nature, Step, Trace
+from vyre_py.front.builder.trace import Nature, Step, Trace, place
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import BINARY_OPS, LONGEST_PRODUCT, OPS, Op
 from vyre_py.ir.types import ValueType
@@ -65,13 +65,12 @@ def unpacked(trace: Trace, call: Step, names: tuple[str, ...]) -> tuple[Value, .
     return tuple(declared(trace, name, span) for name in names)
 
 
-def assign(trace: Trace, target: tuple[Step, ...], symbol: str | None, value: Step) -> None:
-    """`target` is a variable, or something indexed and its index."""
+def assign(trace: Trace, target: tuple[Step, ...], symbol: str | None, value: Step, path: str = "") -> None:
+    """`target` is a variable, or the operands of a `path`."""
     span = trace.here()
 
     def make(parts: list[n.Expr], _: object) -> n.Assign:
-        place = n.Index(parts[0], parts[1], span) if len(parts) == 3 else parts[0]
-        return n.Assign(place, symbol, parts[-1], span)
+        return n.Assign(place(path, parts[:-1], span), symbol, parts[-1], span)
 
     trace.statement((*target, value), make)
 
@@ -213,13 +212,14 @@ class Value:
         return function.__wrapped__(*args, **named)
 
     def __getitem__(self, key: object) -> Value:
-        element = Value(self._trace, self._index(*self._last_axis(key)))
+        element = Value(self._trace, self._index(*self._path(key, is_store=False)))
         element._origin = _Origin(self, key)
         return element
 
     def __setitem__(self, key: object, value: object) -> None:
         trace, step = self._trace, operand(self._trace, value)
-        if not self._step.rank and not self._step.is_variable:
+        root = self._step.operands[0] if self._is_in_place(is_store=True) else self._step
+        if not root.rank and not root.is_variable:
             raise misuse("this value cannot be changed", "store into a buffer, an array or a b.var")
         origin = value._origin if isinstance(value, Value) else None
         if origin and origin.is_update and origin.base is self and origin.key is key:
@@ -227,17 +227,40 @@ class Value:
             is_fresh = (load.stretch, load.effects_before) == (trace.stretch, trace.effects)
             # `+=` loads before it evaluates its right side, so an effect there would come too late.
             if is_fresh and not change.has_effects:
-                assign(trace, load.operands, step.word, change)
+                assign(trace, load.operands, step.word, change, load.word)
                 return
-        assign(trace, self._last_axis(key), None, step)
+        path, operands = self._path(key, is_store=True)
+        assign(trace, operands, None, step, path)
 
-    def _last_axis(self, key: object) -> tuple[Step, Step]:
-        """Reads `base[i, j]` as `base[i][j]`, and gives `base[i]` and `j`."""
+    def __getattr__(self, name: str) -> Value:
+        # Other libraries probe for attributes, so only the names of fields are answered.
+        if name.startswith("_") or name not in self._trace.fields:
+            fix = f'declare its struct first, with b.struct; or write v["{name}"]'
+            raise UnknownName(f"no struct so far has a field `{name}`", fix)
+        return self[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in Value.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            self[name] = value
+
+    def _is_in_place(self, is_store: bool) -> bool:
+        """Whether it is an element or a field whose parts can still be accessed where it lies."""
+        step, trace = self._step, self._trace
+        is_fresh = step.stretch == trace.stretch and (is_store or step.effects_before == trace.effects)
+        return step.form == "index" and step.node is None and not step.rank and is_fresh
+
+    def _path(self, key: object, is_store: bool) -> tuple[str, tuple[Step, ...]]:
+        """A text names a field, and `base[i, j]` is `base[i][j]`."""
         base = operand(self._trace, self)
+        path, operands = (base.word, base.operands) if self._is_in_place(is_store) else ("", (base,))
+        if isinstance(key, str):
+            return f"{path}.{spelling.name(key)}", operands
         *rows, last = map(self._position, key if isinstance(key, tuple) and key else (key,))
         for row in rows:
-            base = self._index(base, row)
-        return base, last
+            path, operands = "", (self._index(f"{path}[]", (*operands, row)),)
+        return f"{path}[]", (*operands, last)
 
     def _position(self, key: object) -> Step:
         if isinstance(key, slice):
@@ -248,10 +271,11 @@ class Value:
             raise misuse("a negative index is out of range, not counted from the end", fix)
         return step
 
-    def _index(self, base: Step, index: Step) -> Step:
-        reads = base.rank == 1 and not base.is_constant
-        rank = max(0, base.rank - 1)
-        return self._trace.step("index", "", (base, index), nature="reads" if reads else "plain", rank=rank)
+    def _index(self, path: str, operands: tuple[Step, ...]) -> Step:
+        base, indices = operands[0], len(operands) - 1
+        reads = 0 < base.rank <= indices and not base.is_constant
+        rank = max(0, base.rank - indices)
+        return self._trace.step("index", path, operands, nature="reads" if reads else "plain", rank=rank)
 
     def is_(self, text: str) -> Value:
         """`MODE == "text"`, for a `const` parameter."""

@@ -12,6 +12,7 @@ from vyre_py.ir.types import U32, U64
 from vyre_py.mir.nodes import TRUE, Function, Instruction, Value, constant
 from vyre_py.mir.passes.ids import IDS
 from vyre_py.mir.rewriter import Rewriter, Rules
+from vyre_py.mir.structs import StructMemory
 from vyre_py.mir.views import Memory, View, operands_of
 
 
@@ -23,6 +24,7 @@ class KernelRewriter(Rewriter):
         self.kernel = kernel
         self.signature = kernel.signature
         self.memory = Memory(self, kernel, is_gpu)
+        self.structs = StructMemory(self.memory)
 
 
 def check_bounds(function: Function, kernel: CheckedKernel, is_gpu: bool) -> Function:
@@ -43,6 +45,8 @@ def _store(b: KernelRewriter, store: Instruction) -> Sequence[Value]:
 def _atomic(b: KernelRewriter, atomic: Instruction) -> Sequence[Value]:
     reference = operands_of(atomic)[0]
     element, operands = b.memory.view(reference), atomic.args[len(reference.indices) :]
+    if reference.place.storage.type.element.is_struct:
+        element, operands = b.structs.scalar(atomic), operands[1:]
     types, data = [result.type for result in atomic.results], (element.storage, atomic.data.node)
     return b.emit("atomic", (element.offset, element.in_range, *operands), types, data)
 
@@ -56,6 +60,10 @@ def _check_index(b: KernelRewriter, check: Instruction) -> Sequence[Value]:
 def _zero(b: KernelRewriter, zero: Instruction) -> Sequence[Value]:
     storage = zero.data
     if storage.space != "private":
+        return ()
+    if storage.type.element.is_struct:
+        for column in dict(b.structs.columns(storage)):
+            b.emit("zero", data=column)
         return ()
     count, nothing = math.prod(storage.type.shape), constant(storage.type.element, 0)
     if count <= MOST_ZEROED_ONE_BY_ONE:
@@ -73,6 +81,8 @@ def _zero(b: KernelRewriter, zero: Instruction) -> Sequence[Value]:
 BOUNDS: Rules = {
     "load": _load,
     "store": _store,
+    "load_fields": lambda b, load: b.structs.load(load),
+    "store_fields": lambda b, store: b.structs.store(store),
     "zero": _zero,
     "check_index": _check_index,
     **{op.name: _atomic for op in OPS.values() if op.group == "atomic"},

@@ -1,10 +1,11 @@
-"""Splits vectors into scalars, and turns each math operation into calls of the library."""
+"""Splits vectors and structs into scalars, and turns each math operation into calls of the library."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from vyre_py.ir.ops import LIBRARY_OPS, OPS, WORKGROUP_TREES
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import BF16, F16, F32, U32, ValueType
 from vyre_py.mir.bits import as_parts, part_types, regroup
 from vyre_py.mir.nodes import Function, Instruction, Value, constant, walk
@@ -13,6 +14,7 @@ from vyre_py.mir.rewriter import Rewriter
 
 _SHUFFLES = ("shuffle", "shuffle_xor", "shuffle_up", "shuffle_down")
 _WHOLE = (*_SHUFFLES, *WORKGROUP_TREES, "workgroup_broadcast")
+_STRUCT_OPS = ("struct", "field", "with_field")
 _BY_LANE = {
     "convert",
     *LIBRARY_OPS,
@@ -28,9 +30,13 @@ def split_vectors(function: Function, done: dict[Function, Function] | None = No
     return done[function]
 
 
+def _is_compound(value: Value) -> bool:
+    return value.type.lanes > 1 or value.type.kind == "struct"
+
+
 def _has_work(function: Function) -> bool:
-    return any(value.type.lanes > 1 for value in (*function.parameters, *function.results)) or any(
-        isinstance(instruction.data, Call) or any(value.type.lanes > 1 for value in values)
+    return any(map(_is_compound, (*function.parameters, *function.results))) or any(
+        isinstance(instruction.data, Call) or any(map(_is_compound, values))
         for instruction in walk(function.body)
         for values in (instruction.args, instruction.results)
     )
@@ -58,10 +64,12 @@ class _Splitter(Rewriter):
     def scalars(self, old: Value) -> Sequence[Value]:
         if old in self._scalars:
             return self._scalars[old]
+        if old.type.is_struct:
+            return [constant(type, 0) for type in part_types(old.type)]
         return [constant(old.type.element, 0 if old.constant is None else old.constant)] * old.type.lanes
 
     def lanes(self, old: Value) -> Sequence[Value]:
-        return regroup(self, self.scalars(old), old.type.element)
+        return self.scalars(old) if old.type.is_struct else regroup(self, self.scalars(old), old.type.element)
 
     def values(self, old: Sequence[Value]) -> list[Value]:
         return [part for value in old for part in as_parts(self, self.scalars(value), value.type)]
@@ -77,7 +85,9 @@ class _Splitter(Rewriter):
         return [part for value in old for part in part_types(value.type)]
 
     def copy_instruction(self, old: Instruction) -> None:
-        if old.op == "convert" and _narrows_pairs(old.args[0].type, old.result.type):
+        if old.op in _STRUCT_OPS or (old.op == "select" and old.result.type.is_struct):
+            self._scalars[old.result] = self._of_struct(old)
+        elif old.op == "convert" and _narrows_pairs(old.args[0].type, old.result.type):
             lanes, half = self.lanes(old.args[0]), old.result.type.element
             pairs = zip(lanes[::2], lanes[1::2], strict=True)
             self.bind(old.results, [self.emit("convert_pair", pair, (U32,), half)[0] for pair in pairs])
@@ -107,10 +117,20 @@ class _Splitter(Rewriter):
             self._scalars[old.result] = [self.select(is_chosen, value, lane) for is_chosen, lane in choices]
         else:
             data = self._split_call(old.data) if old.op == "call" else old.data
-            facts = old.result.facts if old.results and old.result.type.lanes == 1 else None
+            facts = old.result.facts if old.results and not _is_compound(old.result) else None
             self.bind(
                 old.results, self.emit(old.op, self.values(old.args), self.types(old.results), data, facts)
             )
+
+    def _of_struct(self, old: Instruction) -> Sequence[Value]:
+        first, *others = args = [self.lanes(arg) for arg in old.args]
+        if old.op == "select":
+            return [self.select(first[0], *pair) for pair in zip(*others, strict=True)]
+        if old.op == "field":
+            return first[old.data : old.data + len(scalars_of(old.result.type))]
+        if old.op == "with_field":
+            return [*first[: old.data], *others[0], *first[old.data + len(others[0]) :]]
+        return [scalar for arg in args for scalar in arg]
 
     def _split_call(self, call: Call) -> Call:
         return call._replace(function=split_vectors(call.function, self._done))

@@ -9,6 +9,7 @@ import attrs
 
 from vyre_py.errors import Span
 from vyre_py.ir import typed as t
+from vyre_py.ir.structs import scalars_of
 from vyre_py.races.happens_before import Semantics
 from vyre_py.races.shadow import AccessKind
 from vyre_py.reference.arithmetic.atomics import Update
@@ -41,6 +42,11 @@ class Region:
     has_tile_stores: bool = False
     atomics_index: bool = False
     """Whether the order of atomics can decide which elements are accessed."""
+
+    @property
+    def cells(self) -> int:
+        """For each element: 1, or one for each scalar of a struct. `size` and offsets count these."""
+        return len(scalars_of(self.storage.type.element))
 
     @property
     def is_written(self) -> bool:

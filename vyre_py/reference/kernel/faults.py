@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vyre_py.errors import KernelFault, Span
+from vyre_py.ir.structs import scalars_of
 from vyre_py.races.happens_before import HappensBefore
 from vyre_py.races.shadow import AccessKind
 from vyre_py.reference.kernel.code import AccessSite, Code, Region, Scope
@@ -73,8 +74,13 @@ def on_line(span: Span | None, calls: tuple[Span, ...] = ()) -> str:
 def element_name(region: Region, element: int, open_axes: int = 0) -> str:
     """The name of an element, or without its last `open_axes` indices of the part that holds it."""
     shape = region.storage.type.shape
-    indices = np.unravel_index(element % region.size, shape) if shape else (element,)
-    return region.storage.name + "".join(f"[{index}]" for index in indices[: len(indices) - open_axes])
+    indices = np.unravel_index(element % region.size // region.cells, shape) if shape else (element,)
+    closed = "".join(f"[{index}]" for index in indices[: len(indices) - open_axes])
+    return region.storage.name + closed + _field_name(region, element)
+
+
+def _field_name(region: Region, cell: int) -> str:
+    return scalars_of(region.storage.type.element)[cell % region.cells].path
 
 
 def hazard(kind: str, message: str, fix: str, at_fault: Act, *others: Act) -> KernelFault:
@@ -99,8 +105,9 @@ class Race(NamedTuple):
 
     def fault(self, code: Code, layout: Strided | None) -> KernelFault:
         region = self.later.region
-        indices = layout.indices_at(self.element) if layout else []
-        name = f"{region.storage.name}{indices[0]}" if indices else element_name(region, self.element)
+        indices = layout.indices_at(self.element // region.cells) if layout else []
+        field = _field_name(region, self.element)
+        name = f"{region.storage.name}{indices[0]}{field}" if indices else element_name(region, self.element)
         accesses = [(self.later, self.later_thread), (self.earlier, self.earlier_thread)]
         if self.earlier.builtin == "async_copy":
             use, copy = (Act.at(site, thread) for site, thread in accesses)

@@ -13,7 +13,7 @@ from vyre_py.reference.kernel.faults import Stall
 from vyre_py.reference.kernel.strides import Strided
 from vyre_py.reference.kernel.threads import Threads
 from vyre_py.reference.scheduling.schedules import Schedule
-from vyre_py.reference.values import UNSIGNED, Array
+from vyre_py.reference.values import CELL, UNSIGNED, Array
 
 Unit = TypeVar("Unit")
 
@@ -60,7 +60,10 @@ class Batch:
                 self.memory[region] = region.table
             elif storage.space != "global":
                 copies = len(threads.workgroups) if storage.space == "shared" else threads.count
-                self.memory[region] = np.zeros(region.size * copies, UNSIGNED[storage.type.element.size])
+                type = storage.type.element
+                self.memory[region] = np.zeros(
+                    region.size * copies, CELL if type.is_struct else UNSIGNED[type.size]
+                )
 
     def unit(self, make: Callable[[Batch], Unit]) -> Unit:
         """The batch's one instance of a class that holds asynchronous state, made on first use."""

@@ -177,7 +177,7 @@ def atomic(site: AtomicSite, dtype: np.dtype[Any], batch: Batch, offsets: Array,
         return result
     if batch.schedule:
         turns = batch.schedule.reorder(turns)
-    memory = batch.memory[region].view(dtype)
+    memory = batch.memory[region].view(dtype)[:: batch.memory[region].itemsize // dtype.itemsize]
     elements = spread(_elements(region, batch, offsets), count)[turns]
     operands = tuple(spread(operand, count)[turns] for operand in operands)
     wrote = np.full(len(turns), writes := site.access.kind == "atomic write")

@@ -8,16 +8,19 @@ from math import prod
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from vyre_py.errors import Span
 from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.signature import Site
+from vyre_py.ir.structs import scalars_of
 from vyre_py.races.shadow import AccessKind
 from vyre_py.reference.kernel.code import BATCH, AccessSite, Block, Region
-from vyre_py.reference.steps import memory
+from vyre_py.reference.steps import memory, structs
 from vyre_py.reference.steps.tiles import AsyncMmas
 from vyre_py.reference.translation.builder import CodeBuilder
+from vyre_py.reference.values import CELL
 
 OFFSET_BYTES = 8
 
@@ -99,6 +102,29 @@ class Addressing:
         index = self.value(reference.indices[last])
         return place.region, partial(self.locate, reference, last, place, index, lanes)
 
+    def address_of(self, node: t.Element | t.Atomic) -> tuple[Region, Callable[[], int]]:
+        """As `address`. Of structs, the offsets are those of the cells that are accessed."""
+        if not node.reference.storage.type.element.is_struct:
+            return self.address(node.reference, node.type.lanes)
+        (region, locate), part = self.address(node.reference, 1), node.reference.part or t.Part(None, 0)
+        lane = None if part.lane is None else self.value(part.lane)
+        cells = part.first + np.arange(len(scalars_of(node.type)))
+        function = partial(
+            structs.locate, region.cells, cells if isinstance(node, t.Atomic) else cells[:, None]
+        )
+
+        def locate_cells() -> int:
+            operands = [locate()] if lane is None else [locate(), self.locate_lane(part, part.lanes, lane)]
+            offsets = self.out.compute(OFFSET_BYTES * len(cells), function, *operands, cost=3)
+            self.out.offsets.append((offsets, region))
+            return offsets
+
+        return region, locate_cells
+
+    def locate_lane(self, node: t.Lane | t.Part, lanes: int, index: int) -> int:
+        axis = memory.Axis(lanes, 1, 1, self.site(node))
+        return self.out.compute(OFFSET_BYTES, partial(memory.locate, axis), BATCH, index, cost=3)
+
     def access_site(self, region: Region, kind: AccessKind, node: t.Node) -> AccessSite:
         builtin = node.intrinsic.name if isinstance(node, t.Special) else None
         return AccessSite(region, kind, node.span, self.frame.calls, len(self.out.code.blocks) - 1, builtin)
@@ -113,14 +139,17 @@ class Addressing:
             self.out.perform(lambda batch: batch.unit(AsyncMmas).require_done(site))
 
     def load(self, node: t.Element, region: Region, locate: Callable[[], int], fill: int | None) -> int:
-        function = partial(memory.load, self.access(region, "read", node), node.type.dtype)
-        operands = (BATCH, locate()) if fill is None else (BATCH, locate(), fill)
-        slot = self.out.compute(node.type.size, function, *operands, cost=6 * node.type.lanes)
+        type, has_cells = node.type, region.storage.type.element.is_struct
+        function = partial(memory.load, self.access(region, "read", node), CELL if has_cells else type.dtype)
+        fills = () if fill is None else (fill,)
+        slot = self.out.compute(type.size, function, BATCH, locate(), *fills, cost=6 * type.lanes)
         self.out.flows[region].append(slot)
-        return slot
+        return self.out.compute(type.size, partial(structs.value_of, type), slot) if has_cells else slot
 
     def store(self, node: t.Element, region: Region, offsets: int, value: int) -> None:
         function = partial(memory.store, self.access(region, "write", node))
+        if region.storage.type.element.is_struct:
+            value = self.out.compute(node.type.size, structs.cells_of, value)
         self.out.perform(function, offsets, value, cost=8 * node.type.lanes)
         self.out.flows[value].append(region)
         self.out.flows[offsets].append(region)

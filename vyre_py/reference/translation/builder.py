@@ -11,10 +11,11 @@ import numpy as np
 from vyre_py.errors import Span
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import Number
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import ValueType
 from vyre_py.reference.kernel.code import BATCH, DISCARD, Block, Code, Loop, Region, Scope, plan_lifetimes
 from vyre_py.reference.scheduling.batch import Batch, Blocker
-from vyre_py.reference.values import Function, bits_of
+from vyre_py.reference.values import CELL, Function, bits_of
 
 
 class CodeBuilder:
@@ -42,12 +43,14 @@ class CodeBuilder:
         key = type, repr(value)  # By spelling, since -0.0 equals 0.0.
         if key not in self._constants:
             self._constants[key] = slot = self.slot(0)
-            self.code.slots[slot] = np.full((type.lanes, 1) if type.lanes > 1 else 1, value, type.dtype)
+            shape = (len(scalars_of(type)), 1) if type.lanes > 1 or type.is_struct else 1
+            self.code.slots[slot] = np.full(shape, value, CELL if type.is_struct else type.dtype)
         return self._constants[key]
 
     def region(self, storage: t.Storage) -> Region:
         if storage not in self.code.regions:
             region = self.code.regions[storage] = Region(storage, prod(storage.type.shape or (0,)))
+            region.size *= region.cells
             if storage.space == "table":
                 region.table = bits_of(np.array(storage.values, storage.type.element.dtype))
         return self.code.regions[storage]

@@ -17,8 +17,8 @@ from vyre_py.ir.types import BOOL, U64, ValueType
 from vyre_py.races.happens_before import Semantics
 from vyre_py.reference.arithmetic import conversions, meanings
 from vyre_py.reference.kernel.code import BATCH, AtomicSite, Block, Code
-from vyre_py.reference.steps import basic, memory
-from vyre_py.reference.translation.addressing import OFFSET_BYTES, Addressing, Frame, Place
+from vyre_py.reference.steps import basic, memory, structs
+from vyre_py.reference.translation.addressing import Addressing, Frame, Place
 from vyre_py.reference.translation.intrinsics import flatten_intrinsic
 
 
@@ -138,6 +138,8 @@ class Flattener(Addressing):
         return result
 
     def visit_Convert(self, node: t.Convert | t.Bitcast) -> int:
+        if node.type.is_struct:
+            return self.value(node.value)
         function = conversions.convert if isinstance(node, t.Convert) else conversions.bitcast
         cost = 8 if node.type.is_float != node.value.type.is_float else 2
         operand = self.value(node.value)
@@ -149,6 +151,13 @@ class Flattener(Addressing):
     def visit_Vector(self, node: t.Vector) -> int:
         lanes = [self.value(lane) for lane in node.lanes]
         return self.out.compute(node.type.size, partial(basic.vector, node.type.lanes), *lanes, cost=5)
+
+    def visit_Struct(self, node: t.Struct) -> int:
+        return self.out.compute(node.type.size, structs.struct, *map(self.value, node.fields), cost=5)
+
+    def visit_Field(self, node: t.Field) -> int:
+        function = partial(structs.read_field, node.type, node.first)
+        return self.out.compute(node.type.size, function, self.value(node.struct), cost=3)
 
     def visit_VectorSum(self, node: t.VectorSum) -> int:
         function, lanes = (
@@ -162,12 +171,8 @@ class Flattener(Addressing):
         return self.read_lane(node, vector, self.value(node.index))
 
     def read_lane(self, node: t.Lane, vector: int, index: int) -> int:
-        offsets = self.locate_lane(node, index)
+        offsets = self.locate_lane(node, node.vector.type.lanes, index)
         return self.out.compute(node.type.size, memory.read_lane, vector, offsets, cost=3)
-
-    def locate_lane(self, node: t.Lane, index: int) -> int:
-        axis = memory.Axis(node.vector.type.lanes, 1, 1, self.site(node))
-        return self.out.compute(OFFSET_BYTES, partial(memory.locate, axis), BATCH, index, cost=3)
 
     # Memory
 
@@ -178,13 +183,13 @@ class Flattener(Addressing):
         return self.out.compute(0, partial(memory.length, place.region, place.axis + node.axis), BATCH)
 
     def visit_Element(self, node: t.Element) -> int:
-        region, locate = self.address(node.reference, node.type.lanes)
+        region, locate = self.address_of(node)
         return self.load(node, region, locate, None if node.fill is None else self.value(node.fill))
 
     def visit_Atomic(self, node: t.Atomic, is_used: bool = True) -> int:
         code, update = self.out.code, meanings.atomic(node.op.name, node.type)
         reads, writes = Effect.READS in node.op.effects, Effect.WRITES in node.op.effects
-        region, locate = self.address(node.reference, 1)
+        region, locate = self.address_of(node)
         operands = [self.value(arg) for arg in node.args]
         offsets = locate()
         if update.compares:
@@ -224,20 +229,31 @@ class Flattener(Addressing):
 
     def visit_Assign(self, node: t.Assign) -> None:
         target = node.target
-        if isinstance(target, t.Read):
-            self.frame.previous = partial(self.visit_Read, target)
-            self.out.assign(self.visit_Read(target), basic.same, self.value(node.value), cost=0)
+        if isinstance(target, (t.Read, t.Field)):
+            self.frame.previous = partial(self.value, target)
+            self.replace(target, self.value(node.value))
         elif isinstance(target, t.Lane):
             vector, index = self.value(target.vector), self.value(target.index)
             self.frame.previous = partial(self.read_lane, target, vector, index)
             value = self.value(node.value)
-            offsets = self.locate_lane(target, index)
-            self.out.assign(vector, memory.replace_lane, vector, offsets, value, cost=8)
+            offsets = self.locate_lane(target, target.vector.type.lanes, index)
+            size = target.vector.type.size
+            self.replace(
+                target.vector, self.out.compute(size, memory.replace_lane, vector, offsets, value, cost=8)
+            )
         else:
-            region, locate = self.address(target.reference, target.type.lanes)
+            region, locate = self.address_of(target)
             self.frame.previous = partial(self.load, target, region, locate, None)
             value = self.value(node.value)
             self.store(target, region, locate(), value)
+
+    def replace(self, target: t.Expr, value: int) -> None:
+        """Assigns to a variable, or to a field of one."""
+        if isinstance(target, t.Field):
+            whole = self.value(target.struct)
+            self.out.assign(whole, partial(structs.replace_field, target.first), whole, value, cost=5)
+        else:
+            self.out.assign(self.value(target), basic.same, value, cost=0)
 
     def visit_Evaluate(self, node: t.Evaluate) -> None:
         if isinstance(node.value, t.Atomic):

@@ -127,6 +127,8 @@ class Library:
 
 
 def numpy_name(type: ValueType) -> str:
+    if type.is_struct:
+        return str(type.dtype)
     if type is BOOL or type is BF16:
         return "bool" if type is BOOL else "bfloat16"
     return {"signed": "int", "unsigned": "uint", "float": "float"}[type.kind] + str(type.bits)

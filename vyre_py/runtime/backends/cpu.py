@@ -20,6 +20,7 @@ from vyre_py.emit.host.layout import (
 )
 from vyre_py.errors import DeviceError, KernelFault, LaunchError
 from vyre_py.ir.status import site_fault
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import U64
 from vyre_py.ptx.entries import Entry, raw_parameters
 from vyre_py.runtime.backends.cpu_cooperative import Words, deadlock, new_arenas, run_in_passes
@@ -84,7 +85,7 @@ class CpuBackend(Backend):
         copies = {
             place: (array, aligned_copy(array.host))
             for place, array in launch.host_buffers().items()
-            if array.address % array.itemsize
+            if array.address % (array.itemsize & -array.itemsize)
         }
         if copies:
             launch = launch.relocated({place: copy.ctypes.data for place, (_, copy) in copies.items()}, "cpu")
@@ -129,7 +130,8 @@ class CpuBackend(Backend):
         words[LaunchWord.SAVE_THREAD : LaunchWord.PARAMETERS] = _PYTHON_FUNCTIONS
         for k, value in enumerate(launch.values):
             if isinstance(value, bytes):
-                words += int.from_bytes(value, "little"), 0
+                for type, at, _ in scalars_of(self._kernels[launch.entry.name].signature.parameters[k].type):
+                    words += int.from_bytes(value[at : at + type.size], "little"), 0
             elif k in launch.spec.arrays:
                 words += value.address, *value.shape, *(step % 2**64 for step in value.geometry.strides)
             else:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from vyre_py.errors import LaunchError, nearest
 from vyre_py.gate.targets import MAX_WORKGROUP_EXTENTS, MAX_WORKGROUP_THREADS
 from vyre_py.ir.signature import Parameter, Signature
+from vyre_py.ir.structs import StructType
 from vyre_py.ptx.entries import Entry, Extent, RawParameter
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo, Place, StreamSource, WriteMark, numpy_name
 from vyre_py.runtime.arrays.libraries import NUMPY, describe_array, stream_of, stream_source
 from vyre_py.runtime.cuda import streams
 from vyre_py.runtime.devices import Device
+from vyre_py.runtime.launch import structs
 from vyre_py.runtime.launch.scalars import declared_scalar, raw_scalar, shown
 from vyre_py.runtime.launch.spec import LaunchSpec, MapEncoder, Value
 
@@ -175,7 +177,9 @@ def _declared(parameter: Parameter, value: Any, label: str, device: Device, stre
     if not parameter.shape:
         declare = "; or give the parameter axes, since an N-d array takes any strides"
         _check_contiguous(array, label, "" if parameter.tensor else declare)
-    if array.dtype != expected:
+    if isinstance(parameter.type, StructType):
+        structs.check_layout(parameter.type, array, label)
+    elif array.dtype != expected:
         message = f"{label} is a buffer of {parameter.type}, and was given an array of {array.dtype}"
         raise LaunchError(message, f"pass an array of {expected}; nothing is converted implicitly")
     if parameter.is_written and not array.writable:

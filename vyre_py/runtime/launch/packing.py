@@ -32,7 +32,7 @@ def packed(launch: Launch, *, for_gpu: bool) -> Iterator[Launch]:
 
 def _is_usable(view: ArrayInfo, parameter: Parameter, for_gpu: bool) -> bool:
     geometry = view.geometry
-    if not geometry.has_whole_strides or view.address % view.itemsize or view.address % parameter.align:
+    if not geometry.has_whole_strides or view.address % max(parameter.align, parameter.type.alignment):
         return False
     # A GPU is sent all that lies from the first element to the last.
     return not for_gpu or (not geometry.start and geometry.end <= view.nbytes)

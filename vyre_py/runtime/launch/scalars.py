@@ -14,6 +14,7 @@ from vyre_py.ir.numbers import round_to, to_bits
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.types import BOOL, VALUE_TYPES, ValueType
 from vyre_py.ptx.entries import RawParameter
+from vyre_py.runtime.launch.structs import members
 
 
 def shown(value: object) -> str:
@@ -66,7 +67,12 @@ def _round(type: ValueType, value: Any, label: str) -> float:
 def declared_scalar(parameter: Parameter, value: Any, label: str) -> bytes:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    return _encode(parameter.type, value, label)
+    if not parameter.type.is_struct:
+        return _encode(parameter.type, value, label)
+    record = bytearray(parameter.type.size)
+    for type, offset, number, name in members(parameter.type, value, label):
+        record[offset : offset + type.size] = _encode(type, number, name)
+    return bytes(record)
 
 
 def raw_scalar(parameter: RawParameter, value: Any, label: str) -> bytes:

@@ -27,6 +27,7 @@ from vyre_py.forks import cached_property
 from vyre_py.gate.targets import MAX_GRID
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT
 from vyre_py.ir.signature import Layout, Parameter, Signature
+from vyre_py.ir.structs import scalars_of
 from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Entry, Extent, RawParameter
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo
 from vyre_py.runtime.arrays.strides import VECTOR_BYTES, geometry, overlap, overlaps_itself
@@ -113,7 +114,9 @@ class LaunchSpec:
         if self.signature is None:
             return ALIGNMENT
         buffers = [p for p in self.signature.parameters if p.access]
-        return math.lcm(*(math.lcm(p.align, TENSOR_ALIGNMENT if p.tensor else p.type.size) for p in buffers))
+        return math.lcm(
+            *(math.lcm(p.align, TENSOR_ALIGNMENT if p.tensor else p.type.alignment) for p in buffers)
+        )
 
     @cached_property
     def covering_grid(self) -> str | None:
@@ -163,6 +166,9 @@ class LaunchSpec:
                 fields += [Field(f"view{k}.strides[{i}]", "q") for i in axes]
             elif parameter.access:
                 fields += [Field(f"address{k}", "Q"), Field(f"size{k}", "Q")]
+            elif parameter.type.is_struct:
+                for type, at, _ in scalars_of(parameter.type):
+                    fields.append(Field(f"bits{k}[{at}:{at + type.size}]", f"{type.size}s"))
             else:
                 fields.append(Field(f"bits{k}", f"{parameter.type.size}s"))
         fields += [Field("status", "Q")] * len(signature.hidden)
@@ -288,7 +294,7 @@ def _parameter_rules(k: int, parameter: Parameter, label: str) -> Iterator[Rule]
             fix = f"pass a multiple of {step}, or drop the declaration"
             yield Rule(f"not number{k} % {step}", label, f"is {{number{k}}}, {declared}", fix)
     if parameter.access:
-        alignment = math.lcm(parameter.align, parameter.type.size)
+        alignment = math.lcm(parameter.align, parameter.type.alignment)
         yield _aligned(
             k, alignment, label, f"must be aligned to {alignment} bytes, and starts at {{address{k}:#x}}"
         )

@@ -18,8 +18,9 @@ from vyre_py.front.parser import parse
 from vyre_py.gate import check
 from vyre_py.ir.nodes import Kernel, Program
 from vyre_py.ir.signature import Parameter
+from vyre_py.ir.structs import scalars_of
 from vyre_py.testing.filetest.launches import Fault, Launch, Options
-from vyre_py.testing.filetest.words import ANY, is_nan, read_bits, spell
+from vyre_py.testing.filetest.words import ANY, array_of, bits_in, is_nan, read_bits, spell
 
 _UNSET_BYTE = 0xA5
 
@@ -123,26 +124,25 @@ def _load(program: Program, options: Options, device: str, sm: str | None) -> ru
 def _argument(launch: Launch, parameter: Parameter, span: Span) -> Any:
     name, type = parameter.name, parameter.type
     if name not in launch.given and name in launch.expected and parameter.access:
-        count = len(read_bits(type, launch.expected[name], span))
+        count = len(read_bits(type, launch.expected[name], span)) // len(scalars_of(type))
         return np.full(count * type.size, 1 if type.kind == "bool" else _UNSET_BYTE, "u1").view(type.dtype)
-    bits = read_bits(type, launch.given.get(name, [ANY]), span)
-    if None in bits or not (parameter.access or len(bits) == 1):
+    bits = read_bits(type, launch.given.get(name, [ANY] * len(scalars_of(type))), span)
+    if None in bits or not (parameter.access or len(bits) == len(scalars_of(type))):
         fix = f"add the line `#:   {name} = {'VALUES' if parameter.access else 'VALUE'}`"
         raise ParseError(f"this launch does not say what `{name}` is", fix, span)
-    array = np.array(bits, f"u{type.size}").view(type.dtype)
+    array = array_of(type, bits)
     return array if parameter.access else array[0]
 
 
 def _differences(parameter: Parameter, wanted: list[int | None], array: NDArray[Any]) -> Iterator[str]:
-    name, type = parameter.name, parameter.type
-    if len(wanted) != array.size:
-        yield f"`{name}` has {array.size} elements, and {len(wanted)} are expected"
+    name, got, each = parameter.name, bits_in(parameter.type, array), len(scalars_of(parameter.type))
+    if len(wanted) != len(got):
+        yield f"`{name}` has {array.size} elements, and {len(wanted) // each} are expected"
         return
-    got = array.view(f"u{type.size}").tolist()
     wrong = [
-        f"{name}[{index}] is {spell(type, bits)} ({bits:#x}), not {spell(type, right)} ({right:#x})"
-        for index, (bits, right) in enumerate(zip(got, wanted, strict=True))
+        f"{name}[{k // each}]{path} is {spell(type, bits)} ({bits:#x}), not {spell(type, right)} ({right:#x})"
+        for k, (((type, _, path), bits), right) in enumerate(zip(got, wanted, strict=True))
         if right is not None and bits != right and not (is_nan(type, bits) and is_nan(type, right))
     ]
     if wrong:
-        yield "; ".join(wrong[:4]) + f" ({len(wrong)} of {array.size} differ)"
+        yield "; ".join(wrong[:4]) + f" ({len(wrong)} of {len(got)} differ)"

@@ -103,7 +103,7 @@ def operation_pairs(kernel: t.Function) -> set[tuple[str, str]]:
     """The operations and scalar types that the gate found in a kernel and its functions."""
     pairs = set()
     for node in t.reached_nodes(kernel):
-        if isinstance(node, t.Operation):
+        if isinstance(node, t.Operation) and not node.type.is_struct:
             pairs.add((node.op.name, node.operand_type.element.name))
         elif isinstance(node, t.Atomic):
             pairs.add((node.op.name, node.type.name))

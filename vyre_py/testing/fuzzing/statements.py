@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import attrs
 
 from vyre_py.ir.types import U32, U64, ValueType
-from vyre_py.testing.fuzzing import accesses, generics, values
+from vyre_py.testing.fuzzing import accesses, generics, structs, values
 from vyre_py.testing.fuzzing.draft import Body, Draft, Function, Memory, Variable, Varies
 from vyre_py.testing.fuzzing.expressions import any_type, condition, expression, integer_type, leaf, ranged
 
@@ -31,6 +31,7 @@ def statement(d: Draft) -> None:
         accesses.store: 6,
         accesses.private_array: 6 * d.has_arrays,
         accesses.table: 1,
+        structs.use_struct: 4,
         accesses.exchange: 7 * (can_meet or d.can_meet(Varies.BY_SUBGROUP)),
         accesses.shared_tally: 2 * can_meet,
         accesses.tally: 2 * d.in_kernel,
