@@ -1,5 +1,6 @@
 """Every example assembles, and computes what NumPy does."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -77,6 +78,15 @@ def test_matmul(device):
     a, b, c = whole_numbers(19, 37), whole_numbers(37, 33), np.zeros((19, 33), np.float32)
     load("matmul", device)["matmul"](19, 37, 33, a, b, c, grid=(3, 2))
     np.testing.assert_array_equal(c, a @ b)
+
+
+def test_monte_carlo(monkeypatch):
+    monkeypatch.setenv("VYRE_DEVICE", "cpu")
+    estimates = runpy.run_path(str(EXAMPLES / "monte_carlo.py"))["out"]
+    # Each is 4 / 1000 of a binomial count.
+    spread = np.sqrt(np.pi * (4 - np.pi) / 1000)
+    assert abs(estimates.mean() - np.pi) < 3 * spread / np.sqrt(len(estimates))
+    assert abs(estimates.std() / spread - 1) < 0.06
 
 
 def test_demo():

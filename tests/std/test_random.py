@@ -67,6 +67,23 @@ def test_a_narrow_uniform_never_rounds_up_to_one(type):
     assert (y.min(), y.max()) == (0, 1 - float(ml_dtypes.finfo(DTYPES[type]).epsneg))
 
 
+def test_python_kernels_and_builders_draw_what_text_does():
+    rng = vy.library("std.random")
+
+    @vy.kernel(workgroup=256)
+    def python(y: vy.Out[vy.f32]):
+        y[vy.global_id.x] = rng.normal(vy.f32, SEED, 7, vy.global_id.x)
+
+    b = vy.Builder()
+    imported = b.import_("std.random")
+    with b.kernel("built", {"y": "out f32[]"}, workgroup=256) as (y,):
+        y[b.global_id.x] = imported.normal(b.f32, SEED, 7, b.global_id.x)
+
+    for name, program in {"python": python.program, "built": b.build()}.items():
+        vy.compile(program, device="reference")[name](y := np.zeros(512, np.float32))
+        assert y.tolist() == draw("normal", "f32", "reference")[1][:, 0].tolist()
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -220,6 +220,7 @@ def _sum(cx: Context, node: ast.Call) -> n.Expr:
     (vector,) = operands(cx, node.args)
     if cx.checker.memory(vector) or cx.known(vector).type.lanes == 1:
         raise cx.refuse(node, "in a kernel, `sum` takes a vector", "add up arrays with `for` loops")
+    cx.unit.reserve("vector_sum")
     return n.Call("vector_sum", (vector,), cx.span(node))
 
 

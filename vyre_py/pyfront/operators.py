@@ -182,6 +182,7 @@ def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) ->
 def dot(cx: Context, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     if any(cx.checker.memory(side) or cx.known(side).type.lanes == 1 for side in (left, right)):
         raise refusal("in a kernel, `@` takes two vectors", "write a loop, or use vy.mma", span)
+    cx.unit.reserve("vector_sum")
     return n.Call("vector_sum", (n.Binary("*", left, right, span),), span)
 
 

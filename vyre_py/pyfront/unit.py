@@ -34,7 +34,7 @@ _KNOWN_WORDS |= {f"{name}_" for name in _OPERATORS_LOCALS}
 # only in a program that calls the builtin.
 _KNOWN_WORDS -= {
     *("log1p", "expm1", "log10", "hypot", "cbrt", "erfc", "lgamma", "asinh", "acosh", "atanh", "sigmoid"),
-    *("workgroup_add", "workgroup_min", "workgroup_max", "workgroup_scan_add", "grid_barrier"),
+    *("workgroup_add", "workgroup_min", "workgroup_max", "workgroup_scan_add", "grid_barrier", "vector_sum"),
 }
 _MOST_RECURSIONS = 16
 """A generic function may call itself with other compile-time values."""
