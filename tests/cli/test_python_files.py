@@ -66,3 +66,17 @@ def test_wrong_names_and_broken_files(vyre):
         vyre("check bad.py:k").fails(1, words)
     vyre("compile lib/k.py:scale -o lib/k.py").fails(64, "would replace the source")
     assert Path("lib/k.py").read_text() == KERNELS
+
+
+def test_definitions_give_a_generic_kernel_its_types(vyre):
+    Path("g.py").write_text("""import vyre_py as vy
+@vy.kernel(workgroup=4)
+def k(x: vy.In, Narrow: vy.Const, y: vy.Out):
+    i, j = vy.global_id.y, vy.global_id.x
+    y[i, j] = y.dtype(Narrow(x[i, j]))
+""")
+    vyre("check g.py").fails(1, "comes from an argument", "-D")
+    vyre("check g.py -D Narrow=u8 -D x=f33 -D y=f32").fails(1, "`x`", '"bf16[_, _]"')
+    np.save("x.npy", np.int32([[1, 258], [3, 260]]))
+    assert not vyre("run g.py -D x=i32 -D y=f32 -D Narrow=u8 --in x.npy --out y.npy:2,2 --device sim").status
+    assert np.load("y.npy").tolist() == [[1, 2], [3, 4]]

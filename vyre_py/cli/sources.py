@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vyre_py.cli.options import STDIN, python_source, read_stdin
 from vyre_py.cli.output import read_bytes
 from vyre_py.errors import VyreError, nearest, printable
+from vyre_py.ir.types import VALUE_TYPES
 
 if TYPE_CHECKING:
     from vyre_py.ir.config import DispatchConfig
@@ -66,7 +67,9 @@ def _of_kernel(kernel: PythonKernel, options: argparse.Namespace) -> Subject:
 
 
 def _python_value(text: str) -> Any:
-    """What is no literal stays text, such as the name of a type."""
+    """What is no type and no literal stays text."""
+    if text in VALUE_TYPES:
+        return VALUE_TYPES[text]
     try:
         return ast.literal_eval(text.title() if text in ("true", "false") else text)
     except (ValueError, SyntaxError, TypeError, RecursionError):

@@ -142,6 +142,8 @@ class Inquiry:
             if describe_array(argument, label) is None:
                 fix = "pass an array of NumPy, PyTorch, CuPy or JAX, or a DeviceArray"
                 fix += f"; or annotate `{name}` with `| None`" * (argument is None)
+                if isinstance(argument, str):
+                    fix += '; with_constants and -D take its type, as "bf16" or "bf16[_, _]"'
                 raise LaunchError(f"{label} is a buffer, and was given {shown(argument)}", fix)
         return _ANSWERS[question](argument)
 
