@@ -49,6 +49,12 @@ def result(kernel):
         ('import "\0";', "lib/b.vyre:1:1", "no file is at"),
         ("import std.goldylocks;", "lib/b.vyre:1:1", "did you mean `std.goldilocks`"),
         ("import std.math;", "lib/b.vyre:1:1", "are builtins"),
+        ('from "c.vyre" import f;', "lib/b.vyre:1:6", "write `import std.random;`"),
+        (
+            "import std.random as r; fn g(x: u32) -> u32 {\nreturn philox(x); }",
+            "lib/b.vyre:2:8",
+            "`r.philox`?",
+        ),
         ("import std;", "lib/b.vyre:1:11", "write `import std.random;`"),
         ("import std.goldilocks with x;", "lib/b.vyre:1:23", "`with (NAME = VALUE)`"),
         ("fn g() { import std.goldilocks; }", "lib/b.vyre:1:10", "outside any function"),

@@ -39,7 +39,7 @@ _DECLARATION = "declare a variable as in `let x: f32 = 1.0;`, or with `var` if i
 _KERNEL = "declare a kernel as in `kernel k(n: u64, x: in f32[], y: out f32[]) workgroup(256) { }`"
 IMPORT = 'write `import std.random;` or `import "file.vyre" as f with (N = 4);`, outside any function'
 _HABITS = {
-    r'^import($| ("|std\b))': IMPORT,
+    r'^import($| ("|std\b))|^(from|use|include) ("|std\b)': IMPORT,
     r"^(import|from) \w+$": 'this looks like Python: run it with `python`, or write `import "file.vyre";`',
     r"^fn \w+ <$": "write a generic function as `fn twice[T](x: T) -> T { }`",
     r"^\w+ \. vyre $": "this looks like a path: read a file with vy.load",

@@ -238,7 +238,7 @@ class Expressions:
         if dot:
             fix = f'there are no methods: write {member}(...), or `import "{owner}.vyre" as {owner};`'
             return refuse("unknown-name", f"`{owner}` is not an imported file", fix, span)
-        if ours := vyre_name(name):
+        if ours := self.scope.qualified(name) or vyre_name(name):
             fix = f"did you mean `{ours}`?"
         elif name in ("INFINITY", "inf", "NAN", "nan"):
             fix = f"write f32.{name[:3].upper()}"

@@ -79,11 +79,16 @@ class Scope:
         self._resolving = 0
         self.imported: list[Namespace] = []
         """The files that are imported without `as`. The scope's own names hide theirs."""
+        self._named: dict[str, Namespace] = {}
         self._exported: dict[str, None] = {}
         self._borrowed: dict[str, Symbol | None] = {}
 
     def names(self) -> Iterator[str]:
         return chain(self._local, self._top, *(file.scope._exported for file in self.imported))
+
+    def qualified(self, name: str) -> str | None:
+        """Such as `a.f`, if the file imported as `a` has an `f`."""
+        return next((f"{a}.{name}" for a, file in self._named.items() if name in file.scope._exported), None)
 
     @contextmanager
     def at_top(self, bindings: Bindings | None = None) -> Iterator[None]:
@@ -132,7 +137,7 @@ class Scope:
             if all(file.scope is not other.scope for other in self.imported):
                 self.imported.append(file)
         elif self.check_new(name, span):
-            self._top[name] = file
+            self._top[name] = self._named[name] = file
             self._spans[name] = span
 
     def home(self, name: str, span: Span | None) -> tuple[Scope, str] | None:
@@ -141,12 +146,8 @@ class Scope:
             return self, name
         owner, dot, member = name.partition(".")
         if dot:
-            file = self._top.get(owner)
-            return (
-                (_exporter(file, member, self._findings, span), member)
-                if isinstance(file, Namespace)
-                else None
-            )
+            file = self._named.get(owner)
+            return (_exporter(file, member, self._findings, span), member) if file else None
         files = [file for file in self.imported if name in file.scope._exported]
         if len(files) > 1:
             message = f"`{name}` is in both {printable(files[0].target)} and {printable(files[1].target)}"
