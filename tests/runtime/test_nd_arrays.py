@@ -111,7 +111,7 @@ def test_device_views_are_not_copied_and_reach_the_fast_path(gpu, library, monke
             monkeypatch.setattr(fast_path, "pattern", None)  # The general path would call it.
     assert y.read() == expected.tolist()
     assert not [name for name in gpu.calls if name.startswith("cuMem")]
-    chosen = {layouts[0] for _, layouts in add._backend._variants}
+    chosen = {layouts[0] for _, layouts, _ in add._backend._variants}
     assert chosen == {Layout(2, 16, 4), Layout(1, 16, 4), Layout(1)}
 
 

@@ -13,6 +13,8 @@ from vyre_py.gate.targets import Target
 from vyre_py.ir import typed as t
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.signature import Layout, Parameter, Signature, Site
+from vyre_py.ir.types import U64
+from vyre_py.ir.widening import Widening
 
 
 @attrs.frozen(eq=False)
@@ -43,11 +45,24 @@ class CheckedKernel:
     """The most that a thread can start with, given the workgroup and `min_workgroups`."""
     operations: int
     """Its size in operations, with calls inlined and loops unrolled."""
+    widening: Widening | None = None
 
     @cached_property
     def buffers(self) -> dict[t.Storage, Parameter]:
         declared = zip(self.function.parameters, self.signature.parameters, strict=True)
         return {typed: parameter for typed, parameter in declared if isinstance(typed, t.Storage)}
+
+    def widened(self, widening: Widening) -> CheckedKernel:
+        parameters = [
+            parameter.assuming(Layout(align=16)) if position in widening.aligned else parameter
+            for position, parameter in enumerate(self.signature.parameters)
+        ]
+        groups = t.Variable("num_workgroups", U64, False, None)
+        signature = attrs.evolve(
+            self.signature, parameters=(*parameters, Parameter(groups.name, U64)), covers=()
+        )
+        function = attrs.evolve(self.function, parameters=(*self.function.parameters, groups))
+        return attrs.evolve(self, function=function, signature=signature, widening=widening)
 
     def site_span(self, position: int) -> Span | None:
         return next(node.span for (node, _), site in self.sites.items() if site == position)
@@ -64,12 +79,15 @@ class KernelDescriptor:
     main: ProgramChecker
     """What the names of the program, and of the files that it imports, came to mean."""
 
-    def specialised(self, name: str, layouts: Mapping[int, Layout]) -> KernelDescriptor:
-        """One kernel, for calls whose N-d arrays, by position, have these layouts. Its ABI is the same."""
+    def specialised(
+        self, name: str, layouts: Mapping[int, Layout], widening: Widening | None = None
+    ) -> KernelDescriptor:
+        """One kernel, for N-d arrays of these layouts, by position. Only widening changes its ABI."""
         kernel = self.kernels[name]
         parameters = tuple(
             parameter.assuming(layouts[position]) if position in layouts else parameter
             for position, parameter in enumerate(kernel.signature.parameters)
         )
         signature = attrs.evolve(kernel.signature, parameters=parameters)
-        return attrs.evolve(self, kernels={name: attrs.evolve(kernel, signature=signature)})
+        kernel = attrs.evolve(kernel, signature=signature)
+        return attrs.evolve(self, kernels={name: kernel.widened(widening) if widening else kernel})

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from vyre_py.ir.types import ValueType
-from vyre_py.mir.builder import Builder, Label
+from vyre_py.mir.builder import Builder, Label, Rule
 from vyre_py.mir.nodes import Instruction, Value
 
 _Values = dict[object, Value]
@@ -15,8 +15,8 @@ _Values = dict[object, Value]
 class VariableBuilder(Builder):
     """Any key names a variable. The work at an exit grows only with what has changed."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *tables: Mapping[str, Rule]) -> None:
+        super().__init__(*tables)
         self.variables: _Values = {}
         self._scopes: list[_Values] = [{}]
         """For each open body, what the variables that it has assigned held at its start."""

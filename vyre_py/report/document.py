@@ -13,7 +13,7 @@ from vyre_py.gate.targets import Target
 from vyre_py.ptx.lines import Place
 from vyre_py.report import advice
 from vyre_py.report.counters import LineCount
-from vyre_py.report.kernels import KernelReport
+from vyre_py.report.kernels import KernelReport, WideVariant
 from vyre_py.runtime.compiling.assembler import Resources
 from vyre_py.testing.inputs import type_and_size
 
@@ -43,11 +43,21 @@ def _kernel(target: Target, report: KernelReport, sources: Mapping[str, Source])
         "shared_bytes": report.shared_bytes,
         "occupancy": {"fraction": found.fraction, **found._asdict(), "limited_by": found.limited_by},
         "worst_bank_conflict": _worst_bank_conflict(report),
+        "widened": report.wide and _widened(report.wide),
         "advice": tips,
         "run": _run(report),
         "lines": [line for line in lines if line["global"] or line["shared"] or line["branches"]],
         "unreached": [{"file": _name(place, sources), "line": place.line} for place in report.run.unreached],
         "missing": _missing(report),
+    }
+
+
+def _widened(wide: WideVariant) -> Data:
+    return {
+        "elements": wide.widening.factor,
+        "lanes": wide.widening.lanes,
+        "registers": wide.resources.registers if isinstance(wide.resources, Resources) else None,
+        "counted": wide.is_counted,
     }
 
 

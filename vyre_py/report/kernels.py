@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from vyre_py.gate.occupancy import Occupancy, occupancy
 from vyre_py.gate.targets import Target, find_target
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.nodes import walk
+from vyre_py.ir.signature import Layout
+from vyre_py.ir.widening import ALIGNED, Fit, Widening
 from vyre_py.ptx.entries import read_entries
 from vyre_py.ptx.lines import Place, file_name
 from vyre_py.report.counters import Counters, LineCount, SampleIsFull
@@ -25,7 +27,7 @@ from vyre_py.runtime.backends.interpreters import SimulatorBackend, aligned_copy
 from vyre_py.runtime.compiling.assembler import Assembly, Resources, assemble
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import find_device
-from vyre_py.runtime.launch.checks import Options
+from vyre_py.runtime.launch.checks import Launch, Options
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.testing.inputs import Inputs, make_inputs
 
@@ -43,6 +45,13 @@ class Run(NamedTuple):
     """The places with accesses, of which a whole run made none."""
 
 
+class WideVariant(NamedTuple):
+    widening: Widening
+    resources: Resources | DeviceError
+    is_counted: bool
+    """Whether the run was of it. If not, it is what a large launch on aligned buffers would run."""
+
+
 class KernelReport(NamedTuple):
     kernel: CheckedKernel
     resources: Resources | DeviceError
@@ -52,12 +61,16 @@ class KernelReport(NamedTuple):
     run: Run
     seed: int | None
     """None if the arguments were given."""
+    wide: WideVariant | None
 
 
 class _Code:
     """A compilation, assembled and loaded in a simulator that counts."""
 
-    def __init__(self, compilation: Compilation, step_limit: int | None) -> None:
+    def __init__(
+        self, compilation: Compilation, step_limit: int | None, widening: Widening | None = None
+    ) -> None:
+        self.widening = widening
         ptx, device = compilation.ptx(), find_device(f"sim:{compilation.descriptor.target.name}")
         self.assembly: Assembly | DeviceError
         try:
@@ -109,7 +122,23 @@ class Reporter:
         if isinstance(resources, Resources):
             registers, shared_bytes = resources.registers, resources.shared_bytes
         found = occupancy(self.descriptor.target, kernel.signature.threads, registers, shared_bytes)
-        return KernelReport(kernel, resources, shared_bytes, found, run, seed if arguments is None else None)
+        made_with = seed if arguments is None else None
+        return KernelReport(kernel, resources, shared_bytes, found, run, made_with, self._wide(kernel, code))
+
+    def _wide(self, kernel: CheckedKernel, counted: _Code) -> WideVariant | None:
+        name, code = kernel.signature.name, counted
+        if counted.widening is None:
+            layouts = {k: Layout(len(p.shape)) for k, p in self.module[name]._spec.arrays.items()}
+            if widening := self._compilation.widening(
+                name, layouts, Fit(True, (ALIGNED,) * len(kernel.buffers))
+            ):
+                code = self._variant(name, layouts, widening)
+        return code.widening and WideVariant(
+            code.widening, _resources(kernel, code.assembly), code is counted
+        )
+
+    def _variant(self, name: str, layouts: Mapping[int, Layout], widening: Widening | None) -> _Code:
+        return _Code(self._compilation.specialised(name, layouts, widening), self._step_limit, widening)
 
     def _run_made_up(self, name: str, seed: int, grid: Dimensions) -> tuple[Run, _Code]:
         """A kernel that refuses large arguments may still take small ones."""
@@ -127,23 +156,29 @@ class Reporter:
     def _run(self, name: str, inputs: Inputs, most_events: int | None) -> tuple[Run, _Code]:
         """On the variant that a launch would choose."""
         code, kernel = self._general, self.module[name]
-        if arrays := kernel._spec.arrays:
-            arguments = list(map(_as_uploaded, inputs.arguments))
-            launch = kernel._check(arguments, {}, Options(inputs.grid, None, None, None, True))
-            layouts = dict(zip(arrays, launch.spec.layouts(launch.values), strict=True))
-            code = _Code(self._compilation.specialised(name, layouts), self._step_limit)
-        return self._count(code, name, inputs, most_events), code
+        arguments = list(map(_as_uploaded, inputs.arguments))
+        launch = kernel._check(arguments, {}, Options(inputs.grid, None, None, None, True))
+        of_arrays, fit = launch.variant
+        layouts = dict(zip(launch.spec.arrays, of_arrays, strict=True))
+        widening = fit and self._compilation.widening(name, layouts, fit)
+        if layouts or widening:
+            code = self._variant(name, layouts, widening)
+        if widening:
+            launch = launch.widened(code.module[name]._spec, widening)
+        return self._count(code, launch, inputs, most_events), code
 
-    def _count(self, code: _Code, name: str, inputs: Inputs, most_events: int | None) -> Run:
-        counters = code.counters
+    def _count(self, code: _Code, launch: Launch, inputs: Inputs, most_events: int | None) -> Run:
+        name, counters = launch.entry.name, code.counters
         counters.start(most_events)
         try:
             with redirect_stdout(io.StringIO()):
-                code.module[name](*map(_as_uploaded, inputs.arguments), grid=inputs.grid)
+                code.module._backend.launch(launch)
         except SampleIsFull:
             return Run(inputs, counters.lines, is_sample=True)
         except KernelFault as fault:
             return Run(inputs, counters.lines, self._in_source(fault, counters))
+        if code.widening:  # One vector access stands for those of several lines.
+            return Run(inputs, counters.lines)
         reached = {place for place, count in counters.lines.items() if count.globals or count.shared}
         unreached = counters.listing.accesses[name] - reached - counters.merged
         kernel = self.descriptor.kernels[name]

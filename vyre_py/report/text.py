@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from vyre_py.errors import printable
+from vyre_py.ir.widening import LEAST_THREADS
 from vyre_py.report.document import Data
 
 _WIDTH = 110
@@ -34,6 +35,8 @@ def _kernel(name: str, kernel: Data, target: str) -> Iterator[str]:
     yield _row("occupancy", "at most " * (not is_assembled) + _occupancy(kernel["occupancy"]))
     ways = kernel["worst_bank_conflict"]
     yield _row("banks", "unknown" if ways is None else _conflict(ways) + " at worst" * (ways > 1))
+    if wide := kernel["widened"]:
+        yield _row("widened", _widened(wide))
     if run := kernel["run"]:
         parts = [
             f"{key} = {value:g}" if isinstance(value, float) else f"{key} = {value}"
@@ -57,6 +60,14 @@ def _kernel(name: str, kernel: Data, target: str) -> Iterator[str]:
     for reason in kernel["missing"]:
         yield ""
         yield textwrap.indent(reason, "  ")
+
+
+def _widened(wide: Data) -> str:
+    shape = f"{wide['elements']} elements a thread, {wide['lanes']} in each access"
+    if wide["counted"]:
+        return f"to {shape}"
+    registers = f", with {wide['registers']} registers" if wide["registers"] else ""
+    return f"not in this run; from {LEAST_THREADS:,} threads on, to {shape}{registers}"
 
 
 def _occupancy(found: Data) -> str:

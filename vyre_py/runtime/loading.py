@@ -10,6 +10,7 @@ from vyre_py.errors import DeviceError
 from vyre_py.forks import delaying_forks
 from vyre_py.ir.config import DispatchConfig, bad_option, whole_number
 from vyre_py.ir.signature import Layout
+from vyre_py.ir.widening import Widening
 from vyre_py.ptx.entries import Entry, ptx_text, read_entries
 from vyre_py.runtime.backends.gpu import GpuBackend
 from vyre_py.runtime.backends.interpreters import ReferenceBackend, SimulatorBackend
@@ -17,7 +18,7 @@ from vyre_py.runtime.compiling import jit
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.cuda.driver import DriverError
 from vyre_py.runtime.devices import Device, find_device
-from vyre_py.runtime.launch.backend import Backend, ForkedBackend
+from vyre_py.runtime.launch.backend import Backend, ForkedBackend, Specialiser
 from vyre_py.runtime.launch.status_record import SiteSpans
 from vyre_py.runtime.module import Module
 from vyre_py.runtime.torch_compile import untraced
@@ -45,7 +46,10 @@ def compile(
     if found.kind == "reference":
         return Module(ReferenceBackend(found, compilation.descriptor, checks, step_limit), compilation.ptx)
     module = _load_compiled(compilation, found, step_limit)
-    module._backend.specialise = partial(_load_variant, compilation, found, step_limit)
+    # The simulator's own fault for an unchecked access would name a thread of the wide variant.
+    widens = found.kind == "cuda" or (found.kind == "sim" and not (config and config.bounds == "unchecked"))
+    load = partial(_load_variant, compilation, found, step_limit)
+    module._backend.specialiser = Specialiser(load, compilation.widening if widens else None)
     return module
 
 
@@ -59,9 +63,14 @@ def _load_compiled(compilation: Compilation, device: Device, step_limit: int | N
 
 @delaying_forks()
 def _load_variant(
-    general: Compilation, device: Device, step_limit: int | None, kernel: str, layouts: Mapping[int, Layout]
+    general: Compilation,
+    device: Device,
+    step_limit: int | None,
+    kernel: str,
+    layouts: Mapping[int, Layout],
+    widening: Widening | None,
 ) -> Backend:
-    return _load_compiled(general.specialised(kernel, layouts), device, step_limit)._backend
+    return _load_compiled(general.specialised(kernel, layouts, widening), device, step_limit)._backend
 
 
 @untraced

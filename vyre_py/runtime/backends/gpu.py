@@ -21,7 +21,7 @@ from vyre_py.runtime.launch import fast_path, status_record
 from vyre_py.runtime.launch.backend import Backend, FastPath
 from vyre_py.runtime.launch.checks import Launch, check_shared
 from vyre_py.runtime.launch.residency import check_resident, most_resident
-from vyre_py.runtime.launch.spec import Layouts
+from vyre_py.runtime.launch.spec import Variant
 
 _PATTERNS_PER_KERNEL = 64
 
@@ -46,8 +46,8 @@ class GpuBackend(Backend):
         self._handle = handle
         self._functions: dict[str, _Function] = {}
         self._fast_paths: dict[Hashable, FastPath | None] = {}
-        self._variant_functions: dict[str, dict[Layouts, Any]] = {name: {} for name in entries}
-        """For each kernel, the handles that its fast paths choose from."""
+        self._variant_functions: dict[str, dict[Variant, tuple[Any, int]]] = {name: {} for name in entries}
+        """For each kernel, what its fast paths choose from: a handle, and by how much it is widened."""
         self._records = Records(self._gpu, spans)
         self._loans = streams.Loans()
         self._alive = [True]
@@ -132,13 +132,14 @@ class GpuBackend(Backend):
             return record.collect() if record else None
 
     def bind(self, launch: Launch) -> Callable[[], None]:
-        general, function = super().bind(launch), self.variant(launch)._function(launch)
+        general, (backend, own) = super().bind(launch), self.variant(launch)
+        function = backend._function(own)
         if any(buffer.library.is_borrowed for buffer in launch.buffers):
             # DLPack made them ready for today's stream alone, and later launches may be on another.
             with self._gpu.current():
                 if not streams.is_capturing(stream := launch.stream_on(self.device)):
                     driver.call("cuStreamSynchronize", stream)
-        return fast_path.bound(launch, self._gpu, function, self._alive, general)
+        return fast_path.bound(own, self._gpu, function, self._alive, general)
 
     def fast_path(self, launch: Launch, arguments: Sequence[Any]) -> FastPath | None:
         pattern, known = fast_path.pattern(launch, arguments), self._fast_paths
@@ -150,7 +151,9 @@ class GpuBackend(Backend):
                 known[pattern] = None
             return None
         functions = self._variant_functions[launch.entry.name]
-        functions[launch.spec.layouts(launch.values)] = self.variant(launch)._function(launch)
+        backend, own = self.variant(launch)
+        widening = self.widening(launch.entry.name, variant := launch.variant)
+        functions[variant] = backend._function(own), widening.factor if widening else 1
         if known[pattern] is None:
             known[pattern] = fast_path.generate(launch, arguments, self._gpu, functions, self._alive)
         return known[pattern]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vyre_py.gate.descriptor import KernelDescriptor
     from vyre_py.ir.nodes import Program
     from vyre_py.ir.signature import Layout
+    from vyre_py.ir.widening import Fit, Widening
 
 ProgramOrPath: TypeAlias = "Program | str | os.PathLike[str]"
 
@@ -45,15 +46,30 @@ class Compilation:
         self._config = config or DispatchConfig()
         self._target = target
         self._subgroup_size = width
-        self._variant: tuple[str, Mapping[int, Layout]] | None = None
+        self._variant: tuple[str, Mapping[int, Layout], Widening | None] | None = None
         self._general: Compilation | None = None
 
-    def specialised(self, kernel: str, layouts: Mapping[int, Layout]) -> Compilation:
+    def specialised(
+        self, kernel: str, layouts: Mapping[int, Layout], widening: Widening | None = None
+    ) -> Compilation:
         """Of one kernel, for calls whose N-d arrays, by position, have these layouts."""
         variant = copy.copy(self)
         vars(variant).pop("descriptor", None)
-        variant._variant, variant._general = (kernel, layouts), self
+        variant._variant, variant._general = (kernel, layouts, widening), self
         return variant
+
+    def widening(self, kernel: str, layouts: Mapping[int, Layout], fit: Fit) -> Widening | None:
+        def choose() -> bytes:
+            from vyre_py.mir.pipeline import widening_for
+
+            return pickle.dumps(
+                widening_for(self.descriptor.specialised(kernel, layouts).kernels[kernel], fit)
+            )
+
+        chosen: Widening | None = pickle.loads(
+            cached(lambda: self.key("widening", kernel, layouts, fit), choose)
+        )
+        return chosen
 
     @cached_property
     def program(self) -> Program:

@@ -5,21 +5,30 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from vyre_py.errors import KernelFault, LaunchError
 from vyre_py.ir.signature import Layout
+from vyre_py.ir.widening import Fit, Widening
 from vyre_py.ptx.entries import Entry
 from vyre_py.runtime.arrays.device_array import DeviceArray
 from vyre_py.runtime.cuda import driver
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch.checks import Launch
 from vyre_py.runtime.launch.packing import packed
-from vyre_py.runtime.launch.spec import LaunchSpec, Layouts
+from vyre_py.runtime.launch.spec import LaunchSpec, Layouts, Variant
 from vyre_py.runtime.torch_compile import untraced
 
 FastPath = Callable[[Sequence[Any], object, object, object, object], bool]
 """Given arguments, grid, block, shared and stream, launches and returns True, or else does nothing."""
+
+
+class Specialiser(NamedTuple):
+    """Makes variants of a module's kernels, from its source."""
+
+    load: Callable[[str, Mapping[int, Layout], Widening | None], Backend]
+    widening: Callable[[str, Mapping[int, Layout], Fit], Widening | None] | None
+    """None where kernels run as written."""
 
 
 class Backend(ABC):
@@ -30,9 +39,9 @@ class Backend(ABC):
         self.specs = {name: LaunchSpec(entry, ptx) for name, entry in entries.items()}
         self.closed = False
         self._deferred_fault: KernelFault | None = None
-        self.specialise: Callable[[str, Mapping[int, Layout]], Backend] | None = None
-        """Compiles and loads a variant of a kernel, if the module has its source."""
-        self._variants: dict[tuple[str, Layouts], Backend] = {}
+        self.specialiser: Specialiser | None = None
+        self._variants: dict[tuple[str, Layouts, Widening | None], Backend] = {}
+        self._widenings: dict[tuple[str, Variant], Widening | None] = {}
 
     @abstractmethod
     def _run(self, launch: Launch) -> KernelFault | None:
@@ -63,23 +72,37 @@ class Backend(ABC):
             mark(arrays)
         if launch.spec.arrays:
             with packed(launch, for_gpu=self.device.kind == "cuda") as usable:
-                fault = self.variant(usable)._run(usable)
+                fault = self._run_variant(usable)
         else:
-            fault = self._run(launch)
+            fault = self._run_variant(launch)
         if fault is not None and launch.wait:
             raise fault
         self._deferred_fault = self._deferred_fault or fault
 
-    def variant(self, launch: Launch) -> Self:
-        """What has the best code for the strides and alignment of a launch's N-d arrays."""
-        key = name, layouts = launch.entry.name, launch.spec.layouts(launch.values)
-        if (found := self._variants.get(key)) is None:
-            arrays = launch.spec.arrays
+    def _run_variant(self, launch: Launch) -> KernelFault | None:
+        backend, own = self.variant(launch)
+        return backend._run(own)
+
+    def variant(self, launch: Launch) -> tuple[Self, Launch]:
+        """What has the best code for the size, strides and alignment of a launch, and the launch of that."""
+        name, arrays, variant = launch.entry.name, launch.spec.arrays, launch.variant
+        layouts, widening = variant[0], self.widening(name, variant)
+        if self.specialiser is None or not (layouts or widening):
+            return self, launch
+        if (found := self._variants.get(key := (name, layouts, widening))) is None:
             wanted = dict(zip(arrays, layouts, strict=True))
-            if self.specialise is None or all(p.assuming(wanted[k]) == p for k, p in arrays.items()):
-                return self
-            found = self._variants.setdefault(key, self.specialise(name, wanted))
-        return cast(Self, found)
+            if not widening and all(p.assuming(wanted[k]) == p for k, p in arrays.items()):
+                return self, launch
+            found = self._variants.setdefault(key, self.specialiser.load(name, wanted, widening))
+        return cast(Self, found), launch.widened(found.specs[name], widening) if widening else launch
+
+    def widening(self, name: str, variant: Variant) -> Widening | None:
+        if (fit := variant[1]) is None or self.specialiser is None or self.specialiser.widening is None:
+            return None
+        if (name, variant) not in self._widenings:
+            layouts = dict(zip(self.specs[name].arrays, variant[0], strict=True))
+            self._widenings[name, variant] = self.specialiser.widening(name, layouts, fit)
+        return self._widenings[name, variant]
 
     def bind(self, launch: Launch) -> Callable[[], None]:
         return partial(self.launch, launch)

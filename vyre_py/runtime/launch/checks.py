@@ -13,6 +13,7 @@ from vyre_py.errors import LaunchError, nearest
 from vyre_py.gate.targets import MAX_WORKGROUP_EXTENTS, MAX_WORKGROUP_THREADS
 from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.structs import StructType
+from vyre_py.ir.widening import Widening
 from vyre_py.ptx.entries import Entry, Extent, RawParameter
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo, Place, StreamSource, WriteMark, numpy_name
 from vyre_py.runtime.arrays.libraries import NUMPY, describe_array, stream_of, stream_source
@@ -20,7 +21,7 @@ from vyre_py.runtime.cuda import streams
 from vyre_py.runtime.devices import Device
 from vyre_py.runtime.launch import structs
 from vyre_py.runtime.launch.scalars import declared_scalar, raw_scalar, shown
-from vyre_py.runtime.launch.spec import LaunchSpec, MapEncoder, Value
+from vyre_py.runtime.launch.spec import LaunchSpec, MapEncoder, Value, Variant
 
 
 class Options(NamedTuple):
@@ -57,6 +58,16 @@ class Launch(NamedTuple):
     @property
     def buffers(self) -> list[ArrayInfo]:
         return [value for value in self.values if isinstance(value, ArrayInfo)]
+
+    @property
+    def variant(self) -> Variant:
+        return self.spec.variant_of(self.values, self.grid)
+
+    def widened(self, spec: LaunchSpec, widening: Widening) -> Launch:
+        """The launch of a wide variant that does the same."""
+        x, y, z = self.grid
+        values = (*self.values, x.to_bytes(8, "little"))
+        return self._replace(spec=spec, values=values, grid=(-(-x // widening.factor), y, z))
 
     def stream_on(self, device: Device) -> int:
         if isinstance(self.stream, int):

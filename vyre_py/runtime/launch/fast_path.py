@@ -27,7 +27,7 @@ from vyre_py.runtime.cuda.tensor_maps import driver_map
 from vyre_py.runtime.launch.backend import FastPath
 from vyre_py.runtime.launch.checks import Launch
 from vyre_py.runtime.launch.residency import most_resident
-from vyre_py.runtime.launch.spec import FUNCTIONS, Layouts
+from vyre_py.runtime.launch.spec import FUNCTIONS, Variant
 from vyre_py.runtime.torch_compile import is_traced
 
 _BLOCKS_KEPT = 256
@@ -65,9 +65,11 @@ def fast_path(arguments, grid, block, shared, stream):
             if not (x > 0 < y * z and {rules}):
                 return False
             variant = {variant}
+            function, factor = functions[variant]
             idle = idle_blocks[variant]
-            memory = idle.pop() if idle else new_block(functions[variant])
-            pack(memory.data, 0, x, y, z, {block}, {shared}, handle, {attributes}, {fields})
+            memory = idle.pop() if idle else new_block(function)
+            # Only a wide variant has the last parameter. The driver reads no more than a kernel has.
+            pack(memory.data, 0, -(-x // factor), y, z, {block}, {shared}, handle, {attributes}, {fields}, x)
     except Exception:
         return False
     {mark_written}
@@ -188,16 +190,16 @@ def generate(
     launch: Launch,
     arguments: Sequence[Any],
     gpu: driver.Gpu,
-    functions: Mapping[Layouts, Any],
+    functions: Mapping[Variant, tuple[Any, int]],
     alive: list[bool],
 ) -> FastPath:
     """Straight-line code that checks and launches the calls of this one's pattern.
 
-    `functions` has the variants that are loaded, and may gain more.
+    `functions` has the variants that are loaded, each with its `Widening.factor`, and may gain more.
     """
     spec = launch.spec
     rules = [f"({rule.test})" for rule in (*spec.shape_rules, *spec.rules)]
-    used = set(re.findall(r"\w+", " ".join([*rules, *(field.source for field in spec.fields)])))
+    used = set(re.findall(r"\w+", " ".join([*rules, spec.variant, *(field.source for field in spec.fields)])))
     matches, reads, views, packed_as = [_shape_matches(launch)], [], [], {}
     numbers: list[str] = []
     names: dict[str, Any] = dict(FUNCTIONS)
@@ -234,7 +236,7 @@ def generate(
             packed_as[f"bits{k}"] = f"a{k}", str(_struct_code(parameter, type(given)))
     if launch.is_cooperative:
         names["most_resident"] = partial(most_resident, gpu, math.prod(launch.block), launch.shared)
-        rules.append(f"x * y * z <= most_resident(functions[{spec.variant}])")
+        rules.append(f"x * y * z <= most_resident(functions[{spec.variant}][0])")
     marks = []
     for i, (mark, positions) in enumerate(launch.counted_writes().items()):
         names[f"mark{i}"] = mark
@@ -260,7 +262,7 @@ def generate(
         mark_written="; ".join(marks),
         lacks_context="" if current_stream else _LACKS_CONTEXT,
     )
-    blank = [bytes(parameter.size) for parameter in launch.entry.parameters]
+    blank = [bytes(parameter.size) for parameter in launch.entry.parameters] + [bytes(8)]
     names |= {
         "alive": alive,
         "context": int(gpu.context),
@@ -273,7 +275,7 @@ def generate(
         "misses": itertools.count(1),
         "new_block": partial(LaunchBlock, gpu, config=bytes(CONFIG.size), values=blank),
         "ordinal": gpu.ordinal,
-        "pack": struct.Struct(CONFIG.format + "".join(codes)).pack_into,
+        "pack": struct.Struct(CONFIG.format + "".join(codes) + "Q").pack_into,
         "stream_handle": streams.stream_handle,
         "tensor_map": partial(driver_map, gpu),
     }

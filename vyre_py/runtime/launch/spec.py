@@ -28,6 +28,7 @@ from vyre_py.gate.targets import MAX_GRID
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT
 from vyre_py.ir.signature import Layout, Parameter, Signature
 from vyre_py.ir.structs import scalars_of
+from vyre_py.ir.widening import LEAST_THREADS, LEAST_WORKGROUPS, MOST_SMALL_THREADS, Fit, may_widen
 from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Entry, Extent, RawParameter
 from vyre_py.runtime.arrays.description import HOST, ArrayInfo
 from vyre_py.runtime.arrays.strides import VECTOR_BYTES, geometry, overlap, overlaps_itself
@@ -42,8 +43,16 @@ Value = bytes | ArrayInfo
 MapEncoder = Callable[[int, int, int, int, int], bytes]
 """Makes a map from an address, the size of an element, the tensor's rows and columns, and the box's rows."""
 Layouts = tuple[Layout, ...]
-"""Names a variant of a kernel: one for each of its N-d arrays."""
-FUNCTIONS = {"shown": shown, "geometry": geometry, "overlap": overlap, "overlaps_itself": overlaps_itself}
+"""One for each of a kernel's N-d arrays."""
+Variant = tuple[Layouts, Fit | None]
+"""All of a launch that decides which code runs. Only a large launch has a `Fit`."""
+FUNCTIONS = {
+    "Fit": Fit,
+    "shown": shown,
+    "geometry": geometry,
+    "overlap": overlap,
+    "overlaps_itself": overlaps_itself,
+}
 """What the expressions call."""
 
 
@@ -101,12 +110,30 @@ class LaunchSpec:
 
     @cached_property
     def variant(self) -> str:
-        """The `Layouts` of a call."""
-        return f"({''.join(f'view{k}.layouts[not address{k} % {VECTOR_BYTES}], ' for k in self.arrays)})"
+        """The `Variant` of a call."""
+        layouts = "".join(f"view{k}.layouts[not address{k} % {VECTOR_BYTES}], " for k in self.arrays)
+        if self.signature is None or not self.least_widened:
+            return f"(({layouts}), None)"
+        threads = f"x * {self.signature.workgroup[0]}"
+        buffers = "".join(
+            _fit(k, p, threads) + ", " for k, p in enumerate(self.signature.parameters) if p.access
+        )
+        is_large = f"x * y * z >= {self.least_widened} and x >= {LEAST_WORKGROUPS}"
+        return f"(({layouts}), Fit({threads} <= {MOST_SMALL_THREADS}, ({buffers})) if {is_large} else None)"
 
-    def layouts(self, values: Sequence[Value]) -> Layouts:
-        layouts: Layouts = eval(_compiled(self.variant), self._names(values)) if self.arrays else ()
-        return layouts
+    @cached_property
+    def least_widened(self) -> int | None:
+        """The workgroups from which on a launch may be widened."""
+        signature = self.signature
+        return -(-LEAST_THREADS // signature.threads) if signature and may_widen(signature) else None
+
+    def variant_of(self, values: Sequence[Value], grid: Extent) -> Variant:
+        if not self.arrays and math.prod(grid) < (self.least_widened or math.inf):
+            return (), None
+        names = self._names(values)
+        names["x"], names["y"], names["z"] = grid
+        variant: Variant = eval(_compiled(self.variant), names)
+        return variant
 
     @cached_property
     def alignment(self) -> int:
@@ -234,6 +261,14 @@ def _enforce(rules: Sequence[Rule], names: dict[str, Any]) -> None:
         if not eval(_compiled(rule.test), names):
             problem, fix = (eval(f"f{text!r}", names) for text in (rule.problem, rule.fix))
             raise LaunchError(f"{rule.subject} {problem}", fix)
+
+
+def _fit(k: int, parameter: Parameter, threads: str) -> str:
+    length, is_aligned = f"size{k}", f"not address{k} % {VECTOR_BYTES}"
+    if parameter.shape:
+        length = f"view{k}.shape[-1]"
+        is_aligned += f" and view{k}.contiguous > 0 and not view{k}.pitches[1] % {VECTOR_BYTES}"
+    return f"(4 * {length} >= 3 * {threads}) * (1 + ({is_aligned}))"
 
 
 def _shape_rules(spec: LaunchSpec) -> Iterator[Rule]:
