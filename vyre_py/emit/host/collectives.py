@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from vyre_py.emit.host.instructions import element_at, first_lane, load, store
+from vyre_py.emit.host.instructions import Gang, element_at, first_lane, load, store
 from vyre_py.emit.host.layout import WORD, ArenaWord
 from vyre_py.emit.host.rewriter import HostRewriter
 from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.ir.ops import OPS, WORKGROUP_TREES
 from vyre_py.ir.types import BOOL, U32, U64
-from vyre_py.mir.nodes import Instruction, Value
+from vyre_py.mir.nodes import Instruction, Value, constant
 from vyre_py.mir.passes.collectives import broadcast, butterfly, reduce_or_scan, scan, source_lane
 from vyre_py.mir.passes.ids import read_id
 from vyre_py.mir.rewriter import Rules, on_arguments
@@ -58,7 +58,29 @@ def _reduce(b: HostRewriter, name: str, value: Value) -> Value:
 
 
 def _ballot(b: HostRewriter, truth: Value) -> Value:
-    return _reduce(b, "or", b.op("shl", b.convert(truth, U32), _lane(b)))
+    def active() -> Sequence[Value]:
+        return b.emit("target_read", (), (U32,), Gang.MASK)
+
+    size = b.signature.subgroup_size
+    (of_gang,) = b.either(truth, [U32], active, lambda: [b.op("invert", *active())])
+    if b.width > size:
+        return b.op("and", b.op("shr", of_gang, b.op("and", b.thread, b.width - size)), (1 << size) - 1)
+    own = constant(U32, (1 << b.width) - 1)
+    bits = b.op("and", first_lane(b, of_gang), own)
+    if b.width == size:
+        return bits
+    # Each gang replaces its own bits of the subgroup's word.
+    start, words = (
+        b.op("mul", b.gang, b.width),
+        b.reserve("ballots", 4 * b.signature.threads // size, zeroed=True),
+    )
+    word, shift = element_at(b, words, b.op("div", start, size), U32), b.op("and", start, size - 1)
+    others = b.op("and", load(b, word, U32), b.op("invert", b.op("shl", own, shift)))
+    store(b, word, b.op("or", others, b.op("shl", bits, shift)))
+    b.meet(size)
+    result = load(b, word, U32)
+    b.meet(size)
+    return result
 
 
 def _any(b: HostRewriter, truth: Value) -> Value:
