@@ -14,6 +14,7 @@ from vyre_py import LaunchError
 from vyre_py.kernels.gemm import arrays, order, programs
 from vyre_py.kernels.gemm.arrays import Array
 from vyre_py.kernels.gemm.launch import Operands, Product, multiply
+from vyre_py.kernels.placement import place
 from vyre_py.runtime import empty_like, untraced
 
 __all__ = ["backward_dw", "backward_dx", "cast", "forward"]
@@ -70,7 +71,7 @@ def cast(x: Any, dtype: Any = None, out: Any = None, *, device: str = "auto", st
         raise LaunchError(
             f"cannot cast to {dtype!r}", 'give dtype="f32", "bf16" or "f16", or an array as out='
         )
-    device = arrays.place(device, (x, out))
+    device = place(device, (x, out))
     if out is None:
         out = empty_like(x, source.shape, arrays.DTYPES[wanted or source.type], device)
     target = _result(out, source.shape, stream)

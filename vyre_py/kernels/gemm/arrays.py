@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vyre_py import LaunchError
-from vyre_py.runtime import describe_array, device_of, find_device
+from vyre_py.runtime import describe_array
 
 DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _TYPES = {dtype: type for type, dtype in DTYPES.items()}
@@ -41,9 +41,3 @@ def inspect(name: str, value: Any, stream: object) -> Array:
         raise LaunchError(f"`{name}` is a strided or transposed view", "pass a C-contiguous copy")
     address = 0 if array.device == "cpu" else array.address
     return Array(name, value, tuple(array.shape), _TYPES[array.dtype], array.library.name, address)
-
-
-def place(device: str, values: tuple[Any, ...]) -> str:
-    """The device's full name. "auto" is where the first array that has a device lives."""
-    name = device_of(values) if device == "auto" else str(device)
-    return name if name[-1:].isdigit() and name.startswith("cuda:") else find_device(name).name

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import vyre_py as vy
 from vyre_py.kernels.gemm import programs, tilings
-from vyre_py.kernels.gemm.arrays import DTYPES, Array, place
+from vyre_py.kernels.gemm.arrays import DTYPES, Array
 from vyre_py.kernels.gemm.order import ceil_div, round_up
 from vyre_py.kernels.gemm.programs import ALIGNMENT
 from vyre_py.kernels.gemm.tilings import BYTES, Machine, Tiling, Variant
+from vyre_py.kernels.placement import place
 from vyre_py.runtime import device_of, empty_like, find_device, stream_of
 
 _MOST_PLANS = 4096
