@@ -29,7 +29,7 @@ def test_an_imported_file_has_attributes(device):
         y[0] = other.scale(other.T(3))
         y[1] = b.f32(plain.scale(plain.STEPS[1]) + plain.FACTOR)
         low, _, _ = field.gl3_add(1, 2, 3, field.GL_P - 1, 0, 0)
-        y[2] = b.f32(low + 9)
+        y[2] = b.f32(low + other.T.BITS - 23)
     assert run(b, np.zeros(3, np.float32), device) == [-15, 6, 9]
 
 

@@ -309,6 +309,12 @@ class Expressions:
         fix = self.findings.suggest(node.name, members, "use one of " + (", ".join(members) or "true, false"))
         raise refuse("unknown-name", f"`{node.owner}` has no `{node.name}`", fix, node.span)
 
+    def _field(self, node: n.Field) -> Checked:
+        owner = n.dotted_name(node.base)
+        if owner and isinstance(self.scope.find(owner, node.span), ValueType):  # `a.T.MAX`
+            return self._member(n.Member(owner, node.name, node.span))
+        return structs.field(self, node.base, node.name, node.span)
+
     def _unary(self, node: n.Unary) -> Checked:
         operand = self.value(node.operand)
         if node.symbol == "!" and isinstance(operand, t.Constant) and operand.type is BOOL:
@@ -372,7 +378,7 @@ _RULES: dict[type, Callable[[Expressions, Any], Checked]] = {
     n.Literal: Expressions._literal,
     n.Name: Expressions._name,
     n.Member: Expressions._member,
-    n.Field: lambda checker, node: structs.field(checker, node.base, node.name, node.span),
+    n.Field: Expressions._field,
     n.Unary: Expressions._unary,
     n.Binary: Expressions._binary,
     n.Index: Expressions._index,

@@ -326,7 +326,7 @@ class Owner:
         if member not in self._members:
             raise UnknownName(f"`{self._name}` has no `{member}`", "choose " + ", ".join(self._members))
         span = self._trace.here()
-        step = self._trace.leaf(n.Member(self._name, member, span), span)
+        step = self._trace.leaf(n.field_of(named(self._name, span), member, span), span)
         step.is_constant, step.is_untyped = isinstance(self, Type), member in _TRAITS[:2]
         return Value(self._trace, step)
 
