@@ -34,7 +34,7 @@ def fix_for(action):
         ("for i in 0..=n { }", "`a..b + 1`"),
         ("y[0] = if n > 0 { 1.0 } else { 2.0 };", "select("),
         ("y[0] = (float)n;", "f32(x)"),
-        ("y[0] = math.exp(x[0]);", "no modules or methods"),
+        ("y[0] = math.exp(x[0]);", "there are no methods"),
         ("atomicAdd(&y[0], 1.0);", "atomic_add(b, i, 1)"),
         ("shared t: f32[8, 8];", "t[row][column]"),
         ("shared t: [f32; 8];", "f32[64]"),
