@@ -112,7 +112,7 @@ def test_device_views_are_not_copied_and_reach_the_fast_path(gpu, library, monke
     assert y.read() == expected.tolist()
     assert not [name for name in gpu.calls if name.startswith("cuMem")]
     chosen = {layouts[0] for _, layouts, _ in add._backend._variants}
-    assert chosen == {Layout(2, 16, 4), Layout(1, 16, 4), Layout(1)}
+    assert chosen == {Layout(*facts, fits_i32=True) for facts in ((2, 16, 4), (1, 16, 4), (1,), ())}
 
 
 def test_the_fast_path_agrees_with_the_general_path(gpu, library):

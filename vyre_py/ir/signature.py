@@ -14,7 +14,7 @@ from vyre_py.ir.structs import StructType, scalars_of, struct_type
 from vyre_py.ir.types import ACCESSES, VALUE_TYPES, Access, ValueType
 
 FORMAT_VERSION = 2
-_SINCE_2 = frozenset({"shape", "contiguous", "grid", "axis", "cooperative", "fields"})
+_SINCE_2 = frozenset({"shape", "contiguous", "fits_i32", "grid", "axis", "cooperative", "fields"})
 """These fields are written only where they are set. A signature with none of them is of version 1."""
 _COMMENT = re.compile(r"^// vyre-signature (\S+) (.*)$", re.MULTILINE)
 
@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     contiguous: int = 0
     align: int = 1
     multiple_of: int = 1
+    fits_i32: bool = False
 
 
 @attrs.frozen
@@ -53,6 +54,8 @@ class Parameter:
     """How many of the last axes are packed in C order. With 1, the last stride is 1."""
     grid: tuple[int, ...] = ()
     """For an N-d array that the grid covers: its axis along `global_id.x`, then those along `.y` and `.z`."""
+    fits_i32: bool = False
+    """Only in a variant: the N-d array is not empty, and its extents and element offsets fit an `i32`."""
 
     @property
     def declared(self) -> str:
@@ -73,6 +76,7 @@ class Parameter:
             contiguous=max(self.contiguous, layout.contiguous),
             align=max(self.align, layout.align),
             multiple_of=math.lcm(self.multiple_of, layout.multiple_of),
+            fits_i32=layout.fits_i32,
         )
 
     @property

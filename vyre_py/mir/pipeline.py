@@ -11,6 +11,7 @@ from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir.limits import deep_recursion
 from vyre_py.ir.widening import Fit, Widening, may_widen
 from vyre_py.mir.nodes import Function
+from vyre_py.mir.passes.axes import drop_known_checks
 from vyre_py.mir.passes.bounds import check_bounds
 from vyre_py.mir.passes.inline import inline_calls
 from vyre_py.mir.passes.loops import unroll_loops
@@ -58,6 +59,7 @@ def common_passes(kernel: CheckedKernel, is_gpu: bool, keep_chains: bool) -> dic
         "vectors": split_vectors,
         "inline": partial(inline_calls, keep_chains=keep_chains and not kernel.widening),
         **({"widen": partial(widen, kernel=kernel)} if kernel.widening else {}),
+        "axes": partial(drop_known_checks, kernel=kernel),
         "loops": unroll_loops,
         "bounds": partial(check_bounds, kernel=kernel, is_gpu=is_gpu),
     }

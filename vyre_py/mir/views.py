@@ -10,7 +10,7 @@ from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.gate.kernels import ARRAY_ALIGNMENT
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import PANEL_BYTES
-from vyre_py.ir.types import BOOL, U8, U16, U64, ValueType
+from vyre_py.ir.types import BOOL, I32, U8, U16, U64, ValueType
 from vyre_py.mir.bits import as_parts, part_types, regroup
 from vyre_py.mir.builder import Builder
 from vyre_py.mir.nodes import FALSE, TRUE, Instruction, Value, constant
@@ -43,7 +43,8 @@ def _extent_at_launch(b: Builder, kernel: CheckedKernel, array: t.Storage, axis:
     same = [(s, k) for s in kernel.buffers for k, other in enumerate(s.type.axes) if name and other == name]
     axes = same or [(array, axis)]
     multiples = [power_of_two_in(kernel.buffers[s].multiple_of) for s, k in axes if k == s.type.rank - 1]
-    facts = wrapped(U64, Facts(0, MAX_LENGTH, max(multiples, default=1)))
+    low, high = (1, I32.max) if any(kernel.buffers[s].fits_i32 for s, _ in axes) else (0, MAX_LENGTH)
+    facts = wrapped(U64, Facts(low, high, max(multiples, default=1)))
     return b.emit("extent", (), (U64,), axes[0], facts)[0]
 
 
@@ -126,11 +127,14 @@ class Memory:
         if self._is_gpu and view.storage.type.layout == "tile" and len(inner) < 2:
             step, swizzle = self._step_in_tile(view, at)
         elif view.storage.type.axes:
-            step = b.op("mul", at, self._stride(view))
+            # An offset that is used is in range, so the bits above these would only repeat its sign.
+            type = I32 if self._is_gpu and self._kernel.buffers[view.storage].fits_i32 else U64
+            step = b.op("mul", b.convert(at, type), b.convert(self._stride(view), type))
         else:
             step = b.op("mul", at, math.prod(view.shape[1:])) if inner else at
         in_range = b.all_of(view.in_range, b.op("lt", at, view.extents[0])) if guarded else view.in_range
-        part = View(view.storage, inner, b.op("add", view.offset, step), in_range, swizzle)
+        offset = b.op("add", b.convert(view.offset, step.type), step)
+        part = View(view.storage, inner, offset if inner else b.convert(offset, U64), in_range, swizzle)
         if view.storage.type.shape and not (part.offset.number or in_range.number or swizzle.number):
             self._known[key] = part
         return part

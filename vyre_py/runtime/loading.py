@@ -70,6 +70,8 @@ def _load_variant(
     layouts: Mapping[int, Layout],
     widening: Widening | None,
 ) -> Backend:
+    if device.kind == "cpu":  # With a 32-bit counter, a gang's lanes are no longer known to lie side by side.
+        layouts = {position: layout._replace(fits_i32=False) for position, layout in layouts.items()}
     return _load_compiled(general.specialised(kernel, layouts, widening), device, step_limit)._backend
 
 

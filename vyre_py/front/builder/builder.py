@@ -308,6 +308,8 @@ class Builder:
         self._trace.statement((*extents, value) if value else extents, make)
         result = declared(self._trace, name, span)
         result._step.rank = len(extents) + len(spelt.extents if spelt else ())
+        if value and keyword == "let":  # A view of a row.
+            result._step.rank += value.rank
         return result
 
     def assign(self, variable: Value, value: object) -> None:

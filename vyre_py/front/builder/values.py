@@ -211,6 +211,23 @@ class Value:
             return choose(partial(_applied, self._trace, OPS["select"]), *args, **named)
         return function.__wrapped__(*args, **named)
 
+    @property
+    def shape(self) -> tuple[Value, ...]:
+        """The extents of a buffer, an array or a row."""
+        trace, step = self._trace, operand(self._trace, self)
+        if not step.rank:
+            raise UnknownName("only a buffer or an array has a shape", "for a vector's lanes, use b.len(v)")
+        extents = []
+        for axis in range(step.rank):
+            if isinstance(name := self._step.node, n.Name):
+                span = trace.here()
+                node = n.Index(n.Member(name.name, "shape", span), n.Literal(axis, None, span), span)
+                extents.append(trace.leaf(node, span, step.scope))
+            else:
+                step = self._index(step, operand(trace, 0)) if axis else step
+                extents.append(trace.step("call", "len", (step,)))
+        return tuple([Value(trace, extent) for extent in extents])
+
     def __getitem__(self, key: object) -> Value:
         element = Value(self._trace, self._index(*self._path(key, is_store=False)))
         element._origin = _Origin(self, key)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vyre_py.ir.signature import Layout
+from vyre_py.ir.types import I32
 
 Ints = tuple[int, ...]
 
@@ -65,7 +66,8 @@ class Geometry:
         moving = [step * (size > 0 and extent > 1) for extent, step in zip(shape, steps, strict=True)]
         self.pitches = [math.gcd(*moving[: -max(k, 1)]) for k in range(rank + 1)]
         """By `Parameter.contiguous`: what divides the strides that `Parameter.align` speaks of."""
-        self.layouts = self._layout(1), self._layout(VECTOR_BYTES)
+        fits_i32 = size > 0 and max(*shape, -self.start // itemsize, self.end // itemsize) <= I32.max
+        self.layouts = tuple(self._layout(align)._replace(fits_i32=fits_i32) for align in (1, VECTOR_BYTES))
         """Of its variant, by whether the address is aligned."""
 
     def _layout(self, align: int) -> Layout:

@@ -15,6 +15,10 @@ What a buffer must hold afterwards follows `->`, where `_` is any value and any 
 Without `->` it must be unchanged, and without `=` it starts as 0xa5 bytes. A name given again continues.
 After a fault no buffer is compared; `on` is a piece of the line at fault. Prints may come in any order.
 
+The values of an N-d array are listed in C order, and `#:   array a shape=2,3 strides=3,1|-1,2 offset=1` lays
+them out: strides count elements, and `offset` those from an aligned address to the lowest. The launch is made
+for each alternative, with those of all its arrays in step, and must write nothing between the elements.
+
 `#! code` after a line of the program says that the gate refuses that line. It does so with the default
 options, or with those of each `#: refuse OPTIONS` line. The gate must find exactly what is marked.
 """

@@ -37,6 +37,16 @@ class Fault:
     text: str | None = None
 
 
+@attrs.frozen
+class Array:
+    """How the values of an N-d array lie in memory. With no `strides`, in C order."""
+
+    shape: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...] = ()
+    """Alternatives."""
+    offset: int = 0
+
+
 @attrs.define
 class Launch:
     """One run of a kernel under each of `options`. Values are kept as words, as their types may vary."""
@@ -49,4 +59,5 @@ class Launch:
     prints: list[str] = attrs.field(factory=list)
     fault: Fault | None = None
     only: tuple[str, ...] = ()
+    arrays: dict[str, Array] = attrs.field(factory=dict)
     line: int = attrs.field(default=0, eq=False)

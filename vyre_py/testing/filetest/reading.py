@@ -12,7 +12,7 @@ from typing import Any
 from vyre_py.errors import ParseError, Source, Span
 from vyre_py.front.files import normalise, read_text
 from vyre_py.ir.config import DispatchConfig
-from vyre_py.testing.filetest.launches import Fault, Launch, Options
+from vyre_py.testing.filetest.launches import Array, Fault, Launch, Options
 from vyre_py.testing.filetest.running import FileTest
 
 _TEXT = r'"(?:[^"\\]|\\.)*"'
@@ -63,6 +63,13 @@ def _read_directive(test: FileTest, text: str, line: int) -> None:
         test.launches.append(Launch(first, _combinations(named), grid, only=devices, line=line))
     elif word == "refuse":
         test.refusals.extend(_combinations(_read_options(rest)))
+    elif word == "array":
+        named = _read_options(others)
+        shape, offset = _read_numbers(named.pop("shape", "")) or (), int(named.pop("offset", 0))
+        strides = [_read_numbers(each) or () for each in named.pop("strides", "").split("|") if each]
+        if named or min(*shape, offset) < 0 or any(len(each) != len(shape) for each in strides):
+            raise ValueError(text)
+        test.launches[-1].arrays[first] = Array(shape, tuple(strides), offset)
     elif word == "prints":
         test.launches[-1].prints.append(str(json.loads(rest)))
     elif word == "fault":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stdout
@@ -19,8 +20,10 @@ from vyre_py.gate import check
 from vyre_py.ir.nodes import Kernel, Program
 from vyre_py.ir.signature import Parameter
 from vyre_py.ir.structs import scalars_of
-from vyre_py.testing.filetest.launches import Fault, Launch, Options
+from vyre_py.runtime.arrays.strides import c_strides
+from vyre_py.testing.filetest.launches import Array, Fault, Launch, Options
 from vyre_py.testing.filetest.words import ANY, array_of, bits_in, is_nan, read_bits, spell
+from vyre_py.testing.strided import has_written_gaps, strided_copy
 
 _UNSET_BYTE = 0xA5
 
@@ -62,7 +65,10 @@ class FileTest:
                         launched = self._launched(program, options)
                         modules[options] = stack.enter_context(_load(launched, options, device, sm))
                     place = f"{self.source.name}:{launch.line}: {launch.kernel} on {device} ({options})"
-                    failures += [f"{place}: {text}" for text in self._failures(launch, modules[options])]
+                    turns = max([1, *(len(array.strides) for array in launch.arrays.values())])
+                    for turn in range(turns):
+                        where = f"{place}, strides {turn + 1} of {turns}" if turns > 1 else place
+                        failures += [f"{where}: {x}" for x in self._failures(launch, modules[options], turn)]
         if failures:
             raise AssertionError("\n".join(failures))
 
@@ -76,14 +82,21 @@ class FileTest:
             return program
         return Program(tuple(i for i in program.items if not isinstance(i, Kernel) or i.name in names))
 
-    def _failures(self, launch: Launch, module: runtime.Module) -> Iterator[str]:
+    def _failures(self, launch: Launch, module: runtime.Module, turn: int) -> Iterator[str]:
         kernel = module[launch.kernel]
         assert kernel.signature is not None
         parameters = kernel.signature.parameters
         span = Span(self.source, launch.line, 1)
-        if unknown := {*launch.given, *launch.expected} - {parameter.name for parameter in parameters}:
+        if unknown := {*launch.given, *launch.expected, *launch.arrays} - {
+            parameter.name for parameter in parameters
+        }:
             raise ParseError(f"{launch.kernel} has no parameter `{min(unknown)}`", "correct the name", span)
         arguments = [_argument(launch, parameter, span) for parameter in parameters]
+        for position, parameter in enumerate(parameters):
+            if parameter.name in launch.arrays:
+                arguments[position] = _laid_out(
+                    arguments[position], launch.arrays[parameter.name], turn, span
+                )
         fault = None
         with redirect_stdout(io.StringIO()) as printed:
             try:
@@ -103,6 +116,8 @@ class FileTest:
             if parameter.access:
                 words = launch.expected.get(parameter.name, launch.given.get(parameter.name, []))
                 yield from _differences(parameter, read_bits(parameter.type, words, span), array)
+            if parameter.name in launch.arrays and has_written_gaps(array):
+                yield f"something was written between or around the elements of `{parameter.name}`"
 
     def _is_expected(self, fault: KernelFault, wanted: Fault) -> bool:
         return (
@@ -132,6 +147,14 @@ def _argument(launch: Launch, parameter: Parameter, span: Span) -> Any:
         raise ParseError(f"this launch does not say what `{name}` is", fix, span)
     array = array_of(type, bits)
     return array if parameter.access else array[0]
+
+
+def _laid_out(values: NDArray[Any], array: Array, turn: int, span: Span) -> NDArray[Any]:
+    if values.size != math.prod(array.shape):
+        message = f"this launch gives {values.size} values for the shape {array.shape}"
+        raise ParseError(message, "list every element, in C order", span)
+    choices = array.strides or [c_strides(array.shape, 1)]
+    return strided_copy(values.reshape(array.shape), choices[turn % len(choices)], array.offset)
 
 
 def _differences(parameter: Parameter, wanted: list[int | None], array: NDArray[Any]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from vyre_py.ir.config import DispatchConfig
 from vyre_py.ir.nodes import Program
 from vyre_py.ir.signature import Signature
-from vyre_py.testing.filetest.launches import Launch, Options
+from vyre_py.testing.filetest.launches import Array, Launch, Options
 from vyre_py.testing.filetest.words import spell_values
 
 _WIDTH = 110
@@ -32,6 +32,10 @@ def record(
     launch = Launch(signature.name, [options], extents)
     for parameter, given, left in zip(signature.parameters, before, after, strict=True):
         launch.given[parameter.name] = spell_values(parameter.type, given)
+        if parameter.shape:
+            strides = tuple(stride // given.itemsize for stride in given.strides)
+            lowest = np.lib.array_utils.byte_bounds(given)[0]
+            launch.arrays[parameter.name] = Array(given.shape, (strides,), lowest % 16 // given.itemsize)
         if parameter.is_written:
             launch.expected[parameter.name] = spell_values(parameter.type, left)
     return launch
@@ -46,6 +50,9 @@ def write(program: Program | str, launches: Iterable[Launch], comment: str = "")
 
 def _launch_lines(launch: Launch, options: Options) -> Iterator[str]:
     yield f"#: run {launch.kernel}{_spell_options(grid=launch.grid, only=launch.only or None)} {options}"
+    for name, array in launch.arrays.items():
+        strides = " strides=" * bool(array.strides) + "|".join(",".join(map(str, s)) for s in array.strides)
+        yield f"#:   array {name}{_spell_options(shape=array.shape)}{strides} offset={array.offset}"
     for sign, values in (("=", launch.given), ("->", launch.expected)):
         for name, words in values.items():
             start = f"#:   {name} {sign} "

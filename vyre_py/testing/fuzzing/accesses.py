@@ -21,7 +21,7 @@ from vyre_py.testing.fuzzing.expressions import (
 from vyre_py.testing.fuzzing.values import bind, update_symbol
 
 _LANE = Varies.BY_LANE
-_COMMUTING = tuple(OPS[f"atomic_{name}"] for name in ("add", "sub", "min", "max", "and", "or", "xor"))
+COMMUTING = tuple(OPS[f"atomic_{name}"] for name in ("add", "sub", "min", "max", "and", "or", "xor"))
 _BARRIERS = {Varies.NEVER: "barrier();", Varies.BY_SUBGROUP: "subgroup_barrier();"}
 _BEYOND_STATIC_SHARED = 50_000
 
@@ -116,9 +116,7 @@ def exchange(d: Draft) -> None:
     (value,) = bind(d, expression(d, type, _LANE, 1), type)
     value.is_used = True
     write = f"store({memory.own}, {value.name});"
-    atomics = [
-        op for op in _COMMUTING if type in op.types and not (type.is_float and op.name == "atomic_add")
-    ]
+    atomics = [op for op in COMMUTING if type in op.types and not (type.is_float and op.name == "atomic_add")]
     if not is_new and atomics and d.choose.chance(70):
         op, (row, at) = d.choose.pick(atomics), place(d, memory, 1, _LANE)
         write = spell(op, [row, at, value.name, *order(d, op)]) + ";"
@@ -172,7 +170,7 @@ def _new_exchange(d: Draft) -> Memory:
 
 def shared_tally(d: Draft) -> None:
     """The threads of a workgroup contend for a few shared elements, and then read them."""
-    op = d.choose.pick(_COMMUTING)
+    op = d.choose.pick(COMMUTING)
     type, name, count = d.choose.pick(op.types), d.fresh("tally"), min(d.threads, d.choose.between(1, 4))
     d.line(f"shared {name}: {type}[{count}];")
     if d.body.loops or not d.in_kernel:
@@ -180,7 +178,7 @@ def shared_tally(d: Draft) -> None:
     with d.under(_LANE):
         d.line(f"if me < {count} {{ {name}[me] = {_tally_operand(d, op, type)}; }}")
     d.line("barrier();")
-    _contend(d, op, name, type, count)
+    contend(d, op, name, type, count)
     d.line("barrier();")
     d.body.memories.append(Memory(name, type, (count,)))
     load_from(d, d.body.memories[-1])
@@ -188,10 +186,10 @@ def shared_tally(d: Draft) -> None:
 
 def tally(d: Draft) -> None:
     """All threads contend for a few elements of a buffer, in one way whose order does not matter."""
-    op = d.choose.pick(_COMMUTING)
+    op = d.choose.pick(COMMUTING)
     type, count = d.choose.pick(op.types), d.choose.pick((1, 4, 7, 32))
     start = np.zeros(count, type.dtype) if type.is_float else None
-    _contend(d, op, d.buffer(d.fresh("tally"), "inout", type, count, start), type, count)
+    contend(d, op, d.buffer(d.fresh("tally"), "inout", type, count, start), type, count)
 
 
 def _tally_operand(d: Draft, op: Op, type: ValueType) -> str:
@@ -204,7 +202,7 @@ def _tally_operand(d: Draft, op: Op, type: ValueType) -> str:
     return expression(d, type, _LANE, 1)
 
 
-def _contend(d: Draft, op: Op, name: str, type: ValueType, count: int) -> None:
+def contend(d: Draft, op: Op, name: str, type: ValueType, count: int) -> None:
     d.spend(14)
     d.line(spell(op, [name, index(d, count, 1, _LANE), _tally_operand(d, op, type), *order(d, op)]) + ";")
 

@@ -21,6 +21,8 @@ from vyre_py.gate.targets import find_target
 from vyre_py.ir import typed as t
 from vyre_py.ir.nodes import Program
 from vyre_py.mir.pipeline import verifying
+from vyre_py.runtime.arrays.copies import host_copy
+from vyre_py.runtime.arrays.strides import VECTOR_BYTES, geometry
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.fuzzing.case import Case
 
@@ -89,7 +91,25 @@ def _load(cases: Sequence[Case], ptx: str, device: str) -> runtime.Module:
 
 
 def copy_arguments(case: Case) -> list[Any]:
-    return [value.copy() if isinstance(value, np.ndarray) else value for value in case.arguments]
+    return [_copy(value) if isinstance(value, np.ndarray) else value for value in case.arguments]
+
+
+def _copy(array: np.ndarray[Any, Any]) -> Any:
+    return array.copy() if array.ndim == 1 and array.flags.c_contiguous else host_copy(array)
+
+
+def _as_called(descriptor: KernelDescriptor, cases: Sequence[Case]) -> KernelDescriptor:
+    """On sm_90 each kernel is the variant for its N-d arrays. The other targets keep the general code."""
+    kernels = dict(descriptor.kernels)
+    for case in cases if descriptor.target.sm == 90 else ():
+        given = zip(kernels[case.kernel].signature.parameters, copy_arguments(case), strict=True)
+        layouts = {
+            position: geometry(x.shape, x.strides, x.itemsize).layouts[x.ctypes.data % VECTOR_BYTES == 0]
+            for position, (parameter, x) in enumerate(given)
+            if parameter.shape
+        }
+        kernels |= descriptor.specialised(case.kernel, layouts).kernels
+    return attrs.evolve(descriptor, kernels=kernels)
 
 
 def on_reference(descriptor: KernelDescriptor, case: Case) -> list[Any]:
@@ -145,7 +165,7 @@ class _Batch:
                 with self._stage("gate"):
                     descriptor = describe(cases)
                 with self._stage("compiler"), verifying():
-                    ptx = descriptor_to_ptx(descriptor)
+                    ptx = descriptor_to_ptx(_as_called(descriptor, cases))
                 modules = {}
                 for device in self.devices:
                     with self._stage(device, f"{device} load"):

@@ -56,6 +56,8 @@ class Memory:
     """For what threads exchange through: the most that control may vary at its barriers."""
     own: str = ""
     """The row and the index at which a thread then writes."""
+    is_open: bool = False
+    """Whether its type may leave its extents to the launch."""
 
 
 @attrs.frozen
@@ -107,6 +109,7 @@ class Draft:
     items: dict[str, str] = attrs.Factory(dict)
     functions: list[Function] = attrs.Factory(list)
     has_large_shared: bool = False
+    has_nd_arrays: bool = False
     _names: int = 0
 
     @property

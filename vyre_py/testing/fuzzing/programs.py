@@ -82,6 +82,7 @@ def generate(
     palette = [type, choose.pick(SCALARS), choose.pick(SCALARS)]
     random = np.random.default_rng(choose.below(1 << 32))
     d = Draft(choose, name, options, workgroup, choose.weighted(_GRIDS), palette, size, has_arrays, random)
+    d.has_nd_arrays = choose.chance(30)
 
     _begin(d)
     # No thread leaves before the focus, which may need them all.

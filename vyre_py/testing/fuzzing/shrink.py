@@ -186,8 +186,8 @@ def _fewer_threads(case: Case) -> Iterator[_Candidate]:
 def _less_data(case: Case) -> Iterator[_Candidate]:
     for k, array in enumerate(case.arguments):
         if isinstance(array, np.ndarray):
-            shorter = [array[:length] for (length,) in _smaller(array.shape)]
-            zeros = [np.zeros_like(array)] * bool(array.view(np.uint8).any())
+            shorter = [array[tuple(map(slice, shape))] for shape in _smaller(array.shape)]
+            zeros = [np.zeros_like(array)] * any(array.tobytes())
             for simpler in (*shorter, *zeros):
                 yield _evolved(case, arguments=(*case.arguments[:k], simpler, *case.arguments[k + 1 :]))
 

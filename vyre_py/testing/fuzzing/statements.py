@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import attrs
 
 from vyre_py.ir.types import U32, U64, ValueType
-from vyre_py.testing.fuzzing import accesses, generics, structs, values
+from vyre_py.testing.fuzzing import accesses, arrays, generics, structs, values
 from vyre_py.testing.fuzzing.draft import Body, Draft, Function, Memory, Variable, Varies
 from vyre_py.testing.fuzzing.expressions import any_type, condition, expression, integer_type, leaf, ranged
 
@@ -21,6 +21,7 @@ def statement(d: Draft) -> None:
     nests = body.depth < _DEEPEST
     loops = nests and len(body.loops) < _MOST_LOOPS
     can_meet = d.can_meet(Varies.NEVER)
+    strided = d.has_nd_arrays and d.in_kernel
     kinds: dict[Callable[[Draft], object], int] = {
         values.define: 20,
         values.define_ranged: 6,
@@ -37,6 +38,10 @@ def statement(d: Draft) -> None:
         accesses.tally: 2 * d.in_kernel,
         accesses.ticket: int(d.in_kernel),
         accesses.synchronize: 3,
+        arrays.load: 5 * strided,
+        arrays.store: 8 * strided,
+        arrays.tally: 2 * strided,
+        arrays.load_near_edge: 10 * (strided and d.may_stray),
         _branch: 10 * nests,
         _const_if: 2 * nests,
         generics.imported_call: 1,
@@ -228,7 +233,11 @@ def _call(d: Draft) -> None:
     if passed := _memory_to_pass(d):
         memory = attrs.evolve(passed, name=d.fresh("r"), varies=Varies.BY_LANE, rewritten_by=None)
         is_sized = len(memory.shape) > 1 or (memory.writable and d.in_kernel and d.choose.chance(50))
-        extents = "".join(f"[{header.spell(extent)}]" for extent in memory.shape) if is_sized else "[]"
+        if memory.is_open or (d.has_nd_arrays and d.choose.chance(50)):
+            memory = attrs.evolve(memory, is_open=True)
+            extents = f"[{', '.join(d.choose.pick(('_', d.fresh('size'))) for _ in memory.shape)}]"
+        else:
+            extents = "".join(f"[{header.spell(extent)}]" for extent in memory.shape) if is_sized else "[]"
         declared.append(
             f"{memory.name}: {'inout' if memory.writable else 'in'} {header.spell(memory.type)}{extents}"
         )
