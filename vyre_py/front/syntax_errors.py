@@ -57,7 +57,6 @@ _HABITS = {
     r"\( (int|float|double|[iuf]\d+) \) \w+$": _FOREIGN_WORDS["as"],
     r"\w \. \w+ \($": "there are no methods: write exp(x) or len(b)",
     r"[(,] &$": "there are no pointers: pass a buffer and an index, as in atomic_add(b, i, 1)",
-    r"\w \[ [^][()]+ ,$": "give each axis its own brackets: t[row][column]",
     r"\w \[ [^][]*(:|\.\.)$": "there are no slices: move a vector with load(b, i, 4) and store(b, i, v)",
     r"^\w+ : \w+ ,$": "end each field of a struct with `;`",
     r"\b0[xX]\w+ \. \w+$": "write a float in decimal, or give its bits: bitcast(f32, 0x3fc00000u32)",

@@ -26,9 +26,18 @@ def axes_of(rank: int) -> str:
 
 def declared_extent(checker: Expressions, node: n.Expr) -> Extent:
     """In a parameter's type, a name that means nothing yet stands for the argument's extent."""
-    match node:
-        case n.Name(name) if name not in PLAIN_BUILTINS and checker.scope.find(name, node.span) is None:
-            return None if name == UNNAMED else name
+    for part in n.walk(node):
+        if (
+            not isinstance(part, n.Name)
+            or part.name in PLAIN_BUILTINS
+            or checker.scope.find(part.name, part.span) is not None
+        ):
+            continue
+        if part is node:
+            return None if part.name == UNNAMED else part.name
+        message = f"`{part.name}` is not a constant, and an extent is a constant or a single name"
+        fix = f"declare the constant; or give the axis a name of its own, and assert that it equals {node}"
+        raise refuse("unknown-name", message, fix, part.span)
     extent = checker.constant_size(node, "the size of an array")
     if extent > _MAX_EXTENT:
         raise refuse("too-large", "an axis has at most 2^62 elements", "give a smaller size", node.span)

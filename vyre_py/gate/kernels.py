@@ -137,9 +137,9 @@ def _parameter(
         facts.get("contiguous", [0]),
     )
     if contiguous > len(axes):
-        message = f"`{typed.name}` has {axes_of(len(axes))}" if axes else f"`{typed.name}` is no N-d array"
+        message = f"has only {axes_of(len(axes))}" if axes else "is not an N-d array"
         fix = "count the last axes that are packed in C order" if axes else "remove `contiguous`"
-        checker.findings.add("bad-attribute", f"{message}, for `contiguous({contiguous})`", fix, node.span)
+        checker.findings.add("bad-attribute", f"`{typed.name}` {message}", fix, node.span)
     if isinstance(typed, t.Variable):
         if "align" in facts or tensor or (facts and not typed.type.is_integer):
             fix = "state align on a buffer, and multiple_of on an integer or a buffer's length"

@@ -199,6 +199,7 @@ class Builder:
         if type.name == "fn":
             return calls.Function(self._trace, name, {})
         value._step.rank = len(type.extents)
+        self._trace.names.update(extent.name for extent in type.extents if isinstance(extent, n.Name))
         value._step.is_constant = value._step.is_untyped = type.name == "const"
         return value
 

@@ -40,15 +40,15 @@ class Recorded(NamedTuple):
 
 
 def record(cases: Sequence[Case], device: str) -> Recorded:
-    """Leaves out the cases that need hidden parameters, a cooperative launch or arguments of structs."""
+    """Leaves out the cases that need hidden parameters, a cooperative launch, structs or N-d arrays."""
     descriptor = describe(cases)
     lines = descriptor_to_ptx(descriptor).splitlines(keepends=True)
     recorded = Recorded("".join(line for line in lines if not line.startswith("//")), [])
     with runtime.load_ptx(recorded.ptx, device) as module:
         for case in cases:
             signature = descriptor.kernels[case.kernel].signature
-            has_structs = any(parameter.type.is_struct for parameter in signature.parameters)
-            if not (signature.hidden or signature.cooperative or has_structs):
+            is_plain = not any(p.type.is_struct or p.shape for p in signature.parameters)
+            if is_plain and not (signature.hidden or signature.cooperative):
                 launch = Launch(case, signature.workgroup, signature.dynamic_shared_bytes, [])
                 recorded.launches.append(launch._replace(results=launch.repeat(module)))
     return recorded
