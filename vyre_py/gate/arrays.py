@@ -3,48 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from vyre_py.errors import Span
-from vyre_py.gate.findings import refuse
+from vyre_py.gate.findings import Findings, refuse
 from vyre_py.gate.fixes import is_python
+from vyre_py.gate.scope import Scope
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
-from vyre_py.ir.ops import PLAIN_BUILTINS
-from vyre_py.ir.types import U64, Extent
-
-if TYPE_CHECKING:
-    from vyre_py.gate.expressions import Expressions
+from vyre_py.ir.types import U64
 
 UNNAMED = "_"
-_MAX_EXTENT = 1 << 62
 
 
 def axes_of(rank: int) -> str:
     return "1 axis" if rank == 1 else f"{rank} axes"
 
 
-def declared_extent(checker: Expressions, node: n.Expr) -> Extent:
-    """In a parameter's type, a name that means nothing yet stands for the argument's extent."""
-    for part in n.walk(node):
-        if (
-            not isinstance(part, n.Name)
-            or part.name in PLAIN_BUILTINS
-            or checker.scope.find(part.name, part.span) is not None
-        ):
-            continue
-        if part is node:
-            return None if part.name == UNNAMED else part.name
-        message = f"`{part.name}` is not a constant, and an extent is a constant or a single name"
-        fix = f"declare the constant; or give the axis a name of its own, and assert that it equals {node}"
-        raise refuse("unknown-name", message, fix, part.span)
-    extent = checker.constant_size(node, "the size of an array")
-    if extent > _MAX_EXTENT:
-        raise refuse("too-large", "an axis has at most 2^62 elements", "give a smaller size", node.span)
-    return extent
-
-
-def declare_extents(checker: Expressions, parameters: Sequence[t.Variable | t.Storage | None]) -> None:
+def declare_extents(
+    scope: Scope, findings: Findings, parameters: Sequence[t.Variable | t.Storage | None]
+) -> None:
     """Each name is the extent of the first axis that has it."""
     taken, declared = {each.name for each in parameters if each}, set()
     for array in [each for each in parameters if isinstance(each, t.Storage)]:
@@ -55,30 +32,29 @@ def declare_extents(checker: Expressions, parameters: Sequence[t.Variable | t.St
             if name in taken:
                 message = f"`{name}` names both a parameter and an extent of `{array.name}`"
                 fix = f"remove the parameter, since `{name}` is taken from the array; or rename one"
-                checker.findings.add("duplicate-name", message, fix, array.span)
+                findings.add("duplicate-name", message, fix, array.span)
             else:
                 whole = t.Reference(array.span, array, ())
-                checker.scope.declare(name, t.Length(array.span, U64, whole, axis), array.span)
+                scope.declare(name, t.Length(array.span, U64, whole, axis), array.span)
 
 
-def shape_owner(checker: Expressions, node: n.Expr) -> t.Reference | None:
+def shape_owner(scope: Scope, node: n.Expr) -> t.Reference | None:
     """`x`, if `node` is the `x.shape` of a buffer, an array or a view."""
     if not (isinstance(node, n.Member) and node.name == "shape"):
         return None
-    owner = checker.scope.find(node.owner, node.span)
+    owner = scope.find(node.owner, node.span)
     if isinstance(owner, t.Reference):
         return t.Reference(node.span, owner.storage, owner.indices)
     return t.Reference(node.span, owner, ()) if isinstance(owner, t.Storage) else None
 
 
-def extent(checker: Expressions, array: t.Reference, node: n.Index) -> t.Length:
+def extent(array: t.Reference, axis: int, node: n.Index) -> t.Length:
     """`x.shape[k]`. As in Python, a negative `k` counts from the last axis."""
-    what, rank = "the axis of `shape`", array.type.rank
-    axis = checker.constant(checker.integer(checker.value(node.index), what), what)
+    rank = array.type.rank
     if not -rank <= axis < rank:
         message = f"`{node.base}` has no entry {axis}: the array has {axes_of(rank)}"
         raise refuse("wrong-kind", message, f"give an axis from 0 to {rank - 1}", node.span)
-    return t.Length(node.span, U64, array, int(axis) % rank)
+    return t.Length(node.span, U64, array, axis % rank)
 
 
 def view(name: str, row: t.Reference, span: Span | None) -> tuple[t.Reference, list[t.Stmt]]:

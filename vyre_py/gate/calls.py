@@ -141,7 +141,7 @@ def _bitcast(checker: Expressions, node: n.Call) -> Checked:
 
 
 def _len(checker: Expressions, node: n.Call) -> Checked:
-    if array := arrays.shape_owner(checker, node.args[0]):
+    if array := arrays.shape_owner(checker.scope, node.args[0]):
         return Untyped(array.type.rank, node.span)
     given = checker.check(node.args[0])
     if isinstance(given, t.Read) and given.type.lanes > 1:

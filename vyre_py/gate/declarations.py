@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vyre_py.errors import Span
 from vyre_py.gate import structs
-from vyre_py.gate.arrays import declared_extent
+from vyre_py.gate.arrays import UNNAMED
 from vyre_py.gate.expressions import Checked, Expressions
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.scope import Symbol
@@ -14,6 +14,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import FRAGMENT, FRAGMENT_LANES, PANEL_BYTES
 from vyre_py.ir.limits import MAX_TABLE_BYTES
 from vyre_py.ir.numbers import Number, round_to
+from vyre_py.ir.ops import PLAIN_BUILTINS
 from vyre_py.ir.types import (
     ACCESSES,
     BOOL,
@@ -24,11 +25,13 @@ from vyre_py.ir.types import (
     U64,
     VALUE_TYPES,
     Access,
+    Extent,
     MemoryType,
     ValueType,
 )
 
 _MAX_RANK = 8
+_MAX_EXTENT = 1 << 62
 _HOPPER_TYPES = {"tile": "type, rows, cols", "phase_barrier": "arrivals", "accumulator": "64, cols"}
 _MAX_ARRIVALS = (1 << 20) - 1
 
@@ -104,7 +107,7 @@ def memory_type(
             fix += f", or for a parameter a name, as in {element}[rows, cols]"
             raise refuse("bad-type", "an axis of this array has no size", fix, node.span)
         if may_be_buffer and not inner:
-            axes.append(declared_extent(checker, extent))
+            axes.append(_parameter_extent(checker, extent))
         else:
             axes.append(checker.constant_size(extent, "the size of an array"))
     shape = [extent for extent in axes if isinstance(extent, int)]
@@ -113,6 +116,26 @@ def memory_type(
     if inner:
         return MemoryType(element, (*shape, *(inner.shape or ())), access, inner.layout, inner.arrivals)
     return MemoryType(element, tuple(shape), access)
+
+
+def _parameter_extent(checker: Expressions, node: n.Expr) -> Extent:
+    """In a parameter's type, a name that means nothing yet stands for the argument's extent."""
+    for part in n.walk(node):
+        if (
+            not isinstance(part, n.Name)
+            or part.name in PLAIN_BUILTINS
+            or checker.scope.find(part.name, part.span) is not None
+        ):
+            continue
+        if part is node:
+            return None if part.name == UNNAMED else part.name
+        message = f"`{part.name}` is not a constant, and an extent is a constant or a single name"
+        fix = f"declare the constant; or give the axis a name of its own, and assert that it equals {node}"
+        raise refuse("unknown-name", message, fix, part.span)
+    extent = checker.constant_size(node, "the size of an array")
+    if extent > _MAX_EXTENT:
+        raise refuse("too-large", "an axis has at most 2^62 elements", "give a smaller size", node.span)
+    return extent
 
 
 def _hopper_type(checker: Expressions, node: n.TypeName) -> MemoryType:

@@ -290,7 +290,7 @@ class Expressions:
             members = _type_members(owner)
             if node.name in members:
                 return t.Constant(node.span, owner, members[node.name])
-        elif arrays.shape_owner(self, node):
+        elif arrays.shape_owner(self.scope, node):
             fix = f"take one extent, as in {node}[0], or the number of axes with len({node})"
             raise refuse("wrong-kind", f"`{node}` is not a single value", fix, node.span)
         elif isinstance(owner, (t.Variable, t.Storage, t.Reference, t.Struct)) and _holds_structs(owner):
@@ -343,8 +343,10 @@ class Expressions:
         return logical
 
     def _index(self, node: n.Index) -> Checked:
-        if array := arrays.shape_owner(self, node.base):
-            return arrays.extent(self, array, node)
+        if array := arrays.shape_owner(self.scope, node.base):
+            what = "the axis of `shape`"
+            axis = self.constant(self.integer(self.value(node.index), what), what)
+            return arrays.extent(array, int(axis), node)
         base, given = self.check_all((node.base, node.index))
         index = self.integer(self.as_value(given, node.index), "an index")
         if isinstance(base, t.Reference):

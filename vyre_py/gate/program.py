@@ -265,7 +265,7 @@ class ProgramChecker:
         )
         for node, parameter in zip(item.parameters, parameters, strict=True):
             self.scope.declare(node.name, parameter, node.span)
-        declare_extents(self.checker, parameters)
+        declare_extents(self.scope, self._findings, parameters)
         statements = Statements(self.checker, item.name, function.results if function else None)
         body = statements.block(item.body)
         self.scope.close()

@@ -224,7 +224,7 @@ class Value:
                 node = n.Index(n.Member(name.name, "shape", span), n.Literal(axis, None, span), span)
                 extents.append(trace.leaf(node, span, step.scope))
             else:
-                step = self._index(step, operand(trace, 0)) if axis else step
+                step = self._index("[]", (step, operand(trace, 0))) if axis else step
                 extents.append(trace.step("call", "len", (step,)))
         return tuple([Value(trace, extent) for extent in extents])
 
