@@ -278,6 +278,20 @@ def test_wrong_arguments(call, message):
         call()
 
 
+def test_an_override_cannot_miss_a_test_of_a_type():
+    element = vy.f32
+
+    @vy.kernel(workgroup=1)
+    def size(y: vy.Out[vy.u8]):
+        y[0] = 0 if element == vy.f16 else element.itemsize
+
+    for given, expected in [(vy.f32, 4), ("f16", 0), (np.int64, 8)]:
+        size.with_constants(element=given)(y := np.ones(1, np.uint8), grid=1, **ON)
+        assert y[0] == expected
+    with pytest.raises(vy.ValidationError, match="with_constants"):
+        vy.program_to_ptx(size.program, vy.DispatchConfig(constants={"element": "f16"}))
+
+
 def test_an_alias_of_an_optional_parameter():
     maybe = Optional[vy.In[vy.f32]]  # noqa: UP045
 

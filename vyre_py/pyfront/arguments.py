@@ -34,7 +34,7 @@ def bindings(cx: Context, ask: Ask) -> Bindings:
             found[name] = hints.checked_constant(cx, hint, Capture(value, None), hint.argument, cx)
         elif hint.is_optional and ask(name, "is_none"):
             found[name] = Capture(None, None)
-    constants = {name: each.value for name, each in found.items() if isinstance(each, Capture)}
+    cx.sizes = constants = {name: each.value for name, each in found.items() if isinstance(each, Capture)}
     # A scalar takes the type of a TypeVar from the buffers.
     for name in sorted(
         hinted.keys() - found.keys(), key=lambda k: (not hinted[k].is_buffer, list(hinted).index(k))

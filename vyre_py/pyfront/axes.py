@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from vyre_py.pyfront import flow
 from vyre_py.pyfront.builtins import Builtin
 from vyre_py.pyfront.calls import ACCESSES
 from vyre_py.pyfront.source import Definition, definition_of
 
-_DEEPEST = 16
+
+class _Use(NamedTuple):
+    """A name with `indices` applied to it, and what becomes of the result."""
+
+    indices: int
+    reads_shape: bool = False
+    alias: str | None = None
+    call: ast.Call | None = None
+    position: int | str = 0
+    """Among the arguments of `call`."""
 
 
 def least_rank(definition: Definition, name: str, constants: Mapping[str, Any]) -> int:
     """The axes that the buffer `name` must have, or 0 if it is only used as a flat one."""
-    uses = _uses(definition, name, constants, _DEEPEST)
-    return max((rank for rank, reads_shape in uses if reads_shape or rank > 1), default=0)
+    needs = _needs(definition, name, constants, frozenset())
+    return max((rank for rank, reads_shape in needs if reads_shape or rank > 1), default=0)
 
 
-def _uses(
-    definition: Definition, name: str, constants: Mapping[str, Any], depth: int
+def _needs(
+    definition: Definition, name: str, constants: Mapping[str, Any], around: frozenset[object]
 ) -> Iterator[tuple[int, bool]]:
     """For each use, how many axes it needs, and whether it asks for the shape."""
+    if (definition, name) in around:
+        return
+    around |= {(definition, name)}
 
     def named(node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
@@ -32,63 +46,56 @@ def _uses(
             return constants[node.id] if node.id in constants else definition.reader(node.id)()
         return None
 
-    def through(callee: Definition, alias: str, given: ast.expr, known: Mapping[str, Any]) -> list[Any]:
-        if not depth or (taken := _indices(given, name)) is None:
-            return []
-        return [(taken + rank, shape) for rank, shape in _uses(callee, alias, known, depth - 1)]
+    for use in _uses(definition.tree).get(name, ()):
+        more: set[tuple[int, bool]] = {(0, use.reads_shape)}
+        callee = named(use.call.func) if use.call else None
+        if use.alias:
+            more.update(_needs(definition, use.alias, constants, around))
+        elif callee is len or (isinstance(callee, Builtin) and callee.name in ACCESSES):
+            more.add((int(use.position == 0), False))
+        elif use.call and (function := definition_of(callee)):
+            names: dict[Any, str] = dict(enumerate(each.arg for each in flow.parameters(function.tree)))
+            known = {names.get(key, str(key)): named(argument) for key, argument in _arguments(use.call)}
+            more.update(_needs(function, names.get(use.position, str(use.position)), known, around))
+        yield from ((use.indices + rank, reads_shape) for rank, reads_shape in more)
 
-    body = definition.tree.body
-    assigned = list(flow.assignments(body))
-    loops = [each for each in flow.statements(body) if isinstance(each, ast.For)]
-    for alias, value in assigned:
+
+def _arguments(call: ast.Call) -> list[tuple[int | str, ast.expr]]:
+    return [*enumerate(call.args), *((str(keyword.arg), keyword.value) for keyword in call.keywords)]
+
+
+@lru_cache(maxsize=256)
+def _uses(tree: ast.FunctionDef) -> dict[str, list[_Use]]:
+    uses = defaultdict[str, list[_Use]](list)
+
+    def add(node: ast.expr, more: int = 0, **details: Any) -> None:
+        while isinstance(node, ast.Subscript) and not isinstance(getattr(node.slice, "value", None), str):
+            more, node = more + len(flow.positions(node)), node.value
+        if isinstance(node, ast.Name):
+            uses[node.id].append(_Use(more, **details))
+
+    values = defaultdict[str, list[ast.expr]](list)
+    for alias, value in flow.assignments(tree.body):
+        values[alias].append(value)
+    sources = {each.iter for each in flow.statements(tree.body) if isinstance(each, ast.For)}
+    for alias, given in values.items():
         # One that is also given something else may be a vector.
-        if alias != name and all(isinstance(v, (ast.Subscript, ast.Name)) for a, v in assigned if a == alias):
-            is_item = any(alias in flow.bound([loop.target]) for loop in loops)
-            yield from through(
-                definition, alias, ast.Subscript(value, ast.Constant(0)) if is_item else value, constants
-            )
-    for node in (node for statement in body for node in ast.walk(statement)):
-        if isinstance(node, ast.Subscript) and (taken := _indices(node, name)):
-            yield taken, False
-        if (shaped := _shape_use(node)) and (taken := _indices(shaped[0], name)) is not None:
-            yield taken + shaped[1], True
-        if isinstance(node, ast.For) and (taken := _indices(node.iter, name)):
-            yield taken + 1, False
-        if not isinstance(node, ast.Call):
-            continue
-        callee = named(node.func)
-        if callee is len or (isinstance(callee, Builtin) and callee.name in ACCESSES):
-            yield from ((taken + 1, False) for arg in node.args[:1] if (taken := _indices(arg, name)))
-        elif function := definition_of(callee):
-            parameters = [parameter.arg for parameter in flow.parameters(function.tree)]
-            given = dict(zip(parameters, node.args, strict=False))
-            given |= {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
-            known = {parameter: named(argument) for parameter, argument in given.items()}
-            for parameter, argument in given.items():
-                yield from through(function, parameter, argument, known)
-
-
-def _shape_use(node: ast.AST) -> tuple[ast.expr, int] | None:
-    """The array whose shape `node` reads, and the axes that this shows it to have."""
-    match node:
-        case ast.Subscript(ast.Attribute(array, "shape"), ast.Constant(int(axis))):
-            return array, axis + 1
-        case ast.Subscript(ast.Attribute(array, "shape"), ast.UnaryOp(ast.USub(), ast.Constant(int(axis)))):
-            return array, axis
-        case ast.Assign([ast.Tuple(targets)], ast.Attribute(array, "shape")):
-            return array, len(targets)
-        case ast.Attribute(array, "shape" | "ndim"):
-            return array, 1
-    return None
-
-
-def _indices(node: ast.expr, name: str) -> int | None:
-    """How many `node` applies to `name`, or None if it is something else."""
-    count = 0
-    while isinstance(node, ast.Subscript):
-        if isinstance(getattr(node.slice, "value", None), str):
-            return None
-        positions = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        count += sum(ast.unparse(position) not in (":", "...") for position in positions)
-        node = node.value
-    return count if isinstance(node, ast.Name) and node.id == name else None
+        if len(given) == 1 or all(isinstance(value, ast.Subscript) or value in sources for value in given):
+            for value in given:
+                add(value, int(value in sources), alias=alias)
+    for node in (node for statement in tree.body for node in ast.walk(statement)):
+        match node:
+            case ast.Subscript(ast.Attribute(array, "shape"), ast.Constant(int(axis))):
+                add(array, axis + 1, reads_shape=True)
+            case ast.Subscript(ast.Attribute(array, "shape"), ast.UnaryOp(_, ast.Constant(int(axis)))):
+                add(array, axis, reads_shape=True)
+            case ast.Assign([ast.Tuple(targets)], ast.Attribute(array, "shape")):
+                add(array, len(targets), reads_shape=True)
+            case ast.Attribute(array, "shape" | "ndim"):
+                add(array, 1, reads_shape=True)
+            case ast.Subscript():
+                add(node)
+            case ast.Call():
+                for position, argument in _arguments(node):
+                    add(argument, call=node, position=position)
+    return uses

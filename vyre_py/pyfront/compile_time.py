@@ -74,6 +74,7 @@ def _is_surely_object(cx: Context, node: ast.expr) -> bool:
 
 def _unevaluated(cx: Context, node: ast.expr) -> n.Expr:
     """For its type. An element of an `Out` has one too."""
+    cx.unit.reads_types = True
     with cx.collecting():
         value = expression(cx, node)
     if isinstance(element := cx.checker.check(value), t.Element):
@@ -105,6 +106,7 @@ def _compared(cx: Context, node: ast.expr) -> Any:
     if isinstance(node, (ast.Tuple, ast.List, ast.Set)):
         return tuple(_compared(cx, item) for item in node.elts)
     if name := type_named(cx, node):
+        cx.unit.reads_types = True
         return Type(cx.resolved(n.TypeName(name)).name)
     if outer := object_named(cx, node):
         cx.unit.captures.watch(outer.value)

@@ -64,6 +64,8 @@ class Context:
         self.is_kernel = False
         self.is_generic = False
         self.types: dict[TypeVar, Type] = {}
+        self.sizes: dict[str, Any] = {}
+        """A kernel's compile-time arguments, which `vy.shape` may name."""
         self.depth = 0
         """The branches and loops around the present statement."""
         self.negative_parameters: set[str] = set()
@@ -189,6 +191,7 @@ class Context:
                 return self._named(value, name)
             case ast.Attribute(base, name) if owner := self.captured(base):
                 if name == "itemsize" and (type := type_named_by(owner.value)):
+                    self.unit.reads_types = True
                     return Capture(self.resolved(n.TypeName(self.spelt(owner, type, node))).size, None)
                 if isinstance(owner.value, (Builtin, Type)):
                     return None

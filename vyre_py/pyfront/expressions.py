@@ -10,7 +10,7 @@ from vyre_py.errors import Span, shown
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL
-from vyre_py.pyfront import indices, integers, operators, shapes
+from vyre_py.pyfront import flow, indices, integers, operators, shapes
 from vyre_py.pyfront.builtins import Builtin, type_named_by
 from vyre_py.pyfront.context import Capture, Context, type_name
 from vyre_py.pyfront.source import definition_of
@@ -73,10 +73,8 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
         case ast.Attribute(_, "shape"):
             fix = "take one extent, as in x.shape[0], or all of them: rows, cols = x.shape"
             raise cx.refuse(node, "a kernel cannot compute with a whole shape", fix)
-        case ast.Subscript(base, position):
-            positions = position.elts if isinstance(position, ast.Tuple) else [position]
-            while positions[1:] and ast.unparse(positions[-1]) in (":", "..."):
-                positions = positions[:-1]
+        case ast.Subscript(base):
+            positions = flow.positions(node)
             result, *values = operands(cx, [base, *positions])
             for index, written in zip(values, positions, strict=True):
                 result = indices.index(cx, result, index, written, span)

@@ -49,6 +49,18 @@ def parameters(tree: ast.FunctionDef) -> list[ast.arg]:
     return [*tree.args.posonlyargs, *tree.args.args]
 
 
+def positions(node: ast.Subscript) -> list[ast.expr]:
+    """The indices between the brackets. A `:` or `...` at the end selects nothing."""
+    found = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
+    while (
+        found[1:]
+        and isinstance(found[-1], (ast.Slice, ast.Constant))
+        and ast.unparse(found[-1]) in (":", "...")
+    ):
+        found.pop()
+    return found
+
+
 def statements(body: Iterable[Any]) -> Iterator[ast.AST]:
     """Those of `body` and of the blocks within it, in order."""
     pending = list(body)[::-1]

@@ -195,8 +195,10 @@ def _extents(cx: Context, node: ast.expr) -> tuple[n.Expr, ...]:
         return unnamed_axes(1, cx.span(node))
     if (name := text_of(cx, node)) is None:
         return sizes(cx, node)
+    if name in cx.sizes:
+        return sizes(cx, syntax_of(cx.sizes[name], node))
     if not name.isidentifier() or any(name == other.arg for other in flow.parameters(cx.definition.tree)):
-        fix = "give an identifier that is no parameter's name; the kernel reads the extent from x.shape"
+        fix = "name a kernel's vy.Const parameter, or choose a new name and read the extent from x.shape"
         raise cx.refuse(node, f"{shown(name)} cannot name an extent", fix)
     cx.unit.reserve(name := free_name(name))
     return (n.Name(name, cx.span(node)),)

@@ -116,4 +116,12 @@ def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.exp
     passed = {k: each.parameter for k, each in enumerate(bindings.values()) if isinstance(each, Passed)}
     kernel = n.Kernel(name, tuple(passed.values()), tuple(sizes), tuple(cx.out), span)
     items = sorted(unit.items, key=lambda item: isinstance(item, n.Function))
-    return Translation(n.Program((*items, kernel)), unit.captures, tuple(passed))
+    guards = [_pinned(item) for item in items if unit.reads_types and isinstance(item, n.TypeAlias)]
+    return Translation(n.Program((*items, *guards, kernel)), unit.captures, tuple(passed))
+
+
+def _pinned(alias: n.TypeAlias) -> n.Evaluate:
+    span = alias.span
+    same = n.Binary("==", n.Name(alias.name, span), n.Name(alias.type.name, span), span)
+    text = n.Text("Python computed with this type; change it with the kernel's with_constants", span)
+    return n.Evaluate(n.Call("static_assert", (same, text), span), span)

@@ -77,6 +77,8 @@ class Unit:
         self.widenings = widenings
         self.skips_dead_code = skips_dead_code
         self.has_dead_code = False
+        self.reads_types = False
+        """Whether Python computed with a type, so that no alias may be overridden later."""
         self.captures = Captures()
         self.items: list[n.Import | n.Const | n.TypeAlias | n.Function] = []
         self.top_names: set[str] = set()
