@@ -11,7 +11,15 @@ from html import escape
 from pathlib import Path
 
 HERE = Path(__file__).parent
-SCRIPTS = ["bandwidth", "row_kernels", "primitives", "gemm", "attention", "../examples/train_twice"]
+SCRIPTS = [
+    "bandwidth",
+    "row_kernels",
+    "rms_norm",
+    "primitives",
+    "gemm",
+    "attention",
+    "../examples/train_twice",
+]
 SCRIPTS += ["compile_latency", "launch", "linear", "air", "cpu", "fault_checks"]
 LABEL_WIDTH, UNIT, ROW, MOST = 370, 130, 24, 3
 

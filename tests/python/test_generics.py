@@ -220,6 +220,7 @@ VALUES = {
 }
 REFUSED = {
     "y[i] = §none[i]": "is None here.*if none is not None",
+    "y[i] = §vy.f32(i)": r"`y` holds f64 in this call.*y\.dtype\(",
     "§none(1)": "is None here",
     "t = vy.f32 if §i > 0 else vy.f64": "chosen at run time",
     "t = vy.f32\nif i > 0: §t = vy.f64": "cannot change in a branch",

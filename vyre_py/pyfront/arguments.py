@@ -31,6 +31,7 @@ def bindings(cx: Context, ask: Ask) -> Bindings:
         if hint.kind == "const":
             if (value := ask(name, "value")) is MISSING:
                 raise _unknown(cx, hint, "value", f"{name}=4")
+            cx.unit.captures.watch(value)
             found[name] = hints.checked_constant(cx, hint, Capture(value, None), hint.argument, cx)
         elif hint.is_optional and ask(name, "is_none"):
             found[name] = Capture(None, None)
@@ -39,7 +40,10 @@ def bindings(cx: Context, ask: Ask) -> Bindings:
     for name in sorted(
         hinted.keys() - found.keys(), key=lambda k: (not hinted[k].is_buffer, list(hinted).index(k))
     ):
-        found[name] = Passed(_parameter(cx, hinted[name], ask, constants))
+        hint = hinted[name]
+        found[name] = Passed(
+            _parameter(cx, hint, ask, constants), is_generic_array=hint.is_buffer and hint.takes_type
+        )
     return {name: found[name] for name in hinted}
 
 

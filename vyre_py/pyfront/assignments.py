@@ -11,6 +11,7 @@ import attrs
 from vyre_py.errors import Span
 from vyre_py.gate import fixes
 from vyre_py.gate.arrays import axes_of
+from vyre_py.gate.findings import refuse
 from vyre_py.ir import nodes as n
 from vyre_py.ir.effects import Effect
 from vyre_py.ir.types import I64, U64, ValueType
@@ -126,6 +127,7 @@ def store(
             value = cx.pin(value)
         if memory := cx.checker.memory(place.base):
             value = integers.stored(cx, value, memory.element)
+            _require_element(cx, target, value, memory.element)
         cx.out += [*needed, n.Assign(place, None, value, span)]
         return
     if cx.checker.memory(value):
@@ -149,6 +151,17 @@ def store(
         cx.declare(n.Const(name, type, value, span), facts)
     else:
         cx.declare(n.Declare("var" if target.id in later else "let", (name,), type, value, span), facts)
+
+
+def _require_element(cx: Context, target: ast.expr, value: n.Expr, element: ValueType) -> None:
+    """The gate's fix would name a type that suits only this call."""
+    while isinstance(target, ast.Subscript):
+        target = target.value
+    if isinstance(target, ast.Name) and target.id in cx.generic_arrays:
+        given = cx.known(value)
+        if not given.untyped and given.type is not element and given.type.lanes == 1:
+            message = f"`{target.id}` holds {element} in this call, and the assigned value is {given.type}"
+            raise refuse("type-mismatch", message, f"convert it: {target.id}.dtype(...)", value.span)
 
 
 def _reassign(cx: Context, target: ast.Name, value: n.Expr, type: n.TypeName | None) -> None:

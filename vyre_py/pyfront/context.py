@@ -66,6 +66,8 @@ class Context:
         self.types: dict[TypeVar, Type] = {}
         self.sizes: dict[str, Any] = {}
         """A kernel's compile-time arguments, which `vy.shape` may name."""
+        self.generic_arrays: set[str] = set()
+        """The parameters whose element types are their arguments'."""
         self.depth = 0
         """The branches and loops around the present statement."""
         self.negative_parameters: set[str] = set()

@@ -6,6 +6,8 @@ import ast
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from vyre_py.errors import Span, shown
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
@@ -134,9 +136,13 @@ def _captured(cx: Context, node: ast.expr, outer: Capture) -> n.Expr:
     if value is None and not isinstance(node, ast.Constant):
         spelt = ast.unparse(node)
         raise cx.refuse(node, f"`{spelt}` is None here", f"use it under `if {spelt} is not None:`")
-    if outer.name is None and not isinstance(value, (tuple, list)) and not getattr(value, "ndim", 0):
+    if outer.name is None and not isinstance(value, (tuple, list, range)) and not _is_table(value):
         return cx.number(shown(value) if isinstance(node, ast.Constant) else ast.unparse(node), value, span)
     return n.Name(cx.unit.constant(outer.name or "table", value, span), span)
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0
 
 
 def _logical(cx: Context, is_and: bool, left: n.Expr, make_right: Callable[[], n.Expr]) -> n.Expr:

@@ -29,6 +29,7 @@ class Passed(NamedTuple):
     parameter: n.Parameter
     facts: Facts = TYPED
     is_negative: bool = False
+    is_generic_array: bool = False
 
 
 Bindings = Mapping[str, Passed | Capture]
@@ -139,7 +140,9 @@ def _binding(
         return hints.checked_constant(cx, hint, constant, written, callee)
     if memory := cx.checker.memory(value):
         parameter = hints.parameter(callee, hint, hints.memory_name(memory, value.span), memory.access)
-        return Passed(parameter, cx.origins.of_entries(value) if hint.takes_type else TYPED)
+        return Passed(
+            parameter, cx.origins.of_entries(value) if hint.takes_type else TYPED, False, hint.takes_type
+        )
     known, facts = cx.known(value), cx.origins.of(value)
     if hint.kind != "any":
         return Passed(hints.parameter(callee, hint, type_name(known.type, value.span)))
@@ -230,6 +233,8 @@ def body(cx: Context, bindings: Bindings, results: tuple[n.TypeName, ...] | None
         cx.checker.define(bound.parameter, cx.is_kernel)
         value = n.Name(bound.parameter.name, bound.parameter.span)
         cx.origins.names[value.name] = bound.facts
+        if bound.is_generic_array:
+            cx.generic_arrays.add(name)
         if bound.is_negative:
             cx.negative_parameters.add(name)
         if bound.parameter.access is None and name in changed:

@@ -67,8 +67,8 @@ class Definition:
         return partial(self.function.__globals__.get, name, builtin)
 
     def defaults(self) -> dict[str, Any]:
-        names = [argument.arg for argument in flow.parameters(self.tree)]
-        return dict(zip(names[::-1], (self.function.__defaults__ or ())[::-1], strict=False))
+        values, end = self.function.__defaults__ or (), self.code.co_argcount
+        return dict(zip(self.code.co_varnames[end - len(values) : end], values, strict=False))
 
     def outer_names(self) -> list[str]:
         return [*self._cells, *self._header, *self.function.__globals__]

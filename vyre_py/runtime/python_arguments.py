@@ -15,7 +15,7 @@ from vyre_py.pyfront.arguments import Question
 from vyre_py.pyfront.builtins import type_named_by
 from vyre_py.pyfront.captures import fingerprint
 from vyre_py.pyfront.source import MISSING, Definition
-from vyre_py.runtime.arrays.device_array import as_dtype
+from vyre_py.runtime.arrays.device_array import DeviceArray, as_dtype
 from vyre_py.runtime.arrays.libraries import describe_array
 from vyre_py.runtime.launch.scalars import shown
 
@@ -41,16 +41,15 @@ def _dtype(array: Any) -> Any:
     try:
         return array.dtype
     except AttributeError:
-        found = None if array is None or array is MISSING else describe_array(array)
+        found = None if array is None else describe_array(array)
         return found and as_dtype(found.dtype)
 
 
 def _ndim(array: Any) -> Any:
-    try:
-        return array.ndim
-    except AttributeError:
-        found = None if array is None or array is MISSING else describe_array(array)
-        return len(found.shape) if found else MISSING
+    if (ndim := getattr(array, "ndim", None)) is not None:
+        return ndim
+    found = array if isinstance(array, DeviceArray) else describe_array(array)
+    return MISSING if found is None else len(found.shape)
 
 
 def _is_strided(array: Any) -> bool:
@@ -93,17 +92,22 @@ class Parameters:
         return [known.get(name, MISSING) for name in self.names]
 
     def in_order(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        rest, defaults = self.names[len(arguments) :], self._definition.function.__defaults__ or ()
-        known = {**dict(zip(reversed(rest), reversed(defaults), strict=False)), **self._constants, **named}
+        rest = self.names[len(arguments) :]
         for name in named:
             if name not in rest:
                 raise self._misplaced(name)
-        if (missing := [name for name in rest if name not in known]) or len(arguments) > self.count:
-            message = f"{self.kernel} takes {self.count} argument{'s' * (self.count != 1)}"
-            message += f", and was given {len(arguments) + len(named)}"
-            message += f": nothing for {', '.join(f'`{name}`' for name in missing)}" if missing else ""
-            raise LaunchError(message, self._usage())
-        return *arguments, *[known[name] for name in rest]
+        known = (
+            named if len(named) == len(rest) else {**self._definition.defaults(), **self._constants, **named}
+        )
+        if len(arguments) <= self.count:
+            try:
+                return *arguments, *[known[name] for name in rest]
+            except KeyError:
+                pass
+        missing = ", ".join(f"`{name}`" for name in rest if name not in known)
+        message = f"{self.kernel} takes {self.count} argument{'s' * (self.count != 1)}"
+        message += f", and was given {len(arguments) + len(named)}" + (missing and f": nothing for {missing}")
+        raise LaunchError(message, self._usage())
 
     def _misplaced(self, name: str) -> LaunchError:
         if name in self.names:
@@ -160,4 +164,4 @@ def _named_array(argument: Any) -> Sample | None:
 
 def _stand_in(argument: Any) -> Hashable:
     """Tells apart the types that stand for arrays."""
-    return None if isinstance(argument, Sample) or hasattr(argument, "ndim") else fingerprint(argument)
+    return argument if isinstance(argument, str) else type_named_by(argument)

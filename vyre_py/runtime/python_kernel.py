@@ -43,10 +43,9 @@ class _Variant(NamedTuple):
         return arguments if len(positions) == len(arguments) else [arguments[k] for k in positions]
 
 
-def _keep(table: dict[Any, Any], key: object, value: object) -> None:
-    if key not in table and len(table) >= _KEPT:
+def _trim(table: dict[Any, Any]) -> None:
+    if len(table) > _KEPT:
         del table[next(iter(table))]
-    table[key] = value
 
 
 class PythonKernel:
@@ -83,7 +82,7 @@ class PythonKernel:
 
     def with_constants(self, /, **constants: Any) -> PythonKernel:
         """The same kernel with captured values replaced, or defaults for `vy.Const` parameters, by name."""
-        if is_traced():
+        if is_traced() and sys.modules["torch"].compiler.is_dynamo_compiling():
             from vyre_py.runtime.torch_operator import Configured
 
             return cast(PythonKernel, Configured(self, constants))
@@ -98,7 +97,8 @@ class PythonKernel:
         other = self._evolve(constants)
         if constants:
             with _lock:
-                _keep(self._configured, key, other)
+                self._configured[key] = other
+                _trim(self._configured)
         return other
 
     def _evolve(
@@ -190,13 +190,15 @@ class PythonKernel:
             )
             program = translation.program
             same = program, tuple(node.span for node in walk(program))
-            _keep(self._modules, same, loaded := self._modules.get(same, {}))
+            loaded = self._modules.setdefault(same, {})
+            _trim(self._modules)
             kept = [value for k, value in enumerate(arguments) if k not in translation.passed]
             questions, variants = self._variants
             if more := tuple(question for question in inquiry.asked if question not in questions):
                 questions, variants = questions + more, {}
             variant = _Variant(translation, loaded, kept)
-            _keep(variants, tuple([answer(arguments[k]) for k, answer in questions]), variant)
+            variants[tuple([answer(arguments[k]) for k, answer in questions])] = variant
+            _trim(variants)
             self._variants = questions, variants
         return variant
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 import functools
 import uuid
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from vyre_py.errors import LaunchError, VyreError
 from vyre_py.runtime.torch_compile import KERNELS, is_traced, untraced
 
 _READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _TUPLE, _CONSTANT, _OBJECT = range(7)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _THIS_PROCESS = uuid.uuid4().hex
 _OBJECTS: dict[int, Any] = {}
 """The compile-time arguments that graphs name by their identities: types, functions and the like."""
@@ -102,7 +104,12 @@ class Configured:
         return self._kernel._with(self._constants)(*arguments, **named)  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernel._with(self._constants), name)
+        return _attribute(self._kernel, self._constants, name)
+
+
+@untraced
+def _attribute(kernel: Any, constants: dict[str, Any], name: str) -> Any:
+    return getattr(kernel._with(constants), name)
 
 
 def trace_launch(
@@ -122,18 +129,15 @@ def trace_launch(
             layout.append((name, _NUMPY_SCALAR, None))
         elif value is None or isinstance(value, (bool, str, bytes, torch.device)):
             layout.append((name, _CONSTANT, str(value) if isinstance(value, torch.device) else value))
-        elif isinstance(value, int) and value >= 2**63:
-            layout.append((name, _CONSTANT, int(value)))
-        elif isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and name != "stream":
-            numbers.append(value)
-            layout.append((name, _NUMBER, None))
-        elif isinstance(value, (tuple, list)) and all(isinstance(n, (int, torch.SymInt)) for n in value):
-            numbers += value
-            layout.append((name, _TUPLE, len(value)))
-        elif callable(value) or isinstance(value, (torch.dtype, np.dtype)):
+        elif callable(value) or isinstance(value, (enum.Enum, torch.dtype, np.dtype)):
             id(value)  # Makes the graph depend on which object it is.
             layout.append((name, _OBJECT, _keep(value)))
-        elif isinstance(value, tuple) and all(isinstance(n, (int, float, torch.SymFloat)) for n in value):
+        elif isinstance(value, int) and value >= 2**63:
+            layout.append((name, _CONSTANT, int(value)))
+        elif isinstance(value, _NUMBERS) and name != "stream":
+            numbers.append(value)
+            layout.append((name, _NUMBER, None))
+        elif type(value) in (tuple, list, torch.Size) and all(isinstance(n, _NUMBERS) for n in value):
             numbers += value
             layout.append((name, _TUPLE, len(value)))
         else:
