@@ -72,6 +72,50 @@ PLAIN_RULES = RULES | {
     ],
 }
 
+# The same again, through functions with no annotations, on an N-d array and a compile-time `q`.
+GENERIC_FILE = """\
+import vyre_py as vy
+primes = (2, 3, 5, 7)
+@vy.function
+def minus(a, b=1):
+    return a - b
+@vy.function
+def either(c, a, b):
+    if c:
+        return a
+    return b
+@vy.function
+def divided(a, b):
+    return a // (b | 1), a % (b | 1)
+@vy.function
+def lowered(a, steps):
+    for _ in range(steps % 3):
+        a -= 2
+    return a
+@vy.function
+def put(row, i, v):
+    row[i % 8 - 4] = v
+    return len(row)
+@vy.function
+def f(grid, n, q):
+    m = grid[-1]
+    a, b, c = 0, len(m), q
+{body}
+    return (a * 1009 + b) * 1009 + c
+@vy.kernel(workgroup=1)
+def k(grid: vy.InOut, n: vy.u64, y: vy.Out, q: vy.Const):
+    y[0] = f(grid, n, q)
+"""
+GENERIC_RULES = PLAIN_RULES | {
+    "E": [
+        *PLAIN_RULES["E"],
+        *("q", "q", "minus(E)", "minus(E, E)", "minus(b=E, a=E)", "either(C, E, E)", "lowered(E, E)"),
+        *("grid.shape[0]", "put(grid[E % 4 - 2], E, E)"),
+    ],
+    "C": [*PLAIN_RULES["C"], "q < 0", "q in (3, 4)", "either(C, C, C)"],
+    "S": [*PLAIN_RULES["S"], "V, V = divided(E, E)", "grid[E % 4 - 2, E % 8 - 4] += E"],
+}
+
 
 def expand(rules, letter, choose, depth):
     if letter == "B":
@@ -96,6 +140,16 @@ def test_plain_integers_agree_with_python(seed, tmp_path):
         m, y = np.array(memory, np.int64), np.zeros(1, np.int64)
         names["k"](m, n, y, grid=1, device="reference")
         assert (y[0], m.tolist()) == (names["f"](memory, n), memory), path.read_text()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generic_functions_agree_with_python(seed, tmp_path):
+    path, names = generate(GENERIC_FILE, GENERIC_RULES, random.Random(seed), tmp_path)
+    for n, q in ((1, 3), (3, -2)):
+        memory = np.array([[1, 2, 3, 4], [3, -4, 5, 9]], object)
+        grid, y = np.asfortranarray(memory, np.int64), np.zeros(1, np.int64)
+        names["k"](grid, n, y, q, grid=1, device="reference")
+        assert (y[0], grid.tolist()) == (names["f"](memory, n, q), memory.tolist()), path.read_text()
 
 
 @pytest.mark.parametrize("seed", range(40))
