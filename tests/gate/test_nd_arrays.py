@@ -88,3 +88,22 @@ def test_builder():
     y = np.zeros((3, 2), np.uint64)
     vy.compile(program, device="reference")["k"](np.arange(6, dtype=np.int32).reshape(2, 3).T, y)
     assert y.tolist() == [[303, 2], [306, 2], [311, 2]]
+
+
+@pytest.mark.parametrize("device", ["sim", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rows", [2**31 - 1, 2**31, 2**32 + 1])
+def test_extents_on_both_sides_of_32_bits(device, rows):
+    body = "y[i] = a[rows - 2 + i, 1];"
+    module = vy.compile(kernel(body, "a: in f32[rows, 2], y: out f32[]"), device=device)
+    y = np.ones(3, np.float32)
+    module["k"](np.broadcast_to(np.float32([5, 7]), (rows, 2)), y)
+    assert y.tolist() == [7, 7, 0]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("stride", [2**30 - 1, 2**30 + 1])
+def test_offsets_on_both_sides_of_32_bits(stride, step):
+    a = np.zeros(2 * stride + 1, np.uint8)[::stride][::step]  # Only three pages are ever touched.
+    a[:], y = [1, 2, 3], np.zeros(3, np.uint8)
+    vy.compile(kernel("y[i] = a[i];", "a: in u8[_], y: out u8[]"), device="sim")["k"](a, y)
+    assert y.tolist() == [1, 2, 3]
