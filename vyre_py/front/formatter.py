@@ -74,7 +74,7 @@ def _words(text: str) -> list[_Word]:
             tight = applies or after_prefix or previous in _TIGHT_AFTER or word in _TIGHT_BEFORE
             words.append(_Word(word, line, not tight and (previous, word) != ("{", "}")))
             is_step = in_range and after_operand and word == "step"
-            is_atom = token.type in ("NAME", "NUMBER", "TEXT", "TRUE", "FALSE")
+            is_atom = token.type in ("NAME", "NUMBER", "TEXT", "TRUE", "FALSE") or previous == "."
             after_prefix = word in ("-", "!", "~") and not after_operand
             after_operand = (is_atom and not is_step) or word in (")", "]")
             in_range = word == ".." or (in_range and word != "{")

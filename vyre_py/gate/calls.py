@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from vyre_py.errors import printable
-from vyre_py.gate import arrays, fixes, generics, structs
+from vyre_py.gate import arrays, fields, fixes, generics, structs
 from vyre_py.gate.expressions import Checked, Expressions, require_type
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.intrinsics import check_intrinsic
@@ -113,7 +113,7 @@ def _conversion(checker: Expressions, node: n.Call, type: ValueType) -> Checked:
             value, (type if type.is_float else F64).with_lanes(value.default.lanes), "this"
         )
     source = checker.settle(value)
-    structs.require_no_struct(source.type, f"a conversion to {type}", node.span)
+    fields.require_no_struct(source.type, f"a conversion to {type}", node.span)
     if type.lanes > 1 and source.type.lanes not in (1, type.lanes):
         fix = f"convert each lane with {fixes.call(type.element, 'v', node.span)}, or use bitcast"
         raise refuse("type-mismatch", f"{source.type} and {type} differ in lanes", fix, node.span)
@@ -127,7 +127,7 @@ def _bitcast(checker: Expressions, node: n.Call) -> Checked:
         raise refuse("wrong-kind", "`bitcast` takes a type first", "write bitcast(u32, x)", node.span)
     value = checker.as_value(given, node.args[1])
     for each in (type, value.type if isinstance(value, t.Expr) else type):
-        structs.require_no_struct(each, "`bitcast`", node.span)
+        fields.require_no_struct(each, "`bitcast`", node.span)
     if not isinstance(value, t.Expr):
         same_size = VALUE_TYPES.get(f"{value.default.name[0]}{type.size * 8}", value.default)
         value = checker.coerce(value, same_size if value.default.lanes == 1 else value.default, "this")
@@ -151,7 +151,7 @@ def _len(checker: Expressions, node: n.Call) -> Checked:
 
 def _vector_sum(checker: Expressions, node: n.Call) -> Checked:
     vector = checker.settle(checker.value(node.args[0]))
-    structs.require_no_struct(vector.type, "`vector_sum`", node.span)
+    fields.require_no_struct(vector.type, "`vector_sum`", node.span)
     if vector.type.element not in NUMBERS:
         fix = f"count what is true by converting first: {fixes.call('u32', 'v', node.span)}"
         raise refuse("type-mismatch", f"`vector_sum` takes numbers, not {vector.type}", fix, node.span)
@@ -170,7 +170,7 @@ def _load(checker: Expressions, node: n.Call) -> Checked:
     if lanes not in (1, *LANE_COUNTS):
         raise refuse("bad-type", f"a load cannot have {lanes} lanes", "load 1, 2, 3, 4, 8 or 16", node.span)
     if lanes > 1:
-        structs.require_no_struct(reference.storage.type.element, "a vector load", node.span)
+        fields.require_no_struct(reference.storage.type.element, "a vector load", node.span)
     return t.Element(node.span, reference.storage.type.element.with_lanes(lanes), reference)
 
 
@@ -256,7 +256,7 @@ def _print(checker: Expressions, node: n.Call) -> Checked:
             pieces[-1] += part[0] if part in ("{{", "}}") else part
     args = [checker.settle(value) for value in checker.values(node.args[1:])]
     for arg in args:
-        structs.require_no_struct(arg.type, "`print`", arg.span)
+        fields.require_no_struct(arg.type, "`print`", arg.span)
     if len(args) != len(pieces) - 1:
         message = f"the text has {len(pieces) - 1} of `{{}}`, for {plural(len(args), 'value')}"
         raise refuse("bad-format", message, "write one {} for each value", node.span)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vyre_py.errors import Span
-from vyre_py.gate import structs
+from vyre_py.gate import fields, structs
 from vyre_py.gate.arrays import UNNAMED
 from vyre_py.gate.expressions import Checked, Expressions
 from vyre_py.gate.findings import plural, refuse, require_arguments
@@ -65,7 +65,7 @@ def _base_type(checker: Expressions, node: n.TypeName) -> ValueType:
         lanes = checker.constant_size(node.args[1], "the number of lanes")
         if isinstance(element, ValueType) and element.lanes == 1 and lanes in (1, *LANE_COUNTS):
             if lanes > 1:
-                structs.require_no_struct(element, "`vec`", node.span)
+                fields.require_no_struct(element, "`vec`", node.span)
             return element.with_lanes(lanes)
         raise refuse("bad-type", "there is no such vector type", "give 1, 2, 3, 4, 8 or 16 lanes", node.span)
     if symbol is None and node.name == "select" and len(node.args) == 3:

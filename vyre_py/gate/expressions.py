@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Span, printable
-from vyre_py.gate import arrays, fixes, folding, structs
+from vyre_py.gate import arrays, fields, fixes, folding
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
 from vyre_py.gate.memory import memory_argument, require_access, require_elements
 from vyre_py.gate.scope import Callee, Namespace, Scope, Symbol, describe
@@ -294,7 +294,7 @@ class Expressions:
             fix = f"take one extent, as in {node}[0], or the number of axes with len({node})"
             raise refuse("wrong-kind", f"`{node}` is not a single value", fix, node.span)
         elif isinstance(owner, (t.Variable, t.Storage, t.Reference, t.Struct)) and _holds_structs(owner):
-            return structs.field(self, n.Name(node.owner, node.span), node.name, node.span)
+            return self._field(n.Field(n.Name(node.owner, node.span), node.name, node.span))
         elif owner is not None:
             fix = "take a lane or an element with [k], and a length with len(b)"
             raise refuse("wrong-kind", f"`{node.owner}` has no members", fix, node.span)
@@ -310,10 +310,15 @@ class Expressions:
         raise refuse("unknown-name", f"`{node.owner}` has no `{node.name}`", fix, node.span)
 
     def _field(self, node: n.Field) -> Checked:
-        owner = n.dotted_name(node.base)
-        if owner and isinstance(self.scope.find(owner, node.span), ValueType):  # `a.T.MAX`
+        if (owner := n.dotted_name(node.base)) and isinstance(self.check(node.base), ValueType):  # `a.T.MAX`
             return self._member(n.Member(owner, node.name, node.span))
-        return structs.field(self, node.base, node.name, node.span)
+        base = self.check(node.base)
+        if isinstance(base, t.Reference):
+            raise fields.of_whole_array(base, node.name, node.span)
+        if isinstance(base, t.Element) and fields.is_place(node.base):
+            return fields.in_memory(self.findings, base, node.name, node.span)
+        value = self.settle(self.as_value(base, node.base))
+        return fields.of_value(self.findings, value, node.name, node.span)
 
     def _unary(self, node: n.Unary) -> Checked:
         operand = self.value(node.operand)
@@ -356,10 +361,10 @@ class Expressions:
             require_elements(base)
             return t.Element(node.span, base.type.element, reference)
         if isinstance(base, t.Expr):
-            structs.require_no_struct(base.type, "`[ ]`", node.span)
+            fields.require_no_struct(base.type, "`[ ]`", node.span)
         if isinstance(base, t.Element) and base.reference.part:
             if base.type.lanes > 1:
-                return structs.lane(base, index, node.span)
+                return fields.lane(base, index, node.span)
         elif isinstance(base, t.Element) and base.type.lanes == 1:
             raise arrays.too_many_indices(base, node.span)
         vector = self.settle(self.as_value(base, node.base))
@@ -439,9 +444,9 @@ def _widening(
 
 
 def require_type(op: Op, type: ValueType, span: Span | None) -> None:
-    if type.element in op.types or (type.is_struct and op.name in structs.MOVING_OPS):
+    if type.element in op.types or (type.is_struct and op.name in fields.MOVING_OPS):
         return
-    structs.require_no_struct(type, f"`{op.symbol or op.name}`", span)
+    fields.require_no_struct(type, f"`{op.symbol or op.name}`", span)
     usual = [each for each in (I32, I64, F32, F64) if each in op.types]
     if op.name == "not":
         fix = "complement bits with `~`, or compare: `x == 0`"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from vyre_py.gate import arrays, declarations, structs
+from vyre_py.gate import arrays, declarations, fields
 from vyre_py.gate.expressions import Expressions
 from vyre_py.gate.findings import Halted, Refused, plural, refuse
 from vyre_py.gate.folding import evaluate
@@ -263,7 +263,7 @@ def _check_negative_step(step: n.Expr, type: ValueType) -> None:
 
 
 def _assignable(target: object, node: n.Expr) -> t.Read | t.Lane | t.Field | t.Element:
-    if isinstance(target, t.Element) and structs.is_place(node):
+    if isinstance(target, t.Element) and fields.is_place(node):
         require_access(target.reference, "out")
         return target
     if not isinstance(target, (t.Read, t.Lane, t.Field)) or not (variable := t.variable_of(target)):

@@ -23,6 +23,7 @@ KEYWORDS = frozenset(
 )
 RESERVED = KEYWORDS | {name for name, type in VALUE_TYPES.items() if type.lanes != 3}
 """The three-lane types are builtins that a program's own names may hide."""
+NO_FIELD_NAMES = KEYWORDS - {"type"}
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 COMPILE_TIME_KINDS = ("const", "type", "fn")
 

@@ -14,8 +14,8 @@ from vyre_py.gate.arrays import axes_of
 from vyre_py.gate.findings import refuse
 from vyre_py.ir import nodes as n
 from vyre_py.ir.effects import Effect
-from vyre_py.ir.types import I64, U64, ValueType
-from vyre_py.pyfront import compile_time, hints, integers, operators, shapes
+from vyre_py.ir.types import I64, SCALARS, U64, ValueType
+from vyre_py.pyfront import compile_time, complexes, hints, integers, operators, shapes, structs
 from vyre_py.pyfront.context import Capture, Context, Variable, type_name
 from vyre_py.pyfront.expressions import SYMBOLS, expression, operands
 from vyre_py.pyfront.origins import TYPED, Facts, Origin
@@ -125,9 +125,11 @@ def store(
         of_indices = _effects_of_indices(cx, place)
         if needed or of_indices.must_run or (of_indices and cx.effects(value).must_run):
             value = cx.pin(value)
-        if memory := cx.checker.memory(place.base):
+        if memory := isinstance(place, n.Index) and cx.checker.memory(place.base):
             value = integers.stored(cx, value, memory.element)
             _require_element(cx, target, value, memory.element)
+        elif structs.is_in_struct(cx, place):
+            value = integers.stored(cx, value, structs.type_of(cx, place))
         cx.out += [*needed, n.Assign(place, None, value, span)]
         return
     if cx.checker.memory(value):
@@ -143,6 +145,9 @@ def store(
     cx.unbind(target)
     if target.id in cx.variables:
         _reassign(cx, target, value, type)
+        return
+    if (plain := complexes.plain_value(cx, value)) is not None and target.id not in later:
+        cx.bind(target.id, Capture(plain, None))
         return
     value, facts = _first_value(cx, target, value, type)
     is_constant = cx.known(value).constant is not None
@@ -238,6 +243,9 @@ def _as_variable(cx: Context, target: ast.Name, variable: n.Expr, value: n.Expr)
 
 def _conversions(name: str, has: ValueType, given: ValueType, span: Span) -> Iterator[str]:
     """The ways to give a variable and its new value one type, the safest first."""
+    if has.is_struct or given.is_struct:
+        yield f"use another name, or give `{name}` a first value of {given}"
+        return
     wide = fixes.common_type([has, given])
     for type in dict.fromkeys([wide, given] if fixes.loss([has, given], wide) else [wide]):
         if type is has:
@@ -246,13 +254,16 @@ def _conversions(name: str, has: ValueType, given: ValueType, span: Span) -> Ite
             yield f"convert its first value, as in `{name} = vy.{type}(0)`{fixes.loss([has, given], type)}"
 
 
-def _element(cx: Context, target: ast.expr) -> n.Index:
-    place = expression(cx, target) if isinstance(target, ast.Subscript) else None
+def _element(cx: Context, target: ast.expr) -> n.Expr:
+    is_part = isinstance(target, (ast.Subscript, ast.Attribute))
+    place = expression(cx, target) if is_part and not cx.captured(target) else None
     if place and (row := cx.checker.memory(place)):
         message = f"`{ast.unparse(target):.80}` is no element: it has {axes_of(row.rank)} more"
         raise cx.refuse(target, message, "give an index for each axis, or pass an array with fewer")
-    if not isinstance(place, n.Index) or isinstance(place.base, n.Member):
-        fix = "assign to a name, an element or a lane; captured values cannot change"
+    if place and structs.is_in_struct(cx, place):
+        structs.require_own(cx, target, place)
+    elif not isinstance(place, n.Index) or isinstance(place.base, n.Member):
+        fix = "assign to a name, an element, a field or a lane; captured values cannot change"
         raise cx.refuse(target, f"a kernel cannot assign to `{ast.unparse(target):.80}`", fix)
     return place
 
@@ -260,12 +271,14 @@ def _element(cx: Context, target: ast.expr) -> n.Index:
 def _effects_of_indices(cx: Context, place: n.Expr) -> Effect:
     if isinstance(place, n.Index):
         return _effects_of_indices(cx, place.base) | cx.effects(place.index)
-    return cx.effects(place)
+    return _effects_of_indices(cx, place.base) if isinstance(place, n.Field) else cx.effects(place)
 
 
 def _pinned_place(cx: Context, place: n.Expr) -> n.Expr:
     if isinstance(place, n.Index):
         return n.Index(_pinned_place(cx, place.base), cx.pin(place.index), place.span)
+    if isinstance(place, n.Field):
+        return n.Field(_pinned_place(cx, place.base), place.name, place.span)
     return place
 
 
@@ -281,7 +294,8 @@ def update(cx: Context, node: ast.AugAssign) -> None:
 def _update_variable(cx: Context, node: ast.AugAssign, target: ast.Name, symbol: str) -> None:
     expression(cx, target)  # Refuses what exists only at compile time.
     span, variable, value = cx.span(node), cx.read(target), expression(cx, node.value)
-    if symbol not in ("<<", ">>", "**", "/"):
+    is_scalar = not cx.checker.memory(variable) and cx.known(variable).type in SCALARS
+    if symbol not in ("<<", ">>", "**", "/") and (is_scalar or cx.checker.memory(variable)):
         known = cx.known(value)
         are_wide = not cx.checker.memory(variable) and {known.type, cx.known(variable).type} <= {I64, U64}
         if known.type.is_float or not (known.untyped or are_wide):

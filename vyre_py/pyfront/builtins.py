@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import typing
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -12,13 +13,16 @@ from vyre_py.errors import Finding, ValidationError
 from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.config import bad_option
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
-from vyre_py.ir.types import LANE_COUNTS, SCALARS, VALUE_TYPES, ValueType
+from vyre_py.ir.structs import COMPLEX
+from vyre_py.ir.types import F64, LANE_COUNTS, SCALARS, VALUE_TYPES, ValueType
+from vyre_py.pyfront import records
 
 _T = TypeVar("_T")
 
 FACTS = ("align", "multiple_of", "tensor")
 LAYOUTS = ("tile", "phase_barrier", "accumulator")
 _FORMS = ("shared", "private", "unroll", "limits", "vec", "shape")
+_NUMBERS = (*SCALARS, *COMPLEX.values())
 _IN_PYTHON_ITSELF = ("len", "print", "assert")
 _RESPELT = {"load": "load_vector"}  # `vy.load` reads a file.
 
@@ -76,14 +80,19 @@ class Type:
     """Outside a kernel a scalar type makes NumPy scalars, and serves as a NumPy dtype."""
 
     name: str
+    struct: ValueType | None = None
+
+    @classmethod
+    def of(cls, type: ValueType) -> Type:
+        return cls(type.name, type if type.is_struct else None)
 
     @property
     def dtype(self) -> Any:
-        return VALUE_TYPES[self.name].dtype
+        return (self.struct or VALUE_TYPES[self.name]).dtype
 
     @property
     def itemsize(self) -> int:
-        return VALUE_TYPES[self.name].size
+        return (self.struct or VALUE_TYPES[self.name]).size
 
     def __or__(self, other: Any) -> Any:
         return typing.Union[self, other]  # noqa: UP007
@@ -91,7 +100,7 @@ class Type:
     __ror__ = __or__
 
     def __call__(self, *values: Any) -> Any:
-        if VALUE_TYPES[self.name].lanes > 1:
+        if self.struct or VALUE_TYPES[self.name].lanes > 1:
             raise _outside(self.name)
         return self.dtype.type(*values)
 
@@ -108,17 +117,22 @@ class Type:
 def type_named_by(value: object) -> ValueType | None:
     """The type that one of vyre's, Python's, NumPy's or PyTorch's stands for."""
     if isinstance(value, Type):
-        return VALUE_TYPES[value.name]
+        return value.struct or VALUE_TYPES[value.name]
     if isinstance(value, ValueType):
         return value
     if value is bool or value is int or value is float:
         return VALUE_TYPES["bool" if value is bool else "i64" if value is int else "f64"]
+    if value is complex:
+        return COMPLEX[F64]
+    if records.has_fields(value):
+        with suppress(records.NoStruct):
+            return records.struct_for(value, type_named_by)
     if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
         name = str(value).removeprefix("torch.")
-        return next((known for known in SCALARS if known.dtype.name == name), None)
+        return next((known for known in _NUMBERS if known.dtype.name == name), None)
     scalar = value if isinstance(value, type) else getattr(value, "type", None)
     if isinstance(scalar, type) and scalar.__module__ in ("numpy", "ml_dtypes"):
-        return next((known for known in VALUE_TYPES.values() if known.dtype.type is scalar), None)
+        return next((known for known in _NUMBERS if known.dtype.type is scalar), None)
     return None
 
 

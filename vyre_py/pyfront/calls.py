@@ -13,12 +13,13 @@ import numpy as np
 
 from vyre_py.errors import Span
 from vyre_py.gate import fixes
+from vyre_py.gate.fields import MOVING_OPS
 from vyre_py.ir import nodes as n
 from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.foreign_names import UFUNCS
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F64
-from vyre_py.pyfront import indices, integers, operators, shapes
+from vyre_py.pyfront import complexes, indices, integers, operators, shapes, structs
 from vyre_py.pyfront.builtins import NAMES, Builtin
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression, operands, type_named
@@ -71,6 +72,8 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
     if callee in _PYTHON:
         return _PYTHON[callee](cx, node)
     args = operands(cx, node.args)
+    if complexes.common_type(cx, args):
+        return complexes.call(cx, ufunc or spelt, args, span)
     if callee in _WHOLE:
         _require(cx, node, 1)
         if own := operators.overloaded(cx, _WHOLE[callee], args, span):
@@ -144,7 +147,12 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
 def _applied(cx: Context, name: str, args: list[n.Expr], span: Span) -> n.Expr:
     """The call of a builtin, with the plain integers among its arguments fitted to the others."""
     op = NAMED_OPS.get(name)
-    if name in ACCESSES and len(args) > 1 and (memory := cx.checker.memory(args[0])):
+    if op and op.group != "atomic" and name not in MOVING_OPS and complexes.common_type(cx, args):
+        return complexes.call(cx, name, args, span)
+    if name in ACCESSES and len(args) > 1 and structs.split_view(cx, args[0]):
+        type = structs.type_of(cx, args[0])
+        args = [args[0], indices.address(cx, args[1]), *[integers.fitted(cx, v, type) for v in args[2:]]]
+    elif name in ACCESSES and len(args) > 1 and (memory := cx.checker.memory(args[0])):
         values = args[2:] if name == "load" else [integers.stored(cx, v, memory.element) for v in args[2:]]
         args = [args[0], indices.address(cx, args[1]), *values]
     elif op and op.group != "atomic" and len(args) == len(op.operands):

@@ -44,6 +44,8 @@ def fingerprint(value: object) -> Hashable:
         return value.dtype, value.tobytes()
     if type(value) is float:
         return float, value.hex()
+    if type(value) is complex:
+        return complex, repr(value)
     if isinstance(value, tuple) and not hasattr(value, "__dict__"):
         return type(value), *map(fingerprint, value)
     return type(value), value if type(value) in _COMPARED else id(value)

@@ -11,8 +11,8 @@ from typing import Any
 from vyre_py.errors import ValidationError
 from vyre_py.gate.findings import Refused
 from vyre_py.ir import nodes as n
-from vyre_py.ir import typed as t
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
+from vyre_py.pyfront import structs
 from vyre_py.pyfront.builtins import Builtin, Type, type_named_by
 from vyre_py.pyfront.context import Capture, Context
 from vyre_py.pyfront.expressions import condition, expression, type_named
@@ -29,7 +29,9 @@ def is_object(value: Any) -> bool:
     """Whether no variable of the language could hold it."""
     if isinstance(value, Builtin):
         return value.name not in (*PLAIN_BUILTINS, *AXIS_BUILTINS)
-    return isinstance(value, type) or not (isinstance(value, (int, float)) or _is_numpy_scalar(value))
+    return isinstance(value, type) or not (
+        isinstance(value, (int, float, complex)) or _is_numpy_scalar(value)
+    )
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -47,13 +49,11 @@ def derive(cx: Context, node: ast.expr) -> Capture | None:
     """The value of an expression that only the translator can compute."""
     match node:
         case ast.Attribute(base, "dtype"):
-            value = _unevaluated(cx, base)
-            memory = cx.checker.memory(value)
-            return Capture(Type((memory or cx.known(value).type).element.name), None)
+            return Capture(Type.of(structs.type_of(cx, _unevaluated(cx, base)).element), None)
         case ast.Attribute(base, "ndim") if memory := cx.checker.memory(_unevaluated(cx, base)):
             return Capture(memory.rank, None)
         case ast.Call(callee, [argument], []) if (outer := cx.captured(callee)) and outer.value is type:
-            return Capture(Type(cx.known(_unevaluated(cx, argument)).type.name), None)
+            return Capture(Type.of(structs.value_type_of(cx, _unevaluated(cx, argument))), None)
         case ast.Compare(left, [op], [right]) if type(op) in _TESTS:
             return _test(cx, left, op, right)
         case ast.IfExp(test, body, orelse) if _is_surely_object(cx, body) or _is_surely_object(cx, orelse):
@@ -73,13 +73,9 @@ def _is_surely_object(cx: Context, node: ast.expr) -> bool:
 
 
 def _unevaluated(cx: Context, node: ast.expr) -> n.Expr:
-    """For its type. An element of an `Out` has one too."""
     cx.unit.reads_types = True
     with cx.collecting():
-        value = expression(cx, node)
-    if isinstance(element := cx.checker.check(value), t.Element):
-        return n.Call(element.type.name, (n.Literal(0, None, value.span),), value.span)
-    return value
+        return expression(cx, node)
 
 
 def _test(cx: Context, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Capture | None:
@@ -107,7 +103,7 @@ def _compared(cx: Context, node: ast.expr) -> Any:
         return tuple(_compared(cx, item) for item in node.elts)
     if name := type_named(cx, node):
         cx.unit.reads_types = True
-        return Type(cx.resolved(n.TypeName(name)).name)
+        return Type.of(cx.resolved(n.TypeName(name)))
     if outer := object_named(cx, node):
         cx.unit.captures.watch(outer.value)
         return tuple(map(_canonical, outer.value)) if isinstance(outer.value, (tuple, list)) else outer.value
@@ -120,4 +116,4 @@ def _compared(cx: Context, node: ast.expr) -> Any:
 
 
 def _canonical(value: Any) -> Any:
-    return Type(named.name) if (named := type_named_by(value)) else value
+    return Type.of(named) if (named := type_named_by(value)) else value

@@ -197,6 +197,8 @@ class Context:
                     return Capture(self.resolved(n.TypeName(self.spelt(owner, type, node))).size, None)
                 if isinstance(owner.value, (Builtin, Type)):
                     return None
+                if isinstance(owner.value, complex) and name in ("conj", "conjugate"):
+                    return None
                 if name == "dtype" and isinstance(owner.value, (int, float, tuple, list)):
                     return self._derive(self, node)
                 reader = partial(getattr, owner.value, name, MISSING)
@@ -236,7 +238,7 @@ class Context:
         if isinstance(value, TypeVar):
             return Capture(self.types.get(value, value), None)
         # These never become a constant that could be overridden later, and a tuple may be taken apart here.
-        is_used_here = value is None or isinstance(value, (tuple, list, str)) or definition_of(value)
+        is_used_here = value is None or isinstance(value, (tuple, list, str, complex)) or definition_of(value)
         return Capture(self.unit.overridden(name, value) if is_used_here else value, name)
 
     def builtin(self, node: ast.expr) -> str | None:
@@ -246,9 +248,16 @@ class Context:
 
     def spelt(self, outer: Capture, type: ValueType, node: ast.AST) -> str:
         """The program's name for a captured type. A variable that holds one becomes an alias."""
+        if type.is_struct:
+            chosen = type_named_by(self.unit.overridden(outer.name, type)) if outer.name else type
+            if chosen and chosen.is_struct:
+                return self.unit.declared(chosen, self.span(node), outer.name).name
         if outer.name in (None, type.name, type.dtype.name, getattr(outer.value, "__name__", None)):
             return type.name
         return self.unit.alias(str(outer.name), type, self.span(node))
+
+    def type_called(self, name: str) -> Type:
+        return Type(name, self.unit.structs.get(name))
 
     def resolved(self, type: n.TypeName) -> ValueType:
         return value_type(self.checker, type)
@@ -291,7 +300,7 @@ class Context:
 
     def pin(self, node: n.Expr, *, variables_too: bool = False) -> n.Expr:
         """Evaluates `node` now, for later use. What is untyped stays so."""
-        if not variables_too and not self.effects(node):
+        if id(node) in self.unit.plain_complex or not (variables_too or self.effects(node)):
             return node
         is_memory = (isinstance(node, n.Call) and node.name == "transposed") or self.checker.memory(node)
         if not is_memory:

@@ -12,7 +12,7 @@ from vyre_py.errors import Span, shown
 from vyre_py.ir import nodes as n
 from vyre_py.ir.ops import AXIS_BUILTINS, PLAIN_BUILTINS
 from vyre_py.ir.types import BOOL
-from vyre_py.pyfront import flow, indices, integers, operators, shapes
+from vyre_py.pyfront import complexes, flow, indices, integers, operators, records, shapes, structs
 from vyre_py.pyfront.builtins import Builtin, type_named_by
 from vyre_py.pyfront.context import Capture, Context, type_name
 from vyre_py.pyfront.source import definition_of
@@ -70,11 +70,17 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
         case ast.Subscript(ast.Attribute(base, "shape"), position) if not cx.captured(node.value):
             array, axis = operands(cx, [base, position])
             return shapes.extent(cx, array, axis, base, span)
-        case ast.Attribute(base, "size") if cx.checker.memory(array := expression(cx, base)):
-            return shapes.size(cx, array, base, span)
         case ast.Attribute(_, "shape"):
             fix = "take one extent, as in x.shape[0], or all of them: rows, cols = x.shape"
             raise cx.refuse(node, "a kernel cannot compute with a whole shape", fix)
+        case ast.Attribute(base, name):
+            whole = expression(cx, base)
+            if name == "size" and cx.checker.memory(whole):
+                return shapes.size(cx, whole, base, span)
+            if structs.type_of(cx, whole).is_struct:
+                return structs.field(cx, whole, name, span)
+        case ast.Subscript(base, position) if (key := cx.captured(position)) and isinstance(key.value, str):
+            return structs.field(cx, expression(cx, base), key.value, span)
         case ast.Subscript(base):
             positions = flow.positions(node)
             result, *values = operands(cx, [base, *positions])
@@ -115,6 +121,14 @@ def type_named(cx: Context, node: ast.expr) -> str | None:
             return cx.resolved(vector).name
     outer = cx.captured(node)
     type = type_named_by(outer.value) if outer else None
+    if outer and not type and records.has_fields(outer.value):
+        try:
+            records.struct_for(outer.value, type_named_by)
+        except records.NoStruct as error:
+            reason, fix = error.args
+            raise cx.refuse(
+                node, f"`{outer.name or outer.value}` cannot be a struct: {reason}", fix
+            ) from None
     return cx.spelt(outer, type, node) if outer and type else None
 
 
@@ -133,6 +147,8 @@ def _captured(cx: Context, node: ast.expr, outer: Capture) -> n.Expr:
         return n.Name(value.name, span)
     if name := type_named(cx, node):
         return n.Name(name, span)
+    if complexes.is_number(value):
+        return complexes.constant(cx, value, span)
     if value is None and not isinstance(node, ast.Constant):
         spelt = ast.unparse(node)
         raise cx.refuse(node, f"`{spelt}` is None here", f"use it under `if {spelt} is not None:`")

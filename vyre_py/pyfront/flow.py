@@ -25,11 +25,18 @@ def _names(root: ast.AST) -> _Names:
         elif isinstance(node, list):
             pending += node
         elif isinstance(node, ast.AST):
-            if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-                names.changed.update([node.value.id] if isinstance(node.value, ast.Name) else [])
+            if isinstance(node, (ast.Subscript, ast.Attribute)) and isinstance(node.ctx, ast.Store):
+                names.changed.update([root.id] if isinstance(root := root_of(node), ast.Name) else [])
             pending += [getattr(node, field, None) for field in node._fields]
     names.changed.update(names.bound)
     return names
+
+
+def root_of(node: ast.expr) -> ast.expr:
+    """What an element, a field or a lane is a part of."""
+    while isinstance(node, (ast.Subscript, ast.Attribute)):
+        node = node.value
+    return node
 
 
 def read(nodes: Iterable[ast.AST]) -> set[str]:
@@ -41,7 +48,7 @@ def bound(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def changed(nodes: Iterable[ast.AST]) -> set[str]:
-    """The names that are bound, or that have an element or lane assigned."""
+    """The names that are bound, or that have an element, field or lane assigned."""
     return {name for node in nodes for name in _names(node).changed}
 
 

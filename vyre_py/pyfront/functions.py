@@ -12,7 +12,18 @@ import attrs
 
 from vyre_py.gate.findings import Refused
 from vyre_py.ir import nodes as n
-from vyre_py.pyfront import assignments, calls, compile_time, flow, hints, indices, integers, library_calls
+from vyre_py.pyfront import (
+    assignments,
+    calls,
+    compile_time,
+    complexes,
+    flow,
+    hints,
+    indices,
+    integers,
+    library_calls,
+    struct_calls,
+)
 from vyre_py.pyfront.captures import fingerprint
 from vyre_py.pyfront.context import Capture, Context, type_name
 from vyre_py.pyfront.expressions import expression
@@ -44,8 +55,9 @@ def _call(cx: Context, node: ast.Call) -> n.Expr:
     outer = cx.captured(node.func)
     if outer and isinstance(outer.value, LibraryFunction):
         return library_calls.call(cx, node, outer.value, _passed)
-    definition = definition_of(outer.value) if outer else None
-    return _call_function(cx, node, definition) if definition else calls.call(cx, node)
+    if definition := definition_of(outer.value) if outer else None:
+        return _call_function(cx, node, definition)
+    return struct_calls.call(cx, node) or calls.call(cx, node)
 
 
 def _call_function(cx: Context, node: ast.Call, definition: Definition) -> n.Expr:
@@ -100,7 +112,8 @@ def _stored(cx: Context, value: n.Expr, type: n.TypeName) -> n.Expr:
 
 
 def _is_untyped(cx: Context, value: n.Expr) -> bool:
-    return not cx.checker.memory(value) and cx.known(value).untyped
+    is_plain_complex = complexes.plain_value(cx, value) is not None
+    return is_plain_complex or (not cx.checker.memory(value) and cx.known(value).untyped)
 
 
 def _bind(cx: Context, node: ast.Call, definition: Definition) -> dict[str, ast.expr]:
@@ -146,6 +159,8 @@ def _binding(
     known, facts = cx.known(value), cx.origins.of(value)
     if hint.kind != "any":
         return Passed(hints.parameter(callee, hint, type_name(known.type, value.span)))
+    if (plain := complexes.plain_value(cx, value)) is not None:
+        return Capture(plain, None)
     if known.constant is not None and (facts.origin < Origin.TYPED or isinstance(known.constant, bool)):
         return Capture(hints.constant_of(cx, value, written), None)
     parameter = hints.parameter(callee, hint, type_name(known.type, value.span))

@@ -158,7 +158,7 @@ def parameter(cx: Context, hint: Hint, given: n.TypeName | None, access: str | N
     """`given` and `access` are the argument's, and stand for what the annotation leaves open."""
     name, span = cx.spelling[hint.argument.arg], cx.span(hint.argument)
     if hint.variable and given:
-        cx.types.setdefault(hint.variable, Type(given.name))
+        cx.types.setdefault(hint.variable, cx.type_called(given.name))
     if hint.type is None:
         assert given
         type = attrs.evolve(given, extents=(), span=span)
@@ -262,7 +262,7 @@ def checked_constant(cx: Context, hint: Hint, given: Capture, place: ast.AST, he
     outer = hint.type and header.captured(hint.type)
     wanted: Any = outer.value if outer else None
     value = given.value
-    kind = VALUE_TYPES[wanted.name].kind if isinstance(wanted, Type) else None
+    kind = VALUE_TYPES[wanted.name].kind if isinstance(wanted, Type) and not wanted.struct else None
     plain = wanted if kind is None else float if kind == "float" else int
     if not any(plain is each for each in _CLASSES) or (value is None and hint.is_optional):
         return given

@@ -12,7 +12,7 @@ from contextlib import suppress
 from vyre_py.errors import Span, ValidationError
 from vyre_py.ir import nodes as n
 from vyre_py.ir.types import I64, U64
-from vyre_py.pyfront import flow, integers, operators
+from vyre_py.pyfront import flow, integers, operators, structs
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.origins import Origin
 
@@ -32,6 +32,8 @@ def address(cx: Context, position: n.Expr) -> n.Expr:
 
 
 def index(cx: Context, base: n.Expr, position: n.Expr, written: ast.expr, span: Span) -> n.Expr:
+    if view := structs.split_view(cx, base):
+        return structs.fields(index(cx, view[0], position, written, span), view[1], span)
     is_negative = is_negative_address(cx, position, written)
     position = integers.converted(cx, position, I64) if is_negative else address(cx, position)
     known = cx.known(position)
@@ -42,7 +44,7 @@ def index(cx: Context, base: n.Expr, position: n.Expr, written: ast.expr, span: 
     if cx.checker.memory(base):
         length = n.Call("len", (_first_row(base),), span)
     else:
-        length = n.Literal(cx.known(base).type.lanes, None, span)
+        length = n.Literal(structs.type_of(cx, base).lanes, None, span)
     if isinstance(position, n.Literal):
         return n.Index(base, n.Binary("-", length, n.Literal(-position.value, None, span), span), span)
     body = "return u64(a) + select(a < 0, b, 0);"

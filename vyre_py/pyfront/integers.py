@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from vyre_py.errors import Span
 from vyre_py.ir import nodes as n
 from vyre_py.ir.types import F32, F64, I64, U64, ValueType
+from vyre_py.pyfront import complexes, structs
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.origins import Origin
 from vyre_py.pyfront.source import refusal
@@ -82,6 +83,8 @@ def stored(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
 
 def fitted(cx: Context, node: n.Expr, type: ValueType) -> n.Expr:
     """`node` as the other 64-bit integer. Any other mismatch is left for the gate to refuse."""
+    if type.is_struct:
+        return structs.fitted(cx, node, type)
     if type is I64 and is_plain(cx, node, U64):
         return converted(cx, node, I64)
     return _wrapped(cx, node) if type is U64 and is_plain(cx, node, I64) else node
@@ -101,6 +104,8 @@ def _wrapped(cx: Context, node: n.Expr) -> n.Expr:
 
 def alike(cx: Context, nodes: Sequence[n.Expr], *, may_wrap: bool = False) -> list[n.Expr]:
     """The operands of one operation. With `may_wrap`, a negative one takes the type of a written `u64`."""
+    if type := complexes.common_type(cx, nodes):
+        return [complexes.fitted(cx, node, type) for node in nodes]
     if all(cx.origin(node) > Origin.ID for node in nodes):
         return list(nodes)
     if any(is_typed_u64(cx, node) for node in nodes):

@@ -128,7 +128,7 @@ class Library:
 def _in_python(symbol: object) -> Any:
     """As a kernel captures it again: a Python number is untyped, and a NumPy scalar has its type."""
     if isinstance(symbol, ValueType):
-        return Type(symbol.name) if symbol.name in VALUE_TYPES else symbol
+        return Type.of(symbol)
     if isinstance(symbol, t.Storage):
         table = np.array(symbol.values, symbol.type.element.dtype).reshape(symbol.type.shape or ())
         table.flags.writeable = False

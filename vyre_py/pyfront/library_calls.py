@@ -9,7 +9,7 @@ from functools import partial
 
 from vyre_py.gate.declarations import is_memory
 from vyre_py.ir import nodes as n
-from vyre_py.pyfront import integers
+from vyre_py.pyfront import integers, structs
 from vyre_py.pyfront.builtins import Builtin
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context
@@ -35,13 +35,18 @@ def call(cx: Context, node: ast.Call, callee: LibraryFunction, translate: Transl
     alike: dict[n.TypeName, list[str]] = {}
     for parameter, type in zip(declared.values(), callee.types, strict=True):
         if type:
-            args[parameter.name] = integers.stored(cx, args[parameter.name], type)
+            value = integers.stored(cx, args[parameter.name], type)
+            if type.is_struct and cx.known(value).type is not type:
+                # This program may know the file's struct by another name.
+                value = n.Call(f"{cx.unit.imported(callee.item)}.{parameter.type.name}", (value,), value.span)
+            args[parameter.name] = value
         elif not parameter.is_compile_time and not is_memory(parameter.type):
             alike.setdefault(parameter.type, []).append(parameter.name)
     for names in alike.values():
         args.update(zip(names, integers.alike(cx, [args[name] for name in names]), strict=True))
     name = f"{cx.unit.imported(callee.item)}.{callee.node.name}"
-    return n.Call(name, tuple([args[name] for name in declared]), cx.span(node))
+    call = n.Call(name, tuple([args[name] for name in declared]), cx.span(node))
+    return structs.adopted(cx, call) if len(callee.node.results) == 1 else call
 
 
 def _argument(cx: Context, parameter: n.Parameter, node: ast.expr, translate: Translate) -> n.Expr:

@@ -16,7 +16,7 @@ from vyre_py.ir.limits import MAX_CONSTANT_BITS
 from vyre_py.ir.numbers import round_to
 from vyre_py.ir.ops import LONGEST_PRODUCT
 from vyre_py.ir.types import F64, I64, U64, ValueType
-from vyre_py.pyfront import integers
+from vyre_py.pyfront import complexes, integers
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.origins import Facts, Origin
 from vyre_py.pyfront.source import refusal
@@ -162,6 +162,8 @@ def _fold_unrounded(
 
 
 def binary(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    if complexes.common_type(cx, [left, right]):
+        return complexes.binary(cx, symbol, left, right, span)
     if own := overloaded(cx, _METHODS[symbol], [left, right], span):
         return own
     if symbol == "/":
@@ -282,6 +284,8 @@ def _never_negative(type: ValueType, span: Span) -> ValidationError:
 
 def extreme(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
     """Python's `min` and `max` keep their first operand unless the second beats it, NaN or not."""
+    if complexes.common_type(cx, [left, right]):
+        raise refusal("complex numbers have no order", "compare z.real, z.imag or abs(z)", span)
     if any(cx.origins.of(each).instance is not None for each in (left, right)):
         if folded := fold(cx, min if name == "min" else max, [left, right], span):
             return folded
@@ -296,6 +300,8 @@ def extreme(cx: Context, name: str, left: n.Expr, right: n.Expr, span: Span) -> 
 
 
 def compare(cx: Context, symbol: str, left: n.Expr, right: n.Expr, span: Span) -> n.Expr:
+    if complexes.common_type(cx, [left, right]):
+        return complexes.binary(cx, symbol, left, right, span)
     if own := overloaded(cx, _METHODS[symbol], [left, right], span):
         return own
     value, limit = (left, right) if symbol in ("<", ">=") else (right, left)
@@ -330,6 +336,8 @@ def _compare_mixed(cx: Context, symbol: str, operands: list[n.Expr], span: Span)
 
 
 def unary(cx: Context, name: str, operand: n.Expr, span: Span) -> n.Expr:
+    if complexes.common_type(cx, [operand]):
+        return complexes.applied(cx, name, operand, span)
     if own := overloaded(cx, name, [operand], span):
         return own
     if name == "pos":

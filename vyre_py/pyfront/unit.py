@@ -20,14 +20,16 @@ from vyre_py.ir import nodes as n
 from vyre_py.ir.builtins import CALLABLES
 from vyre_py.ir.limits import MAX_TABLE_BYTES
 from vyre_py.ir.ops import AXIS_BUILTINS, ORDERS, PLAIN_BUILTINS
+from vyre_py.ir.structs import StructType, struct_type
 from vyre_py.ir.types import F32, I64, U64, VALUE_TYPES, ValueType
 from vyre_py.pyfront.builtins import LAYOUTS, type_named_by
 from vyre_py.pyfront.captures import Captures, fingerprint
 from vyre_py.pyfront.checker import Checker
 from vyre_py.pyfront.origins import Facts, Origin, plain_facts
+from vyre_py.pyfront.records import UNNAMED
 from vyre_py.pyfront.source import Definition, refusal
 
-_OPERATORS_LOCALS = ("a", "b", "rest", "up", "near", "whole")
+_OPERATORS_LOCALS = ("a", "b", "rest", "up", "near", "whole", "ratio")
 _KNOWN_WORDS = n.RESERVED | {*CALLABLES, *AXIS_BUILTINS, *PLAIN_BUILTINS, *ORDERS}
 _KNOWN_WORDS |= {f"{name}_" for name in _OPERATORS_LOCALS}
 # Builtins that 0.1.0 lacked. Callers know its parameters and constants by such names, so one gets a suffix
@@ -93,6 +95,9 @@ class Unit:
         self.reserved: set[str] = set()
         """The builtins that are called, which no name may hide."""
         self.overrides = overrides
+        self.structs: dict[str, StructType] = {}
+        self.plain_complex: dict[int, tuple[n.Expr, complex]] = {}
+        """By identity: Python's own complex numbers, which take their context's type."""
         self._names: dict[Hashable, str] = {}
         self._open: list[tuple[Definition, Hashable]] = []
 
@@ -144,9 +149,27 @@ class Unit:
                 raise refusal(
                     f"`{name}` cannot be set to {shown(given)}", 'give a type, such as "bf16"', span
                 )
-            return n.TypeAlias(name, n.TypeName(chosen.name, span=span), span)
+            return n.TypeAlias(name, n.TypeName(self.declared(chosen, span).name, span=span), span)
 
         return self._item((wanted, type), wanted, make)
+
+    def declared(self, type: ValueType, span: Span | None, wanted: str | None = None) -> ValueType:
+        """The program's own type for it. Structs that are laid out alike are one, under the first name."""
+        if not isinstance(type, StructType):
+            return type
+
+        def make(name: str) -> n.TypeAlias:
+            members = [
+                (field.name, self.declared(field.type, span, field.name.title())) for field in type.fields
+            ]
+            self.structs[name] = struct_type(name, members, type.is_packed)
+            fields = [
+                n.Parameter(field, None, n.TypeName(own.name, span=span), (), span) for field, own in members
+            ]
+            return n.TypeAlias(name, n.Struct(name, tuple(fields), type.is_packed, span), span)
+
+        own_name = wanted if wanted and type.name == UNNAMED else type.name
+        return self.structs[self._item((type.scalars, type.size), own_name, make)]
 
     def constant(self, wanted: str, value: Any, span: Span) -> str:
         def make(name: str) -> n.Const:

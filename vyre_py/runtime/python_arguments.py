@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vyre_py.errors import LaunchError, nearest
+from vyre_py.ir.structs import COMPLEX
 from vyre_py.ir.types import VALUE_TYPES
 from vyre_py.pyfront import flow
 from vyre_py.pyfront.arguments import Question
@@ -21,6 +22,7 @@ from vyre_py.runtime.launch.scalars import shown
 
 Questions = tuple[tuple[int, Callable[[Any], Hashable]], ...]
 """Each is an argument's position, and what is read from it at every call."""
+_TYPES = VALUE_TYPES | {type.name: type for type in COMPLEX.values()}
 _OPTIONS = ("grid", "stream", "wait", "device")
 
 
@@ -62,7 +64,9 @@ def _is_strided(array: Any) -> bool:
 
 
 def _type(number: Any) -> Any:
-    """Of a scalar. As in a kernel, a plain float is an `f32`."""
+    """Of a scalar. As in a kernel, a plain float is an `f32`, and so are the parts of a complex."""
+    if type(number) is complex:
+        return np.complex64
     return np.float32 if type(number) is float else getattr(number, "dtype", type(number))
 
 
@@ -156,9 +160,9 @@ def _named_array(argument: Any) -> Sample | None:
     """A type, `"bf16"`, or with the number of axes `"bf16[_, _]"`."""
     if isinstance(argument, str):
         match = re.fullmatch(r"(\w+)(?:\[(.+)\])?", argument)
-        if not match or match[1] not in VALUE_TYPES:
+        if not match or match[1] not in _TYPES:
             return None
-        return Sample(VALUE_TYPES[match[1]], match[2].count(",") + 1 if match[2] else MISSING)
+        return Sample(_TYPES[match[1]], match[2].count(",") + 1 if match[2] else MISSING)
     return Sample(argument) if type_named_by(argument) else None
 
 

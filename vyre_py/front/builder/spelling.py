@@ -35,7 +35,7 @@ def new_name(given: object) -> str:
 
 
 def field_name(given: object) -> str:
-    if (checked := name(given)) in n.KEYWORDS:
+    if (checked := name(given)) in n.NO_FIELD_NAMES:
         raise misuse(f"`{checked}` is reserved", f"choose another name, such as `{checked}_`")
     return checked
 

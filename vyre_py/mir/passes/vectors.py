@@ -85,7 +85,7 @@ class _Splitter(Rewriter):
         return [part for value in old for part in part_types(value.type)]
 
     def copy_instruction(self, old: Instruction) -> None:
-        if old.op in _STRUCT_OPS or (old.op == "select" and old.result.type.is_struct):
+        if old.op in _STRUCT_OPS or (old.op in ("select", "convert") and old.result.type.is_struct):
             self._scalars[old.result] = self._of_struct(old)
         elif old.op == "convert" and _narrows_pairs(old.args[0].type, old.result.type):
             lanes, half = self.lanes(old.args[0]), old.result.type.element
