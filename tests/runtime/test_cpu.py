@@ -290,3 +290,12 @@ def test_a_bad_number_of_threads_is_refused(setting, monkeypatch):
 def test_it_takes_no_ptx():
     with pytest.raises(vy.DeviceError, match='device="sim"'):
         vy.load_ptx(vy.program_to_ptx(vy.parse(SQUARES)), "cpu")
+
+
+def test_a_misaligned_array_beside_an_aligned_one():
+    program = vy.parse(
+        "kernel k(x: in u32[], y: out u32[]) workgroup(4) { y[global_id.x] = x[global_id.x] + 1; }"
+    )
+    y = np.zeros(13, np.uint8)[1:].view(np.uint32)
+    vy.compile(program, device="cpu")["k"](np.uint32([1, 2, 3]), y)
+    assert y.tolist() == [2, 3, 4]

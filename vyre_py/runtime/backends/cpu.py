@@ -82,13 +82,12 @@ class CpuBackend(Backend):
             shared_bytes = self._compilation.descriptor.kernels[signature.name].shared_bytes
             check_resident_on_cpu(launch, self.device, shared_bytes)
         # Atomics need aligned elements.
-        copies = {
-            place: (array, aligned_copy(array.host))
-            for place, array in launch.host_buffers().items()
-            if array.address % (array.itemsize & -array.itemsize)
-        }
+        buffers, pairs = launch.host_buffers(), zip(signature.parameters, launch.values, strict=True)
+        misaligned = {x.span for p, x in pairs if not isinstance(x, bytes) and x.address % p.type.alignment}
+        copies = {place: (buffers[place], aligned_copy(buffers[place].host)) for place in misaligned}
         if copies:
-            launch = launch.relocated({place: copy.ctypes.data for place, (_, copy) in copies.items()}, "cpu")
+            moved = {place: copy.ctypes.data for place, (_, copy) in copies.items()}
+            launch = launch.relocated({place: moved.get(place, place[0]) for place in buffers}, "cpu")
         prints = any(site.kind == "print" for site in signature.sites)
         record = status_record.host_record(signature) if prints else None
         wanted = workgroups if kernel.has_loops else workgroups * kernel.work // _WORK_FOR_A_THREAD
