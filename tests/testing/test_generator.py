@@ -83,7 +83,8 @@ def test_every_construct_is_generated():
         "subgroup barrier, global_id, local_id, workgroup_id, workgroup_size, num_workgroups, lane_id, "
         "subgroup_id, shared of rank 1, shared of rank 2, private of rank 1, private of rank 2, "
         "table of rank 1, parameter of rank 1, wide access, wide load_or, single load_or, global atomic, "
-        "shared atomic, acquire, release, acq_rel, seq_cst, Struct, Field, Part, VectorSum"
+        "shared atomic, acquire, release, acq_rel, seq_cst, Struct, Field, Part, VectorSum, "
+        "global of rank 2, global of rank 3"
     )
     assert {*wanted.split(", "), *(f"{lanes} lanes" for lanes in LANE_COUNTS)} - found == set()
     assert {sum(extent > 1 for extent in kernel.signature.workgroup) for kernel in kernels} == {0, 1, 2, 3}

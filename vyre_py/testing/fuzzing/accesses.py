@@ -151,7 +151,7 @@ def _new_exchange(d: Draft) -> Memory:
         )
     count, start, own = d.threads * each, None, f"{name}, me * {each}"
     shape: tuple[int, ...] = (count,)
-    form = d.choose.weighted({"flat": 10, "rows": 4, "buffer": 3 * d.in_kernel, "large": 1})
+    form = d.choose.weighted({"flat": 10, "rows": 4, "buffer": 3 * d.in_kernel, "large": 3})
     if form == "buffer":
         d.buffer(name, "inout", type, d.all_threads * each)
         start, own = f"group * {count}", f"{name}, thread * {each}"
