@@ -21,7 +21,7 @@ def samples(dtype, count=64):
 
 @vy.function
 def formulas(z, w, k):
-    r, turn = w.real, 2j * math.pi / 8
+    r, turn = w.real.real + w.real.imag, 2j * math.pi / 8
     if k == 0:
         return z * w - z.conjugate() + SHIFT
     if k == 1:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import vyre_py as vy
+from vyre_py.cli import main
 from vyre_py.testing import assert_matches_reference
 
 DEVICES = ["reference", "sim", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -177,3 +178,35 @@ def test_builder():
     vy.compile(program, device="reference")["k"](x, y, grid=1)
     assert x.view("f4").tolist() == [1, 2, 23, 15, 1, 6, 27, 19]
     assert y.view("f4").tolist() == [2, 8, 6, 4, 10, 20, 14, 8]
+
+
+SCALE = """
+struct Line { slope: f32; flag: bool; offset: f64; }
+kernel scale(line: Line, y: inout f32[]) workgroup(256) {
+    y[global_id.x] = y[global_id.x] * line.slope + f32(line.offset);
+}
+"""
+
+
+def test_the_driver_is_passed_each_scalar(gpu):
+    """The stand-in runs what the real assembler accepted, and the second launch finds a variant loaded."""
+    y = vy.DeviceArray(np.ones(1 << 16, np.float32), "cuda")
+    with vy.compile(vy.parse(SCALE), device="cuda") as module:
+        module["scale"]((2, True, 1), y)
+        module["scale"]({"slope": 3, "flag": False, "offset": 0.5}, y)
+        module["scale"].bind((1, True, 1), y)()
+        assert (y.numpy() == 10.5).all()
+    y.close()
+
+
+def test_the_command_line_takes_a_struct_from_a_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scale.vyre").write_text(SCALE)
+    np.save("y.npy", np.float32([1, 2]))
+    np.save(
+        "line.npy", np.array((2, True, 1), np.dtype([("slope", "f4"), ("flag", "?"), ("offset", "f8")], True))
+    )
+    assert main(["run", "scale.vyre", "--in", "line.npy", "--inout", "y.npy", "--device", "sim"]) == 0
+    assert np.load("y.npy").tolist() == [3, 5]
+    assert main(["report", "scale.vyre", "--json"]) == 0
+    assert '"line": "(' in capsys.readouterr().out

@@ -39,7 +39,13 @@ def for_launch(name: str, kernel: Signature | _Parameters, options: argparse.Nam
             message = f"argument `{parameter.name}` of {name} {declared}"
             raise LaunchError(f"{message}, and was given {printable(str(argument))}", usage)
         if isinstance(argument, File):
-            values.append(_read(argument, parameter.type if isinstance(parameter, Parameter) else None))
+            array = _read(argument, parameter.type if isinstance(parameter, Parameter) else None)
+            if isinstance(parameter, Parameter) and not parameter.access:
+                if array.size != 1:
+                    message = f"argument `{parameter.name}` of {name} is one {parameter.type}"
+                    raise LaunchError(f"{message}, and its file holds {array.size}", "save a single struct")
+                array = array.flat[0]
+            values.append(array)
         else:
             values.append(
                 argument.value if signature else VALUE_TYPES[argument.type].dtype.type(argument.value)
@@ -66,6 +72,8 @@ def _mismatch(parameter: Parameter | RawParameter, argument: Argument) -> str | 
         if isinstance(argument, File) and len(parameter.shape) > 1:
             suits &= bool(argument.shape) if argument.access == "out" else _is_npy(argument.path)
         return None if suits else f"is `{parameter.declared}`"
+    if wanted.is_struct:
+        return None if isinstance(argument, File) and argument.access == "in" else f"is the struct `{wanted}`"
     same_width = wanted.is_integer and type.is_integer and wanted.bits == type.bits
     return None if isinstance(argument, Scalar) and (type is wanted or same_width) else f"is `{wanted}`"
 
@@ -76,7 +84,8 @@ def _flag(parameter: Parameter | RawParameter) -> str:
         if len(parameter.shape) > 1:
             extents = ",".join(str(extent or "N").upper() for extent in parameter.shape)
             size = f".npy:{extents}" if size else ".npy"
-        return f"--{parameter.access or parameter.type} {parameter.name.upper()}{size}"
+        flag = parameter.access or ("in" if parameter.type.is_struct else parameter.type)
+        return f"--{flag} {parameter.name.upper()}{size}"
     if parameter.type in ("f32", "f64"):
         return f"--{parameter.type} X"
     if parameter.size == 8:
@@ -137,7 +146,8 @@ def _from_npy(file: File, data: bytes, type: ValueType | None) -> NDArray[Any]:
     if type is BF16 and array.dtype == np.dtype("V2"):
         # The format has no name for bfloat16, and keeps only its size.
         return array.view(type.dtype)
-    if type and array.dtype != type.dtype:
+    # The launch compares structs field by field.
+    if type and array.dtype != type.dtype and not type.is_struct:
         fix = f'save it converted: np.save(path, array.astype("{type.dtype}"))'
         raise LaunchError(f"{name} holds {array.dtype}, and the kernel declares {type}", fix)
     return array

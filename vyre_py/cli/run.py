@@ -66,6 +66,8 @@ def _rotation(text: str) -> tuple[int, int]:
 
 def run(options: argparse.Namespace) -> int:
     _check_usage(options)
+    import numpy as np
+
     from vyre_py.cli import buffers
     from vyre_py.runtime import DeviceArray
 
@@ -78,7 +80,7 @@ def run(options: argparse.Namespace) -> int:
         on_host = buffers.for_launch(kernel.name, signature or kernel.raw_parameters, options)
 
         def upload(position: int) -> Any:
-            if not isinstance(given[position], File):
+            if not isinstance(on_host[position], np.ndarray):
                 return on_host[position]
             return stack.enter_context(DeviceArray(on_host[position], module.device))
 

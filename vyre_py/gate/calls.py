@@ -144,7 +144,7 @@ def _len(checker: Expressions, node: n.Call) -> Checked:
     if array := arrays.shape_owner(checker.scope, node.args[0]):
         return Untyped(array.type.rank, node.span)
     given = checker.check(node.args[0])
-    if isinstance(given, t.Read) and given.type.lanes > 1:
+    if isinstance(given, (t.Read, t.Field)) and t.variable_of(given) and given.type.lanes > 1:
         return t.Constant(node.span, U64, given.type.lanes)
     return t.Length(node.span, U64, memory_argument(given, node.args[0]))
 

@@ -14,6 +14,7 @@ from vyre_py.gate.arrays import axes_of
 from vyre_py.gate.findings import refuse
 from vyre_py.ir import nodes as n
 from vyre_py.ir.effects import Effect
+from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import I64, SCALARS, U64, ValueType
 from vyre_py.pyfront import compile_time, complexes, hints, integers, operators, shapes, structs
 from vyre_py.pyfront.context import Capture, Context, Variable, type_name
@@ -164,7 +165,7 @@ def _require_element(cx: Context, target: ast.expr, value: n.Expr, element: Valu
         target = target.value
     if isinstance(target, ast.Name) and target.id in cx.generic_arrays:
         given = cx.known(value)
-        if not given.untyped and given.type is not element and given.type.lanes == 1:
+        if not given.untyped and given.type is not element and given.type in SCALARS and element in SCALARS:
             message = f"`{target.id}` holds {element} in this call, and the assigned value is {given.type}"
             raise refuse("type-mismatch", message, f"convert it: {target.id}.dtype(...)", value.span)
 
@@ -244,7 +245,10 @@ def _as_variable(cx: Context, target: ast.Name, variable: n.Expr, value: n.Expr)
 def _conversions(name: str, has: ValueType, given: ValueType, span: Span) -> Iterator[str]:
     """The ways to give a variable and its new value one type, the safest first."""
     if has.is_struct or given.is_struct:
-        yield f"use another name, or give `{name}` a first value of {given}"
+        is_complex = isinstance(given, StructType) and given.is_complex
+        yield (
+            f"start it as `{name} = np.{given.dtype}(0)`" if is_complex else "give the new value another name"
+        )
         return
     wide = fixes.common_type([has, given])
     for type in dict.fromkeys([wide, given] if fixes.loss([has, given], wide) else [wide]):

@@ -194,12 +194,12 @@ def operation(cx: Context, name: str, args: Sequence[n.Expr], type: ValueType, s
 
 def _mismatch(given: ValueType, type: ValueType, span: Span) -> Exception:
     if isinstance(given, StructType) and given.is_complex:
-        fix = "convert the complex64 operand: np.complex128(z)"
+        fix = "convert the complex64 operand: np.complex128(z); start a variable as np.complex128(0), not 0j"
     elif given.is_struct or given.lanes > 1:
         fix = "take one field or lane of it"
     else:
         fix = f"convert the {given} operand: {fixes.conversion([given], part_of(type), span)}"
-        fix += "; or the other: np.complex128(z)" * (part_of(type) is F32)
+        fix += "; or the other: np.complex128(z)" * (given is F64)
     return refusal(f"the operands differ in type: {type} and {given}", fix, span)
 
 

@@ -77,8 +77,14 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
             whole = expression(cx, base)
             if name == "size" and cx.checker.memory(whole):
                 return shapes.size(cx, whole, base, span)
-            if structs.type_of(cx, whole).is_struct:
+            held = structs.type_of(cx, whole)
+            if held.is_struct or held.lanes > 1:
                 return structs.field(cx, whole, name, span)
+            if name == "real":
+                return whole
+            if name == "imag" and not cx.checker.memory(whole):
+                cx.pin(whole)
+                return n.Call(held.name, (n.Literal(0, None, span),), span)
         case ast.Subscript(base, position) if (key := cx.captured(position)) and isinstance(key.value, str):
             return structs.field(cx, expression(cx, base), key.value, span)
         case ast.Subscript(base):

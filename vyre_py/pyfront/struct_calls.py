@@ -35,6 +35,9 @@ def call(cx: Context, node: ast.Call) -> n.Expr | None:
         return _complex(cx, node)
     if name := next((name for function, name in _FUNCTIONS if function is outer.value), None):
         return _function(cx, node, name)
+    if getattr(outer.value, "__module__", None) == "cmath":
+        fix = "write it with cmath's exp, log, sqrt, sin, cos, phase and rect"
+        raise cx.refuse(node, f"a kernel cannot call `{ast.unparse(node.func)}`", fix)
     spelt = type_named(cx, node.func)
     type = cx.resolved(n.TypeName(spelt)) if spelt else None
     return _construct(cx, node, type, outer.value) if isinstance(type, StructType) else None

@@ -258,6 +258,10 @@ def _table(name: str, value: Any, dtype: Any, span: Span) -> n.Const:
         element = typed.pop() if len(typed) == 1 else None
     else:
         element = F32 if float in kinds else I64 if any(entry < 0 for entry in entries.flat) else U64
+    if complex in kinds or (element and element.is_struct):
+        raise refusal(
+            f"a table holds no complex numbers or structs, and `{name}` does", "pass it as an argument", span
+        )
     if element is None or not entries.size or not entries.ndim:
         raise refusal(f"`{name}` is not a table of numbers", fix, span)
 

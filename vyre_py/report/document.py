@@ -83,6 +83,8 @@ def _run(report: KernelReport) -> Data | None:
 
 
 def _scalar(value: Any) -> bool | int | float | str:
+    if isinstance(value, (np.void, np.complexfloating)):
+        return str(value)
     plain: bool | int | float = value.item() if isinstance(value, np.generic) else value
     return plain if math.isfinite(plain) else str(plain)
 

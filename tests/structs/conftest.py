@@ -1,0 +1,1 @@
+from runtime.conftest import cache_folder, gpu  # noqa: F401
