@@ -124,6 +124,17 @@ def _in_f32(b: Builder, instruction: Instruction) -> Value | None:
     return b.convert(wide, instruction.result.type)
 
 
+def _in_high_half(b: Builder, bits: Value) -> Value:
+    """One instruction for either half of a word, where taking it out first would cost up to three."""
+    cut = bits.made_by("convert")
+    if not cut or cut.args[0].type is not U32:
+        return b.op("shl", b.convert(bits, U32), 16)
+    shift = cut.args[0].made_by("shr")
+    if shift and shift.args[1].known == 16:
+        return b.op("and", shift.args[0], 0xFFFF0000)
+    return b.op("shl", cut.args[0], 16)
+
+
 def _convert(b: Builder, instruction: Instruction) -> Value | None:
     """A target must have rules for what would round twice through f32, and for f16 if it lacks them."""
     (value,), type = instruction.args, instruction.result.type
@@ -133,7 +144,7 @@ def _convert(b: Builder, instruction: Instruction) -> Value | None:
     if source is BOOL and type.is_float:
         return b.select(value, constant(type, 1.0), constant(type, 0.0))
     if source is BF16 and type is F32:
-        return from_bits(b, b.op("shl", b.convert(bits_of(b, value), U32), 16), F32)
+        return from_bits(b, _in_high_half(b, bits_of(b, value)), F32)
     if source is F32 and type is BF16:
         bits = bits_of(b, value)
         is_odd = b.op("and", b.op("shr", bits, 16), 1)
