@@ -1,4 +1,4 @@
-"""saxpy, SwiGLU and dropout, written one element a thread, beside Triton: 4096 x 14336 elements, f32 and bf16.
+"""saxpy, SwiGLU and dropout, written one element a thread, beside Triton: 4096 x 14336 f32 and bf16.
 
 Triton's time is that of its best block size. Its exp and its division are approximate, so SwiGLU has a ULP
 budget. With --sweep, other ways to write each kernel and to widen it are timed too.
@@ -79,15 +79,16 @@ def peer_dropout(p, seed, x, y, n, BLOCK: tl.constexpr):
     tl.store(y + i, tl.where(uniform >= p, value * (1 / (1 - p)), 0.0), i < n)
 
 
-def by_hand(kernel, arguments, lanes, vectors):
+def by_hand(kernel, arguments, lanes, vectors, resident=None):
     """A launch with a widening of our own choice, or with none for 0 lanes."""
     (name,), groups = kernel.program.kernel_names, -(-COUNT // THREADS)
     code = Compilation(kernel.program, kernel.config, find_device("cuda").target, 32)
     if not lanes:
         return vy.load_ptx(code.ptx(), "cuda")[name].bind(*arguments)
     buffers = tuple(k for k, argument in enumerate(arguments) if torch.is_tensor(argument))
-    wide = vy.load_ptx(code.specialised(name, {}, Widening(lanes, vectors, True, buffers)).ptx(), "cuda")
-    return wide[name].bind(*arguments, groups, grid=-(-groups // (lanes * vectors)))
+    widening = Widening(lanes, vectors, True, buffers, resident)
+    wide = vy.load_ptx(code.specialised(name, {}, widening).ptx(), "cuda")
+    return wide[name].bind(*arguments, groups, grid=-(-groups // widening.factor))
 
 
 def compare(name, kernel, peer, *inputs):
@@ -100,10 +101,14 @@ def compare(name, kernel, peer, *inputs):
     contenders["not widened"] = by_hand(kernel, arguments, 0, 0)
     if "--sweep" in sys.argv:
         contenders["128 threads"] = kernel.with_constants(THREADS=128).bind(*arguments)
+        contenders["any registers"] = by_hand(kernel, arguments, lanes, 1)
+        contenders["32 registers"] = by_hand(kernel, arguments, lanes, 1, 2048 // THREADS)
         contenders["2 vectors"] = by_hand(kernel, arguments, lanes, 2)
         contenders["unaligned form"] = by_hand(kernel, arguments, 1, 4)
         if name == "SwiGLU":
-            contenders["exact division"] = swiglu_dividing.with_constants(T=getattr(vy, type)).bind(*arguments)
+            contenders["exact division"] = swiglu_dividing.with_constants(T=getattr(vy, type)).bind(
+                *arguments
+            )
             contenders["no budget"] = vy.compile(kernel.program, device="cuda")["swiglu"].bind(*arguments)
 
     before, results = y.clone(), {}
@@ -112,7 +117,9 @@ def compare(name, kernel, peer, *inputs):
         run()
         results[label] = y.clone()
     for label, result in results.items():
-        torch.testing.assert_close(result, results[f"Triton {BLOCKS[0]}"], rtol=1e-5 if lanes == 4 else 2**-7, atol=0)
+        torch.testing.assert_close(
+            result, results[f"Triton {BLOCKS[0]}"], rtol=1e-5 if lanes == 4 else 2**-7, atol=0
+        )
         if not label.startswith(("Triton", "exact", "no budget")):
             assert torch.equal(result, results["not widened"]), label
 

@@ -62,7 +62,13 @@ class CheckedKernel:
             self.signature, parameters=(*parameters, Parameter(groups.name, U64)), covers=()
         )
         function = attrs.evolve(self.function, parameters=(*self.function.parameters, groups))
-        return attrs.evolve(self, function=function, signature=signature, widening=widening)
+        return attrs.evolve(
+            self,
+            function=function,
+            signature=signature,
+            min_workgroups=self.min_workgroups or widening.min_workgroups,
+            widening=widening,
+        )
 
     def site_span(self, position: int) -> Span | None:
         return next(node.span for (node, _), site in self.sites.items() if site == position)

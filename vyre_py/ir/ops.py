@@ -208,6 +208,7 @@ WORKGROUP_TREES = {
 _APPROXIMATE = (
     Op("ex2_approx", "float", "T", "T", (F32,), "the hardware's `exp2`"),
     Op("rcp_approx", "float", "T", "T", (F32,), "the hardware's `rcp`"),
+    Op("rcp_approx_ftz", "float", "T", "T", (F32,), "the same but shorter, if nothing is subnormal"),
     Op("rsqrt_approx", "float", "T", "T", (F32,), "the hardware's `rsqrt`"),
 )
 LIBRARY_OPS = {op.name: op for op in _APPROXIMATE}

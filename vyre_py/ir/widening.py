@@ -37,6 +37,8 @@ class Widening(NamedTuple):
     is_small: bool
     aligned: tuple[int, ...] = ()
     """The positions of the buffers that it takes to be aligned to 16 bytes."""
+    min_workgroups: int | None = None
+    """Unless the kernel declares its own."""
 
     @property
     def factor(self) -> int:

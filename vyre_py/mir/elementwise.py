@@ -21,6 +21,7 @@ from vyre_py.mir.rewriter import Rewriter
 _IDS = ("global_id", "local_id", "workgroup_id", "num_workgroups")
 _INDEPENDENT = PURE | {*CONTROL, "load", "store", "zero"}
 _FREE = frozenset({*CONTROL, "convert", "bitcast", "piece", "pack"})
+_DIVISION_COST = 32
 
 
 class Stream(NamedTuple):
@@ -135,7 +136,9 @@ def _cost(body: Sequence[Instruction], invariants: set[Instruction]) -> int | No
             if start is None or stop is None or not step or _writes(instruction.body or ()):
                 return None
             inner = (inner + 1) * max(0, -((start - stop) // step))
-        total += inner + (instruction.op not in _FREE and instruction not in invariants)
+        elif instruction.op in ("div", "rem", "sqrt") and instruction.args[-1].known is None:
+            inner = _DIVISION_COST
+        total += 0 if instruction in invariants else inner + (instruction.op not in _FREE)
     return total
 
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import partial
 
 from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.gate.targets import Target
 from vyre_py.ir.limits import deep_recursion
 from vyre_py.ir.widening import Fit, Widening, may_widen
 from vyre_py.mir.nodes import Function
@@ -65,11 +66,11 @@ def common_passes(kernel: CheckedKernel, is_gpu: bool, keep_chains: bool) -> dic
     }
 
 
-def widening_for(kernel: CheckedKernel, fit: Fit) -> Widening | None:
+def widening_for(kernel: CheckedKernel, target: Target, fit: Fit) -> Widening | None:
     """How a large launch of a kernel is widened, if it is."""
     if not may_widen(kernel.signature) or kernel.operations > 4 * MOST_COST or kernel.shared_bytes:
         return None
     kernel = kernel.widened(Widening(1, 1, fit.is_small))
     with deep_recursion():
         function = inline_calls(split_vectors(translate(kernel, traps=False)), keep_chains=False)
-        return choose_widening(function, kernel, fit)
+        return choose_widening(function, kernel, target, fit)

@@ -120,7 +120,7 @@ def _approximate(b: Builder, instruction: Instruction) -> Value:
     if instruction.op == "ex2_approx":
         return b.convert(b.emit("target_value", (x,), (F64,), Llvm("call {type} @llvm.exp2({0})"))[0], F32)
     return b.convert(
-        b.op("div", constant(F64, 1.0), x if instruction.op == "rcp_approx" else b.op("sqrt", x)), F32
+        b.op("div", constant(F64, 1.0), b.op("sqrt", x) if instruction.op == "rsqrt_approx" else x), F32
     )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from vyre_py.emit.nvptx.instructions import Llvm, pure_asm
 from vyre_py.gate.targets import Target
+from vyre_py.ir.ops import LIBRARY_OPS
 from vyre_py.ir.types import BF16, F16, F32, U32, ValueType
 from vyre_py.mir.bits import bits_of
 from vyre_py.mir.builder import Builder
@@ -79,7 +80,7 @@ def _convert_pair(b: Builder, instruction: Instruction) -> Value:
 
 RULES: Rules = {
     **dict.fromkeys(("min", "max"), _extreme),
-    **dict.fromkeys(("ex2_approx", "rcp_approx", "rsqrt_approx"), _approximate),
+    **dict.fromkeys(LIBRARY_OPS, _approximate),
     "convert": _convert,
     "fma": partial(_fma, F16),
 }

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vyre_py.gate.descriptor import CheckedKernel
+from vyre_py.gate.targets import Target
 from vyre_py.ir.types import BF16, F16, F32, U32, U64
 from vyre_py.ir.widening import ALIGNED, SHORT, Fit, Widening
 from vyre_py.mir.bits import as_parts, part_types, regroup
@@ -25,9 +26,11 @@ MOST_COST = 600
 _MOST_VECTORS = 4
 _LEAST_ELEMENTS = 1024
 """Of a workgroup: a GPU starts only about one workgroup a nanosecond."""
+_MOST_LIGHT_COST, _MOST_LIGHT_VECTORS = 32, 3
+"""Such a kernel waits for memory, and fits the registers of full occupancy without a spill."""
 
 
-def choose_widening(function: Function, kernel: CheckedKernel, fit: Fit) -> Widening | None:
+def choose_widening(function: Function, kernel: CheckedKernel, target: Target, fit: Fit) -> Widening | None:
     """The best for a launch, or None if the kernel should run as written."""
     found = find_elementwise(function, kernel, fit.is_small)
     if found is None or found.cost > MOST_COST:
@@ -43,7 +46,9 @@ def choose_widening(function: Function, kernel: CheckedKernel, fit: Fit) -> Wide
     lanes = WIDEST_BYTES // max(storage.type.element.size for storage in streamed)
     vectors = min(max(_LEAST_ELEMENTS // (lanes * kernel.signature.threads), 1), _MOST_VECTORS)
     aligned = tuple(k for k, parameter in enumerate(kernel.function.parameters) if parameter in streamed)
-    return Widening(lanes, vectors, fit.is_small, aligned)
+    is_light = found.cost <= _MOST_LIGHT_COST and len(streamed) * vectors <= _MOST_LIGHT_VECTORS
+    resident = target.most_resident(kernel.signature.threads, target.workgroups_per_sm)
+    return Widening(lanes, vectors, fit.is_small, aligned, resident if is_light else None)
 
 
 def widen(function: Function, kernel: CheckedKernel) -> Function:
@@ -102,8 +107,11 @@ class _Widener(Rewriter, VariableBuilder):
             for name in ("local_id", "workgroup_id")
         )
         last = (most_workgroups(self._kernel, self._widening.is_small) - 1) // factor
-        before = self.op("mul", self.assume(group, Facts(0, last)), self._width * factor)
-        return self.op("add", before, self.op("mul", local, self._lanes))
+        type = U32 if self._widening.is_small else U64
+        before = self.op("mul", self.convert(self.assume(group, Facts(0, last)), type), self._width * factor)
+        return self.convert(
+            self.op("add", before, self.op("mul", self.convert(local, type), self._lanes)), U64
+        )
 
     def _is_all_inside(self, last: Value, threads: Value) -> Value:
         tests = [self.op("lt", last, threads)]

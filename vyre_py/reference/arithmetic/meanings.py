@@ -89,6 +89,7 @@ def _rounded_from_f64(function: Function) -> Meaning:
 _APPROXIMATE = {
     "ex2_approx": _rounded_from_f64(np.exp2),
     "rcp_approx": _rounded_from_f64(np.reciprocal),
+    "rcp_approx_ftz": _rounded_from_f64(np.reciprocal),
     "rsqrt_approx": _rounded_from_f64(lambda x: 1 / np.sqrt(x)),
 }
 

@@ -63,7 +63,7 @@ class Compilation:
             from vyre_py.mir.pipeline import widening_for
 
             return pickle.dumps(
-                widening_for(self.descriptor.specialised(kernel, layouts).kernels[kernel], fit)
+                widening_for(self.descriptor.specialised(kernel, layouts).kernels[kernel], self._target, fit)
             )
 
         chosen: Widening | None = pickle.loads(
