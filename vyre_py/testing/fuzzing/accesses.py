@@ -79,6 +79,17 @@ def _store_to_new_buffer(d: Draft) -> None:
         d.body.memories.append(memory)
 
 
+def own_element(d: Draft) -> None:
+    """Changes the thread's element of a buffer, which may end before the grid does, and may read it back."""
+    type = any_type(d, vectors=False)
+    length = d.all_threads + d.choose.pick((0, 3, -1 * d.may_stray, -3 * d.may_stray))
+    name = d.buffer(f"own_{type}", "inout", type, length)
+    element = f"{name}[{d.choose.pick(('thread', 'global_id.x', 'i32(thread)'))}]"
+    d.line(f"{element} {update_symbol(d, type)} {expression(d, type, _LANE, d.choose.below(3))};")
+    if d.choose.chance(50):
+        bind(d, element, type)
+
+
 def private_array(d: Draft) -> None:
     shape = d.choose.pick(((4,), (3,), (8,), (2, 2), (2, 3), (3, 4), (1,)))
     memory = Memory(d.fresh("a"), any_type(d, vectors=False), shape, writable=True)

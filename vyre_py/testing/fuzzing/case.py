@@ -36,6 +36,8 @@ class Case:
     arguments: tuple[Any, ...]
     grid: tuple[int, int, int]
     options: Options = attrs.Factory(Options)
+    wide_shape: tuple[int, int] | None = None
+    """The lanes and vectors of the wide variant that PTX devices run, if the kernel can be widened."""
 
     @cached_property
     def program(self) -> Program:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,12 @@ from vyre_py.emit.pipeline import descriptor_to_ptx
 from vyre_py.errors import VyreError
 from vyre_py.front.parser import parse
 from vyre_py.gate import check
-from vyre_py.gate.descriptor import KernelDescriptor
-from vyre_py.gate.targets import find_target
+from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
+from vyre_py.gate.targets import Target, find_target
 from vyre_py.ir import typed as t
 from vyre_py.ir.nodes import Program
-from vyre_py.mir.pipeline import verifying
+from vyre_py.ir.widening import ALIGNED, Fit, Widening
+from vyre_py.mir.pipeline import verifying, widening_for
 from vyre_py.runtime.arrays.copies import host_copy
 from vyre_py.runtime.arrays.strides import VECTOR_BYTES, geometry
 from vyre_py.testing.compare import first_difference
@@ -109,7 +111,18 @@ def _as_called(descriptor: KernelDescriptor, cases: Sequence[Case]) -> KernelDes
             if parameter.shape
         }
         kernels |= descriptor.specialised(case.kernel, layouts).kernels
+    for case in cases:
+        if widening := widening_of(kernels[case.kernel], descriptor.target, case):
+            kernels[case.kernel] = kernels[case.kernel].widened(widening)
     return attrs.evolve(descriptor, kernels=kernels)
+
+
+def widening_of(kernel: CheckedKernel, target: Target, case: Case) -> Widening | None:
+    """Of the shape that the case asks for, whichever would be fastest."""
+    if case.wide_shape is None:
+        return None
+    chosen = widening_for(kernel, target, Fit(True, (ALIGNED,) * len(kernel.buffers)))
+    return chosen and Widening(*case.wide_shape, chosen.is_small, chosen.aligned)
 
 
 def on_reference(descriptor: KernelDescriptor, case: Case) -> list[Any]:
@@ -198,10 +211,13 @@ class _Batch:
         parameters = descriptor.kernels[case.kernel].signature.parameters
         for device, module in modules.items():
             actual = copy_arguments(case)
+            kernel, (x, y, z), more = module[case.kernel], case.grid, []
+            if case.wide_shape and kernel.signature and len(kernel.signature.parameters) > len(parameters):
+                more, x = [x], -(-x // math.prod(case.wide_shape))
             with self._stage(device):
-                module[case.kernel](*actual, grid=case.grid)
+                kernel(*actual, *more, grid=(x, y, z))
             for parameter, wanted, got in zip(parameters, expected, actual, strict=True):
                 if parameter.access and (
                     text := first_difference(parameter.name, parameter.type, wanted, got, device)
                 ):
-                    raise _Failed(device, "mismatch", text)
+                    raise _Failed(device, "mismatch", text + f", widened as {case.wide_shape}" * bool(more))

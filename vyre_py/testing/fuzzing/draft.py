@@ -110,6 +110,8 @@ class Draft:
     functions: list[Function] = attrs.Factory(list)
     has_large_shared: bool = False
     has_nd_arrays: bool = False
+    is_elementwise: bool = False
+    """Whether it keeps to what can be widened."""
     _names: int = 0
 
     @property
@@ -136,7 +138,9 @@ class Draft:
     def can_meet(self, scope: Varies) -> bool:
         """Whether a barrier of the workgroup (NEVER) or of the subgroup (BY_SUBGROUP) may stand here."""
         whole_subgroups = self.threads % self.options.subgroup_size == 0
-        return self.control <= scope and (scope is Varies.NEVER or whole_subgroups)
+        return (
+            not self.is_elementwise and self.control <= scope and (scope is Varies.NEVER or whole_subgroups)
+        )
 
     def spend(self, instructions: int) -> None:
         self.fuel -= instructions * self.copies

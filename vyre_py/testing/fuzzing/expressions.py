@@ -112,7 +112,7 @@ def _builtin(d: Draft, varies: Varies) -> str:
         names["subgroup_id"] = 4
     if varies is Varies.BY_LANE:
         names |= {f"local_id.{axis}": 16, f"global_id.{axis}": 6, "lane_id": 6}
-    return d.choose.weighted(names)
+    return d.choose.weighted(names | dict.fromkeys(("lane_id", "subgroup_id") * d.is_elementwise, 0))
 
 
 def ranged(d: Draft, type: ValueType, varies: Varies, depth: int) -> str:
@@ -162,7 +162,7 @@ def _giving(result: ValueType) -> dict[Op, list[ValueType]]:
 
 def _is_possible(d: Draft, op: Op, type: ValueType, varies: Varies) -> bool:
     if op.group == "atomic":
-        return d.in_kernel and varies is Varies.BY_LANE and type.lanes == 1
+        return d.in_kernel and varies is Varies.BY_LANE and type.lanes == 1 and not d.is_elementwise
     if op.group in _SCOPES:
         scope = _SCOPES[op.group]
         return d.can_meet(scope) and varies >= (scope if op.uniform else Varies.BY_LANE)

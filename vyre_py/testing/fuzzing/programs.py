@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import attrs
 import numpy as np
 
 from vyre_py.gate.targets import SUBGROUP_SIZES
@@ -43,6 +44,7 @@ _BLOCKS = (
     (3, 2, 2),
 )
 _GRIDS = {(1, 1, 1): 3, (2, 1, 1): 4, (3, 1, 1): 1, (1, 2, 1): 1, (2, 1, 2): 1}
+_WIDE_SHAPES = ((1, 4), (2, 1), (2, 2), (4, 1), (8, 1), (16, 1))
 _PAIR_STRIDE = 7919
 """A prime, so that neighbouring seeds are about unlike operations and yet every pair has its turn."""
 
@@ -61,7 +63,9 @@ def seeded_case(seed: int, size: int = DEFAULT_SIZE) -> Case:
     # One kernel with an array changes the passes for its whole module, so that is decided for all of them.
     options, has_arrays = any_options(module), module.chance(50)
     focus = PAIRS[seed * _PAIR_STRIDE % len(PAIRS)]
-    return generate(Choices.seeded(seed), f"case{seed}", options, focus, size, has_arrays=has_arrays)
+    is_elementwise = seed % 8 == 5 and focus[0].group not in ("atomic", "subgroup", "workgroup")
+    make = _elementwise if is_elementwise else generate
+    return make(Choices.seeded(seed), f"case{seed}", options, focus, size, has_arrays=has_arrays)
 
 
 def seeds_by_module(first: int, count: int) -> Iterator[range]:
@@ -101,6 +105,29 @@ def generate(
     values.observe_from(d, 0)
     statements.leave(d)
     return _finish(d)
+
+
+def _elementwise(
+    choose: Choices, name: str, options: Options, focus: tuple[Op, ValueType], size: int, *, has_arrays: bool
+) -> Case:
+    """As `generate`, but for a kernel that is run widened. It is shorter, since each lane is a copy."""
+    (op, type), grid = focus, (choose.between(4, 19), 1, 1)
+    palette = [type, choose.pick(SCALARS), choose.pick(SCALARS)]
+    random = np.random.default_rng(choose.below(1 << 32))
+    workgroup = choose.pick([shape for shape in _ROWS if 1 < shape[0] <= 64])
+    d = Draft(choose, name, options, workgroup, grid, palette, size // 3, has_arrays, random)
+    d.is_elementwise = True
+    _begin(d)
+    if choose.chance(50):
+        d.line(f"if thread >= {d.all_threads - choose.below(20)} {{ return; }}")
+    for result in values.define_by(d, op, type):
+        values.observe(d, result)
+    accesses.own_element(d)
+    while d.fuel > 0:
+        statements.statement(d)
+    values.observe_from(d, 0)
+    statements.leave(d)
+    return attrs.evolve(_finish(d), wide_shape=choose.pick(_WIDE_SHAPES))
 
 
 def _begin(d: Draft) -> None:

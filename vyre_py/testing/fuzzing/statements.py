@@ -51,6 +51,11 @@ def statement(d: Draft) -> None:
         _return: 2 if d.in_kernel else 6,
         _call: 6 * (body.depth < _DEEPEST - 1),
     }
+    if d.is_elementwise:
+        kinds |= dict.fromkeys(
+            (accesses.tally, accesses.ticket, accesses.synchronize, structs.use_struct, _repeat), 0
+        )
+        kinds |= {accesses.store: 0, accesses.own_element: 20 * (d.in_kernel and not body.loops)}
     d.spend(1)
     d.choose.weighted(kinds)(d)
 
@@ -114,7 +119,9 @@ def _count(d: Draft) -> None:
     )
     if d.copies > 1:
         unroll, copies = "", 1
-    bounds = _constant_bounds(d, type) if unroll == "unroll " else _bounds(d, type, varies)
+    bounds = (
+        _constant_bounds(d, type) if unroll == "unroll " or d.is_elementwise else _bounds(d, type, varies)
+    )
     with _loop(d, varies, copies), _block(d, f"{unroll}for {name} in {bounds}"):
         d.body.variables.append(Variable(name, type, varies, is_ranged=True))
         statements(d, 3 if copies == 1 else 2)
@@ -191,7 +198,7 @@ def _jump(d: Draft) -> None:
 def _return(d: Draft) -> None:
     body = d.body
     varies = min([_control_variation(d), *body.loops])
-    if d.control <= varies and body.may_return:
+    if d.control <= varies and body.may_return and not (d.is_elementwise and d.in_kernel and body.loops):
         with _block(d, f"if {_sometimes(d, varies)}"), d.under(varies):
             leave(d)
         body.returned = max(body.returned, varies)
