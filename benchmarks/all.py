@@ -13,6 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 SCRIPTS = [
     "bandwidth",
+    "elementwise",
     "row_kernels",
     "rms_norm",
     "primitives",

@@ -20,7 +20,10 @@ import pytest
 import vyre_py as vy
 from vyre_py.emit.pipeline import program_to_llvm, program_to_mir
 from vyre_py.gate import check
+from vyre_py.gate.targets import find_target
 from vyre_py.ir.nodes import Kernel, Program
+from vyre_py.ir.widening import ALIGNED, Fit
+from vyre_py.runtime.compiling.compiler import Compilation
 from vyre_py.stages import TRACE
 from vyre_py.tune.chunker import Chunker
 
@@ -54,9 +57,17 @@ def cut(program, config, sm, width):
     Chunker(check(program, config, sm, width), *program.kernel_names)
 
 
+def wide(program, config, sm, width):
+    code = Compilation(program, config, find_target(sm), width)
+    ((name, kernel),) = code.descriptor.kernels.items()
+    code.specialised(name, {}, code.widening(name, {}, Fit(True, (ALIGNED,) * len(kernel.buffers)))).ptx()
+
+
 def dumps(program, kernel, stage, caplog, bounds="zero", sm="80"):
     """By pass, as `-vv` shows them. On the way to PTX, `bounds` is a part of `nvptx`."""
-    compile = {"bounds": program_to_mir, "expand": cut, "predicate": cut}.get(stage, program_to_llvm)
+    compile = {"bounds": program_to_mir, "expand": cut, "predicate": cut, "widen": wide}.get(
+        stage, program_to_llvm
+    )
     alone = Program(tuple(i for i in program.items if not isinstance(i, Kernel) or i.name == kernel))
     caplog.clear()
     with caplog.at_level(TRACE, "vyre_py"):

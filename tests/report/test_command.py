@@ -170,3 +170,15 @@ def test_refusals(vyre):
     vyre("report saxpy.vyre --f32 1").fails(1, "takes 3 arguments")
     vyre(f"report {EXAMPLES}/scan.vyre --f32 1").fails(1, "--kernel")
     vyre(f"report {EXAMPLES}/hopper_gemm.vyre --sm 80").fails(1, "sm_90a")
+
+
+def test_a_report_says_whether_the_run_was_widened(vyre, monkeypatch):
+    text = "kernel k(x: in f16[], y: out f16[]) workgroup(256) { y[global_id.x] = x[global_id.x]; }"
+    data, readable = kernel(vyre, text)
+    assert "not in this run; from 1,048,576 threads on, to 8 elements a thread, 8 in each access" in readable
+    assert data["lines"][0]["global"]["load"]["sectors_per_request"] == 2
+    monkeypatch.setattr("vyre_py.runtime.launch.spec.LEAST_THREADS", 1)
+    data, readable = kernel(vyre, text, "--grid 16")
+    assert data["widened"] == {"elements": 8, "lanes": 8, "registers": data["registers"], "counted": True}
+    assert data["lines"][0]["global"]["load"]["sectors_per_request"] == 16
+    assert kernel(vyre, COLUMN)[0]["widened"] is None

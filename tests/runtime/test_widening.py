@@ -80,6 +80,18 @@ def test_any_length_alignment_and_grid(ptx_device, skip, shape):
     assert shapes(saxpy) == {shape}
 
 
+@pytest.mark.usefixtures("any_size")
+def test_ids_too_large_for_an_i32(monkeypatch):
+    monkeypatch.setattr(spec, "MOST_SMALL_THREADS", 0)
+
+    def make():
+        return 3.0, numbers(1030), numbers(1030, seed=1)
+
+    assert run_beside_the_reference(vy.parse(SAXPY), "sim", make) == {(4, 1)}
+    wrapping = vy.parse(SAXPY.replace("global_id.x", "i32(global_id.x)"))
+    assert run_beside_the_reference(wrapping, "sim", make, grid=5) == set()
+
+
 @vy.function
 def silu(v: vy.f32) -> vy.f32:
     return v / (1 + vy.exp(-v))

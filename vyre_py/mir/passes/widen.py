@@ -72,7 +72,7 @@ class _Widener(Rewriter, VariableBuilder):
         self._is_inside = False
         self._guards = dict(found.guards)
         self._loads, self._stores = (
-            {stream: access for access, stream in reversed(found.accesses.items()) if access.op == op}
+            {stream: access for access, stream in found.accesses.items() if access.op == op}
             for op in ("load", "store")
         )
 
