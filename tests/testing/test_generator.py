@@ -18,7 +18,7 @@ from vyre_py.ir.ops import OPS
 from vyre_py.ir.types import BOOL, LANE_COUNTS
 from vyre_py.reference.steps import memory
 from vyre_py.testing.compare import first_difference
-from vyre_py.testing.fuzzing.differential import describe, on_reference, operation_pairs
+from vyre_py.testing.fuzzing.differential import _as_called, describe, on_reference, operation_pairs
 from vyre_py.testing.fuzzing.draft import IDENTITIES, PLAIN_NAN
 from vyre_py.testing.fuzzing.generics import DEAD
 from vyre_py.testing.fuzzing.programs import seeded_case, seeds_by_module
@@ -187,3 +187,9 @@ def test_definitions_mean_the_same_from_another_file(seed, tmp_path):
     moved = attrs.evolve(case, source=text)
     results = [on_reference(describe([each]), each) for each in (case, moved)]
     assert [np.asarray(a).tobytes() for a in results[0]] == [np.asarray(a).tobytes() for a in results[1]]
+
+
+def test_most_element_wise_programs_run_widened():
+    cases = [case for case in map(seeded_case, range(5, 200, 8)) if case.wide_shape]
+    called = [_as_called(describe([case]), [case]).kernels[case.kernel] for case in cases]
+    assert sum(kernel.widening is not None for kernel in called) > len(cases) / 2
