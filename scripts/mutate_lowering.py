@@ -305,9 +305,7 @@ EDITS = {
         ("atom.{order}", "atom.relaxed", LOWERING),
         ("ptx_type(type) if", "type.unsigned.name if", "atomic_min"),
     ],
-    "emit.nvptx.atomics:_float_extreme": [
-        ('b.op("ne", found, expected)', 'b.op("ne", found, found)', GENERAL)
-    ],
+    "emit.nvptx.atomics:_by_swapping": [('b.op("ne", found, expected)', 'b.op("ne", found, found)', GENERAL)],
     "emit.nvptx.atomics:_fence": [('order != "relaxed"', "False", LOWERING)],
     "emit.nvptx.collectives:_barrier": [
         ('"bar.sync 0;"', '""', GENERAL),
