@@ -181,6 +181,38 @@ def test_an_endless_loop_ends_without_a_step_limit(monkeypatch):
     assert (caught.value.kind, caught.value.line) == ("step-limit", 3)
 
 
+@pytest.mark.parametrize(
+    ("threads", "body", "least"),
+    [
+        (16, "var a: u32[5000]; a[y[1]] = 1; y[2] = a[y[3]];", 5000),
+        (16, "if y[1] == 0 { var a: u32[5000]; a[y[1]] = 1; y[2] = a[y[3]]; }", 5000),
+        (1024, "if atomic_load(y, 1) != 0 { break; }", 1024),
+    ],
+    ids=["an array to clear", "in a branch", "others that wait"],
+)
+def test_a_slow_iteration_counts_as_much_work(threads, body, least, monkeypatch):
+    """Or else Ctrl-C would take minutes, and the limit days."""
+    monkeypatch.setattr("vyre_py.runtime.backends.cpu.DEFAULT_WORK_LIMIT", 1 << 24)
+    kernel = load(f"""kernel k(y: inout u32[]) workgroup({threads}) {{
+        if local_id.x == 0 {{ while y[0] < 1000000 {{ y[0] += 1; {body} }} }}
+        barrier();
+    }}""")
+    y = np.zeros(4, np.uint32)
+    with pytest.raises(vy.KernelFault, match="limit on work"):
+        kernel(y, grid=1)
+    assert 0 < y[0] < 3 * (1 << 24) // least
+
+
+def test_a_branch_that_is_not_taken_counts_as_no_work(monkeypatch):
+    monkeypatch.setattr("vyre_py.runtime.backends.cpu.DEFAULT_WORK_LIMIT", 1 << 24)
+    kernel = load("""kernel k(y: inout u32[]) workgroup(1) {
+        for i in 0..200000 { y[0] += 1; if y[1] != 0 { unroll for j in 0..200 { y[1] *= y[1]; } } }
+    }""")
+    y = np.zeros(2, np.uint32)
+    kernel(y, grid=1)
+    assert y[0] == 200_000
+
+
 def test_a_wait_that_nothing_ends_is_a_deadlock():
     text = "kernel k() workgroup(128) { shared full: phase_barrier(129); arrive(full); wait(full, 1); }"
     with pytest.raises(vy.KernelFault, match="reference") as caught:
@@ -263,6 +295,7 @@ atexit.register(lambda: kernel(y, grid=100) or print(y[-1]))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{3199**2}\n"
 
 
+@on_x86_linux
 def test_the_cache_keeps_machine_code_for_each_host(tmp_path, monkeypatch):
     monkeypatch.setenv("VYRE_CACHE", str(tmp_path))
     load(SQUARES)
@@ -285,6 +318,13 @@ def test_a_bad_number_of_threads_is_refused(setting, monkeypatch):
     monkeypatch.setenv("VYRE_CPU_THREADS", setting)
     with pytest.raises(vy.DeviceError, match="VYRE_CPU_THREADS"):
         squares(load(SQUARES))
+
+
+@pytest.mark.parametrize("setting", ["avx2", "-64bit", "-sse2", "+soft-float", "-fma,-nothing", "-"])
+def test_features_that_would_abort_llvm_or_change_the_bits_are_refused(setting, monkeypatch):
+    monkeypatch.setenv("VYRE_CPU_FEATURES", setting)
+    with pytest.raises(vy.DeviceError, match="VYRE_CPU_FEATURES"):
+        load(SQUARES)
 
 
 def test_it_takes_no_ptx():

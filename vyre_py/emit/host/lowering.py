@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vyre_py.emit.host import arithmetic, atomics, collectives, tensor_cores, tiles
+from vyre_py.emit.host import arithmetic, atomics, collectives, fuel, tensor_cores, tiles
 from vyre_py.emit.host.instructions import Llvm, ambient, lane_index, load, load_or, store
 from vyre_py.emit.host.layout import WORD, Arena, ArenaWord, Halt, LaunchWord
 from vyre_py.emit.host.rewriter import HostRewriter
@@ -13,7 +13,7 @@ from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import WARPGROUP
 from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import I64, U32, U64
-from vyre_py.mir.nodes import Function, Instruction, Value, constant, walk
+from vyre_py.mir.nodes import Function, Instruction, Value, constant
 from vyre_py.mir.passes.bounds import BOUNDS
 from vyre_py.mir.passes.ids import IDS
 from vyre_py.mir.rewriter import Rules
@@ -77,6 +77,7 @@ class _Lowering(HostRewriter):
 
     yielding: set[Instruction]
     """The loops that let the other gangs run after each iteration."""
+    charges: dict[Instruction, int]
     counts_steps: bool
     _loop: Instruction | None = None
 
@@ -85,16 +86,24 @@ class _Lowering(HostRewriter):
         super().copy_loop(old)
         self._loop = outer
 
+    def copy_if(self, old: Instruction) -> None:
+        with self.when(self.values(old.args)[0]):
+            if old in self.charges:
+                self._use_fuel(self.charges[old])
+            self.copy(old.body)
+
     def copy_next(self, old: Instruction) -> None:
         assert self._loop
-        body, yields = self._loop.body or [], self._loop in self.yielding
         if self.counts_steps:
             steps = self.op("add", load(self, self.step_counter(), U64), 1)
             store(self, self.step_counter(), steps)
             with self.when(self.op("gt", steps, ambient(self, LaunchWord.STEP_LIMIT, U64))):
                 self.halt(constant(I64, Halt.STEP_LIMIT), *self.position())
-        self._use_fuel(sum(map(tensor_cores.cost, walk(body))))
-        if yields:
+        with self.when(self.op("lt", self._use_fuel(self.charges[self._loop]), 0)):
+            (reason,) = self.emit("target_effect", (), (I64,), _POLL)
+            with self.when(self.op("ne", reason, 0)):
+                self.halt(reason, *self.position())
+        if self._loop in self.yielding:
             self.note_progress()
             self.suspend()
         super().copy_next(old)
@@ -102,13 +111,11 @@ class _Lowering(HostRewriter):
     def step_counter(self) -> Value:
         return self.private("steps", WORD, ZERO, U64)
 
-    def _use_fuel(self, operations: int) -> None:
+    def _use_fuel(self, operations: int) -> Value:
+        """Gives what is left."""
         left = self.op("sub", load(self, self.word(ArenaWord.FUEL), I64), operations)
         store(self, self.word(ArenaWord.FUEL), left)
-        with self.when(self.op("lt", left, 0)):
-            (reason,) = self.emit("target_effect", (), (I64,), _POLL)
-            with self.when(self.op("ne", reason, 0)):
-                self.halt(reason, *self.position())
+        return left
 
 
 def lower(
@@ -120,7 +127,7 @@ def lower(
     counts_steps: bool,
 ) -> Function:
     b = _Lowering(kernel, arena, width, BOUNDS, IDS, RULES, *arithmetic.RULES)
-    b.yielding, b.counts_steps = yielding, counts_steps
+    b.yielding, b.charges, b.counts_steps = yielding, fuel.charges(function, width), counts_steps
     values = [parameter for parameter in kernel.function.parameters if isinstance(parameter, t.Variable)]
     scalars = [(declared, 2 * k) for declared in values for k in range(len(scalars_of(declared.type)))]
     args = [

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from vyre_py.emit.host import scheduler
+from vyre_py.emit.host import fuel, scheduler
 from vyre_py.emit.host.instructions import Leave
 from vyre_py.emit.host.layout import CACHE_LINE, HostCode, HostKernel
 from vyre_py.emit.host.lowering import lower
-from vyre_py.emit.host.tensor_cores import cost
 from vyre_py.emit.host.vectorise import vectorise
 from vyre_py.emit.host.writer import GangWriter
 from vyre_py.emit.llvm import Machine, generate
@@ -98,7 +97,7 @@ def _write_kernel(
         kernel.signature.threads // width,
         any(step.op == "loop" for step in walk(function.body)),
     )
-    work = gangs * (1 + sum(map(cost, walk(function.body))))
+    work = gangs * (1 + sum(fuel.cost(step, width) for step in walk(function.body)))
     passes: dict[str, Pass] = {
         "host": partial(
             lower,

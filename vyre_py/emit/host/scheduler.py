@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from string import Template
 
+from vyre_py.emit.host.fuel import TO_RESUME_A_GANG
 from vyre_py.emit.host.layout import CACHE_LINE, FUEL_PER_POLL, WORD, Arena, ArenaWord, Halt, LaunchWord
 from vyre_py.emit.host.writer import FINISHED, HALTED
 from vyre_py.errors import DeviceError
@@ -121,6 +122,11 @@ unfinished:
   %is.stuck = icmp eq i64 %moved, 0
   br i1 %is.stuck, label %stuck, label %again
 again:
+  ; A thread that spins pays for resuming those that wait for it.
+  %fuel = call ptr @word(i64 %arena, i64 $FUEL)
+  %had = load i64, ptr %fuel
+  %has = sub i64 %had, $fuel_per_round
+  store i64 %has, ptr %fuel
   %more.rounds = add i64 %rounds, 1
   %is.long = icmp eq i64 %rounds, $rounds_in_a_turn
   %pauses = and i1 %is.long, $cooperative
@@ -262,6 +268,7 @@ def kernel_text(
         symbol=symbol,
         gangs=gangs,
         work=work,
+        fuel_per_round=TO_RESUME_A_GANG * gangs,
         suspends=str(suspends).lower(),
         frame_bytes=frame_bytes,
         frames=arena.reserve("frames", frame_bytes * gangs),

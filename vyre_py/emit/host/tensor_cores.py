@@ -18,14 +18,8 @@ from vyre_py.mir.nodes import Instruction, Value, constant
 from vyre_py.mir.rewriter import Rules
 from vyre_py.mir.views import operands_of
 
-_COSTS = {"mma": 4000, "mma_async": 20_000}
 _WORDS_OF_MMA = 16
 """A thread's parts of a, b and c."""
-
-
-def cost(instruction: Instruction) -> int:
-    """About how many operations of a gang it takes."""
-    return _COSTS.get(instruction.op, 1)
 
 
 class _Strided(NamedTuple):

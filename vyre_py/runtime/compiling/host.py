@@ -10,8 +10,12 @@ from typing import Any
 
 from vyre_py.emit.host.layout import HostCode
 from vyre_py.emit.llvm import Machine
+from vyre_py.errors import DeviceError
 from vyre_py.forks import Lock
 from vyre_py.runtime.compiling.compiler import Compilation, cached
+
+_ESSENTIAL_FEATURES = ("64bit", "cmov", "cx8", "sse", "sse2", "fp-armv8", "neon")
+"""Without one, LLVM aborts or rounds in another way."""
 
 _lock = Lock()
 _libraries = itertools.count()
@@ -20,7 +24,15 @@ _libraries = itertools.count()
 def host_machine() -> Machine:
     """VYRE_CPU_FEATURES, such as "-avx512f,-fma", changes what the code may use."""
     triple, cpu, features = _detected()
-    return Machine(triple, cpu, ",".join(filter(None, [features, os.environ.get("VYRE_CPU_FEATURES")])), 2)
+    detected, changes = features.split(","), os.environ.get("VYRE_CPU_FEATURES", "").replace(",", " ").split()
+    optional = [feature[1:] for feature in detected if feature[1:] not in _ESSENTIAL_FEATURES]
+    for change in changes:
+        if change not in detected and not (change[0] == "-" and change[1:] in optional):
+            raise DeviceError(
+                f"VYRE_CPU_FEATURES has {change[:40]!r}, which is no change that this host allows",
+                'list optional features to turn off, as in "-avx512f,-fma", or unset it',
+            )
+    return Machine(triple, cpu, ",".join([*detected, *changes]), 2)
 
 
 @cache
