@@ -53,6 +53,14 @@ def test_the_bits_are_the_same_without_some_instructions(name, features, monkeyp
     filetest.load(ROOT / "tests/filetests" / f"{name}.vyre").run("cpu")
 
 
+@pytest.mark.parametrize("name", ["edges/float_arithmetic", "atomics"])
+def test_a_kernel_with_too_many_branches_to_optimise_has_the_same_bits(name, monkeypatch, caplog):
+    monkeypatch.setenv("VYRE_CACHE", "0")
+    monkeypatch.setattr("vyre_py.emit.host.pipeline.LARGE_KERNEL_BRANCHES", 0)
+    filetest.load(ROOT / "tests/filetests" / f"{name}.vyre").run("cpu")
+    assert "not optimised" in caplog.text
+
+
 @on_x86_linux
 def test_a_host_without_fma_calls_the_c_library():
     text = "kernel k(y: inout f32[]) workgroup(16) { let v = y[local_id.x]; y[local_id.x] = fma(v, v, v); }"

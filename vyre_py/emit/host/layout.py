@@ -101,6 +101,7 @@ class HostKernel(NamedTuple):
     work: int
     """The operations of a workgroup that runs each loop once."""
     has_loops: bool
+    branches: int
 
 
 class HostCode(NamedTuple):

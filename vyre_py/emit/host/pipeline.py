@@ -16,7 +16,7 @@ from vyre_py.emit.module import ModuleWriter
 from vyre_py.gate.descriptor import CheckedKernel, KernelDescriptor
 from vyre_py.ir.effects import Effect
 from vyre_py.ir.intrinsics import INTRINSICS
-from vyre_py.ir.limits import deep_recursion
+from vyre_py.ir.limits import LARGE_KERNEL_BRANCHES, deep_recursion
 from vyre_py.ir.numbers import round_up
 from vyre_py.ir.ops import WORKGROUP_TREES
 from vyre_py.mir.nodes import Function, Instruction, Value, walk
@@ -24,7 +24,7 @@ from vyre_py.mir.opcodes import OPCODES
 from vyre_py.mir.passes.dead_code import live_values, remove_dead_code
 from vyre_py.mir.pipeline import Pass, common_passes, run_passes
 from vyre_py.mir.translate import translate
-from vyre_py.stages import stage, without_collection
+from vyre_py.stages import logger, stage, without_collection
 
 _WIDTH = 16
 _MOST_LANE_OPERATIONS = 100_000
@@ -39,7 +39,18 @@ def compile_for_host(descriptor: KernelDescriptor, machine: Machine, counts_step
         for position, (name, kernel) in enumerate(descriptor.kernels.items()):
             function = translate(kernel, traps=descriptor.config.bounds != "zero")
             kernels[name] = _write_kernel(module, kernel, function, f"kernel{position}", counts_steps)
-    return HostCode(generate(module.text(), _PASSES, machine, as_object=True), kernels)
+    passes: tuple[str, ...] = _PASSES
+    for name, kernel_code in kernels.items():
+        # The register allocator's time grows with the square of the branches, or faster.
+        if kernel_code.branches > LARGE_KERNEL_BRANCHES:
+            passes, machine = ("always_inliner",), machine._replace(level=0)
+            logger.warning(
+                '`%s` has %d branches and bounds checks on device "cpu", so its program is not optimised. '
+                "Unroll less, or cut it into several kernels.",
+                name,
+                kernel_code.branches,
+            )
+    return HostCode(generate(module.text(), passes, machine, as_object=True), kernels)
 
 
 def _spin_loops(function: Function) -> set[Instruction]:
@@ -129,5 +140,11 @@ def _write_kernel(
         )
     )
     return HostKernel(
-        kernel.signature, symbol, round_up(arena.zeroed_bytes, CACHE_LINE), arena.bytes, work, has_loops
+        kernel.signature,
+        symbol,
+        round_up(arena.zeroed_bytes, CACHE_LINE),
+        arena.bytes,
+        work,
+        has_loops,
+        writer.branches,
     )
