@@ -303,6 +303,16 @@ atexit.register(lambda: kernel(y, grid=100) or print(y[-1]))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{3199**2}\n"
 
 
+def test_python_exits_while_a_daemon_thread_is_in_a_launch():
+    script = """import threading, time, numpy, vyre_py as vy
+text = "kernel k(y: inout u32[]) workgroup(1) { y[workgroup_id.x] = 1; while atomic_load(y, 3) == 0 {} }"
+kernel, y = vy.compile(vy.parse(text), device="cpu", step_limit=2**63)["k"], numpy.zeros(4, "u4")
+threading.Thread(target=lambda: kernel(y, grid=3), daemon=True).start()
+while y.sum() < 3:
+    time.sleep(0.01)"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
+
+
 @on_x86_linux
 def test_the_cache_keeps_machine_code_for_each_host(tmp_path, monkeypatch):
     monkeypatch.setenv("VYRE_CACHE", str(tmp_path))

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
-import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
-from vyre_py.emit.host.layout import (
-    FUEL_PER_POLL,
-    ArenaWord,
-    Halt,
-    LaunchWord,
-)
-from vyre_py.errors import DeviceError, KernelFault, LaunchError
+from vyre_py.emit.host.layout import FUEL_PER_POLL, ArenaWord, Halt, LaunchWord
+from vyre_py.errors import KernelFault, LaunchError
 from vyre_py.ir.status import site_fault
 from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.types import U64
 from vyre_py.ptx.entries import Entry, raw_parameters
+from vyre_py.runtime.backends import cpu_threads
 from vyre_py.runtime.backends.cpu_cooperative import Words, deadlock, new_arenas, run_in_passes
 from vyre_py.runtime.backends.interpreters import aligned_copy
 from vyre_py.runtime.compiling.compiler import Compilation
@@ -32,7 +26,6 @@ from vyre_py.runtime.launch import status_record
 from vyre_py.runtime.launch.backend import Backend
 from vyre_py.runtime.launch.checks import Launch
 from vyre_py.runtime.launch.residency import check_resident_on_cpu
-from vyre_py.workers import usable_cores
 
 DEFAULT_WORK_LIMIT = 1 << 35
 """The operations of one workgroup's loops, where there is no step limit."""
@@ -45,24 +38,6 @@ _PYTHON_FUNCTIONS = [
     ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
     for name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
 ]
-
-
-def thread_count() -> int:
-    setting = os.environ.get("VYRE_CPU_THREADS", "").strip()
-    if setting and not (setting.isdecimal() and 1 <= int(setting[:9]) <= 4096):
-        raise DeviceError(
-            f"VYRE_CPU_THREADS is {setting[:40]!r}", "set it to a number from 1 to 4096, or unset it"
-        )
-    return int(setting) if setting else usable_cores()
-
-
-@cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "vyre-cpu")
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 class CpuBackend(Backend):
@@ -91,7 +66,7 @@ class CpuBackend(Backend):
         prints = any(site.kind == "print" for site in signature.sites)
         record = status_record.host_record(signature) if prints else None
         wanted = workgroups if kernel.has_loops else workgroups * kernel.work // _WORK_FOR_A_THREAD
-        threads = min(thread_count(), wanted) if wanted > 1 else 1
+        threads = min(cpu_threads.thread_count(), wanted) if wanted > 1 else 1
         words = self._words(launch, max(1, workgroups // (threads * _CHUNKS_FOR_A_THREAD)), record)
         try:
             arenas = list(new_arenas(kernel, threads))
@@ -144,7 +119,8 @@ class CpuBackend(Backend):
         try:
             with suppress(RuntimeError):  # Python starts no thread once it has begun to exit.
                 for arena in arenas[1:]:
-                    helpers.append(_pool(thread_count()).submit(_help, entry, words, arena, self))
+                    job = partial(_help, entry, words, arena, self)
+                    helpers.append(cpu_threads.submit(job, len(arenas) - 1))
             entry(address, arenas[0].ctypes.data, True)
             wait([helper for helper in helpers if not helper.cancel()])
         except BaseException:
