@@ -65,8 +65,13 @@ class MallocInfo(ctypes.Structure):
 @pytest.mark.skipif(
     sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc"
 )
-def test_compiling_keeps_only_what_llvmlite_cannot_free():
-    program = vy.parse("kernel k(y: out u32[]) workgroup(32) { y[global_id.x] = 1; }")
+@pytest.mark.parametrize(
+    ("body", "most"),
+    [("y[global_id.x] = 1;", 2000), ("for i in 0..len(y) { y[i] = 1; }", 57_000)],
+    ids=["too small for LLVM's passes", "with them"],
+)
+def test_compiling_keeps_only_what_llvmlite_cannot_free(body, most):
+    program = vy.parse(f"kernel k(y: out u32[]) workgroup(32) {{ {body} }}")
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = MallocInfo
 
@@ -77,4 +82,4 @@ def test_compiling_keeps_only_what_llvmlite_cannot_free():
         return mallinfo().bytes_in_use
 
     totals = [in_use_after(40) for _ in range(4)]
-    assert min(after - before for before, after in itertools.pairwise(totals)) < 40 * 2000
+    assert min(after - before for before, after in itertools.pairwise(totals)) < 40 * most

@@ -104,7 +104,7 @@ def _run_passes(module: Any, passes: Sequence[str], generator: Any) -> None:
     try:
         for name in passes:
             getattr(manager, f"add_{name}_pass")()
-        # A builder leaks 1.5 KB inside llvmlite. It cannot be kept, since a run leaves dead pointers in it.
+        # A builder leaks 54 KB inside llvmlite. It cannot be kept, since a run leaves dead pointers in it.
         with llvm.PipelineTuningOptions() as tuning, llvm.create_pass_builder(generator, tuning) as builder:
             manager.run(module, builder)
     finally:

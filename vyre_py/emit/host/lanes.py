@@ -133,6 +133,7 @@ class Lanes(VariableBuilder):
         return self.all_of(holds, *unwrapped)
 
     def _range(self, old: Value) -> list[Value]:
+        """The lanes with the least and the greatest step, which are out of order if any lane has wrapped."""
         shape = self.shapes[old]
         assert shape
         return [self.op("add", self.scalar(old), wrap(old.type, end(shape.steps))) for end in (min, max)]

@@ -65,7 +65,7 @@ def _spin_loops(function: Function) -> set[Instruction]:
 
 
 def _grid_stride_loops(function: Function) -> set[Instruction]:
-    """One gang alone would read a little from each of many pages."""
+    """The gangs take turns in these: one that ran ahead alone would read a little from each of many pages."""
     strides: set[Value] = set()
     for step in walk(function.body):
         if (step.op == "builtin" and step.data[0] == "num_workgroups") or (

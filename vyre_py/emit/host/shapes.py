@@ -16,7 +16,12 @@ _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
 class Shape(NamedTuple):
-    """Lane k holds the first lane's value plus `steps[k]`. A value that has no shape is varying."""
+    """Lane k holds the first lane's value plus `steps[k]`, with wrapping. A value that has none is varying.
+
+    In a gang of four, the thread's index has steps (0, 1, 2, 3), and its first lane is 0 modulo 4. So the
+    lanes differ only in their two lowest bits: `index / 4` is uniform, and widening `index` keeps its steps.
+    A shape holds for inactive lanes too.
+    """
 
     steps: tuple[int, ...]
     modulus: int = 1
@@ -28,14 +33,15 @@ class Shape(NamedTuple):
         return not any(self.steps)
 
     def residues(self, modulus: int) -> list[int] | None:
-        """Each lane's, if the lanes agree in all their higher bits."""
+        """Each lane's value by a power of two, if it is known and the lanes agree in all higher bits."""
         found = [self.residue % modulus + step for step in self.steps]
         return found if modulus <= self.modulus and min(found) >= 0 and max(found) < modulus else None
 
 
 def _shape(type: ValueType, modulus: int, lanes: Sequence[int]) -> Shape:
-    """Below the sign bit, so that no lanes that agree in their higher bits can wrap round."""
+    """From values that the lanes could have, given the first one's residue by `modulus`."""
     half = 1 << type.bits - 1
+    # Lanes that agree in their higher bits then agree in their sign, and none has wrapped round.
     modulus = min(modulus, half)
     return Shape(
         tuple([(lane - lanes[0] + half) % (2 * half) - half for lane in lanes]), modulus, lanes[0] % modulus
@@ -59,7 +65,7 @@ def _binary(op: str, x: Shape, y: Shape, right: Value) -> Shape | None:
     low, others = x.residues(modulus), y.residues(modulus)
     if low and others and op in _BITWISE:
         return _shape(type, modulus, list(map(_BITWISE[op], low, others)))
-    if low and others and op in ("lt", "ge") and not any(others):
+    if low and others and op in ("lt", "ge") and not any(others):  # The higher bits alone decide.
         return Shape((0,) * len(low))
     if known is not None and (op == "shr" or (op in ("div", "rem") and not type.is_signed)):
         return _divided(op, type, x, 1 << known if op == "shr" else known)
@@ -67,6 +73,7 @@ def _binary(op: str, x: Shape, y: Shape, right: Value) -> Shape | None:
 
 
 def _divided(op: str, type: ValueType, x: Shape, divisor: int) -> Shape | None:
+    """Exact if the divisor divides the modulus. Else the lanes must lie between two of its multiples."""
     common = math.gcd(x.modulus, divisor)
     if (low := x.residues(x.modulus)) and common == divisor:
         if op == "rem":
@@ -78,6 +85,7 @@ def _divided(op: str, type: ValueType, x: Shape, divisor: int) -> Shape | None:
 
 
 def _either(x: Shape | None, y: Shape | None) -> Shape | None:
+    """What holds for a value that has one of two shapes, the same one in all lanes."""
     if x is None or y is None or x.steps != y.steps:
         return None
     modulus = min(x.modulus, y.modulus, power_of_two_in(x.residue - y.residue))

@@ -72,6 +72,7 @@ class _Vectoriser(Lanes):
             self._bind(old.results, self.emit(old.op, args, [self.type_for(old.result)], old.data))
 
     def _deferred_size(self, old: Instruction) -> int:
+        """The instructions of a condition that is computed only where it is used, or 0 for anything else."""
         if old.op in COMPARISONS:
             return old.args[0].type.is_integer and all(self.shapes[arg] for arg in old.args)
         if old.op not in ("and", "or", "not") or not all(
@@ -167,6 +168,7 @@ class _Vectoriser(Lanes):
         self._go_on(old, before, self.op("or", self.mask, self.op("xor", before, taken)))
 
     def _go_on(self, old: Instruction, before: Value, after: Value) -> None:
+        """Past a divergent body: with the mask from before it, unless lanes may have left for further out."""
         self.assign(MASK, after if self.shapes.escapes[old] else before)
         if self.shapes.escapes[old]:
             self._leave_if_empty()

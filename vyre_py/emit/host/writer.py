@@ -15,7 +15,10 @@ FINISHED, HALTED = -1, -2
 
 
 def _crossing_values(function: Function) -> set[Value]:
-    """Those that may be used after a suspension that follows their definition."""
+    """Those that may be used after a suspension that follows their definition.
+
+    A new era starts at each suspension, and at each loop that holds one, whose start may follow it.
+    """
     crossing: set[Value] = set()
     eras: dict[Value, int] = {}
     era = 0
