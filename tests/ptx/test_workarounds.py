@@ -64,6 +64,8 @@ CASES = {
     "truncate_floats_before_stores": [
         "neg.f32 %r1, %r2; «st.global.b8 [%rd1+1], %r1;→{ .reg .b16 %low; cvt.u16.u32 %low, %r1; "
         "st.global.b8 [%rd1+1], %low; }»",
+        "cvt.rn.f32.u16 %r2, %rs1; mov.b32 %r1, %r2; «st.global.b16 [%rd1], %r1;→{ .reg .b16 %low; "
+        "cvt.u16.u32 %low, %r1; st.global.b16 [%rd1], %low; }»",
         "neg.f32 %r1, %r2; st.global.b32 [%rd1], %r1; st.global.b8 [%rd1], %r2;",
     ],
     "keep_huge_steps_rolled": [

@@ -10,7 +10,7 @@ from vyre_py.ptx.body import Body, Edits, rewrite
 from vyre_py.ptx.flow import basic_blocks
 from vyre_py.ptx.huge_steps import keep_huge_steps_rolled
 
-_FLOATS = ("f16", "bf16", "f32", "tf32", "f64")
+_FLOATS = {"f16", "bf16", "f32", "tf32", "f64"}
 _BITS = {f"{kind}{bits}": bits for kind in "bsu" for bits in (8, 16, 32, 64)}
 _CHAIN_STARTS = ("add.cc", "sub.cc", "mad.lo.cc", "mad.hi.cc")
 _CHAIN_STEPS = (*_CHAIN_STARTS, "addc.cc", "subc.cc", "madc.lo.cc", "madc.hi.cc")
@@ -57,7 +57,12 @@ def widen_16_bit_extremes(body: Body) -> Edits:
 
 def truncate_floats_before_stores(body: Body) -> Edits:
     """A store of a register's low bits converts it to an integer instead, if a float instruction wrote it."""
-    floats = {each.rest.partition(",")[0].strip() for each in body.statements if each.type in _FLOATS}
+    floats = set()
+    for each in body.statements:
+        # A conversion names its result's type last but one, and ptxas sees through a copy.
+        result, _, source = each.rest.partition(",")
+        if not _FLOATS.isdisjoint(each.opcode.split(".")) or (each.name == "mov" and source.strip() in floats):
+            floats.add(result.strip())
     for index, store in body.find("st"):
         place, register, *others = store.operands
         if register not in floats or store.type not in _BITS:

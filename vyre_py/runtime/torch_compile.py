@@ -23,11 +23,20 @@ def register(kernel: object, name: str) -> str:
     return key
 
 
+def _has_tracer() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# As `torch.compiler.assume_constant_result` does. The tracer would copy `sys.modules` while it adds to it.
+_has_tracer._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_traced() -> bool:
     """Whether `torch.compile` is tracing the caller, or a mode such as `make_fx`'s must see each operator."""
-    if "torch._dynamo" not in sys.modules:
+    if not _has_tracer():
         return False
-    torch = sys.modules["torch"]
+    import torch
+
     return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0  # type: ignore[no-any-return]
 
 
@@ -39,9 +48,12 @@ def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def wrapper(*arguments: _P.args, **named: _P.kwargs) -> _R:
         nonlocal disabled
         # Not `is_traced`: a frame that holds no tensor is run, while those that it calls are still traced.
-        if "torch._dynamo" not in sys.modules:
+        if not _has_tracer():
             return function(*arguments, **named)
-        disabled = disabled or sys.modules["torch"].compiler.disable(function)
+        if disabled is None:
+            import torch
+
+            disabled = torch.compiler.disable(function)
         return disabled(*arguments, **named)
 
     return wrapper
