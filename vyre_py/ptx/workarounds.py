@@ -61,7 +61,9 @@ def truncate_floats_before_stores(body: Body) -> Edits:
     for each in body.statements:
         # A conversion names its result's type last but one, and ptxas sees through a copy.
         result, _, source = each.rest.partition(",")
-        if not _FLOATS.isdisjoint(each.opcode.split(".")) or (each.name == "mov" and source.strip() in floats):
+        if not _FLOATS.isdisjoint(each.opcode.split(".")) or (
+            each.name == "mov" and source.strip() in floats
+        ):
             floats.add(result.strip())
     for index, store in body.find("st"):
         place, register, *others = store.operands

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from vyre_py.errors import LaunchError, VyreError
+from vyre_py.pyfront.builtins import Builtin, Type
 from vyre_py.runtime.torch_compile import KERNELS, is_traced, untraced
 
 _READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _TUPLE, _CONSTANT, _OBJECT = range(7)
@@ -23,6 +24,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _THIS_PROCESS = uuid.uuid4().hex
 _OBJECTS: dict[int, Any] = {}
 """The compile-time arguments that graphs name by their identities: types, functions and the like."""
+_named = functools.cache(lambda kind, name: kind(name))
 _parsed = functools.cache(ast.literal_eval)
 
 
@@ -68,6 +70,11 @@ def _written_parameters(key: str) -> tuple[int | str, ...]:
 def _keep(value: Any) -> int:
     _OBJECTS[id(value)] = value
     return id(value)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keep_named(kind: type, name: str) -> int:
+    return int(_keep(_named(kind, name)))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -129,6 +136,9 @@ def trace_launch(
             layout.append((name, _NUMPY_SCALAR, None))
         elif value is None or isinstance(value, (bool, str, bytes, torch.device)):
             layout.append((name, _CONSTANT, str(value) if isinstance(value, torch.device) else value))
+        elif isinstance(value, Builtin) or (isinstance(value, Type) and not value.struct):
+            # The tracer of PyTorch 2.11 cannot hand such an object to `_keep`.
+            layout.append((name, _OBJECT, _keep_named(type(value), value.name)))
         elif callable(value) or isinstance(value, (enum.Enum, torch.dtype, np.dtype)):
             id(value)  # Makes the graph depend on which object it is.
             layout.append((name, _OBJECT, _keep(value)))
