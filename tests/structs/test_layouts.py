@@ -180,6 +180,33 @@ def test_builder():
     assert y.view("f4").tolist() == [2, 8, 6, 4, 10, 20, 14, 8]
 
 
+def test_builder_keeps_a_field_as_the_place_of_an_atomic():
+    b = vy.Builder()
+    b.struct("Cell", {"force": "f32x3"})
+    with b.kernel("k", {"x": "inout Cell[]", "y": "out f32[]"}, workgroup=1) as (x, y):
+        force = x[0].force
+        first = b.atomic_add(force, 1, 2.0)
+        second = b.atomic_add(force, 1, 4.0)
+        y[0] = second - first
+    x, y = np.array([((1, 1, 1),)], [("force", "f4", 3)]), np.zeros(1, "f4")
+    vy.compile(b.build(), device="reference")["k"](x, y, grid=1)
+    assert (x.view("f4").tolist(), y[0]) == ([1, 7, 1], 2)
+
+
+@pytest.mark.parametrize("field", ["mass", "pos"])
+def test_builder_refuses_an_element_that_was_assigned_through(field):
+    b = vy.Builder()
+    b.struct("Particle", {"pos": "f32x3", "mass": "f32"})
+    with b.kernel("k", {"x": "inout Particle[]"}, workgroup=1) as (x,):
+        p = x[0]
+        if field == "mass":
+            p.mass = 2.0
+        else:
+            p.pos[1] += 2.0
+        with pytest.raises(vy.ValidationError, match="changed the place"):
+            x[1] = p
+
+
 SCALE = """
 struct Line { slope: f32; flag: bool; offset: f64; }
 kernel scale(line: Line, y: inout f32[]) workgroup(256) {

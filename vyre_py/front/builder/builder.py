@@ -26,6 +26,8 @@ Parameters = Mapping[str, TypeLike]
 
 _MAX_TABLE_RANK = 32
 _MATH = ("min", "max", *(op.name for op in OPS.values() if op.group in ("float", "math")))
+_YIELDING_METHODS = ("struct", "const_if", "import_")
+"""They are newer than release 0.1.0, in which `b.struct` was the program's own function or constant."""
 
 
 class Builder:
@@ -70,7 +72,7 @@ class Builder:
             self._alias(item.name)
         elif isinstance(item, n.Function):
             trace.names.add(item.name)
-            self._callees[item.name] = calls.describe(item, self._callees)
+            self._define(item.name, calls.describe(item, self._callees))
         elif isinstance(item, n.Import):
             self._imported_as(item)
 
@@ -99,7 +101,7 @@ class Builder:
         for definition in item.file.program.exports.values() if item.file else ():
             self._trace.note_fields(definition)
         if item.name:
-            self._constants[item.name] = file
+            self._define(item.name, file)
             self._trace.names.add(item.name)
         elif item.file:
             for name, definition in item.file.program.exports.items():
@@ -107,10 +109,19 @@ class Builder:
                     continue
                 self._trace.names.add(name)
                 if isinstance(definition, n.Function):
-                    self._callees[name] = calls.callee_for(definition, "effect")
+                    self._define(name, calls.callee_for(definition, "effect"))
                 else:
-                    self._constants[name] = getattr(file, name)
+                    self._define(name, getattr(file, name))
         return file
+
+    def _define(self, name: str, meaning: calls.Callee | Value | Type | Imported) -> None:
+        """Makes a top-level name an attribute."""
+        if isinstance(meaning, calls.Callee):
+            self._callees[name] = meaning
+        else:
+            self._constants[name] = meaning
+        if name in _MATH or name in _YIELDING_METHODS:
+            vars(self)[name] = self.__getattr__(name)
 
     def kernel(
         self,
@@ -162,10 +173,10 @@ class Builder:
             effects = trace.effects
             # It may call itself with other compile-time arguments.
             if header.compile_time_names:
-                self._callees[name] = calls.callee_for(header, "effect")
+                self._define(name, calls.callee_for(header, "effect"))
             yield from self._definition(declarations, (), make, span, inferred)
             has_effects = trace.effects != effects or any(map(calls.is_writable, declarations))
-            self._callees[name] = calls.callee_for(header, "effect" if has_effects else "costly")
+            self._define(name, calls.callee_for(header, "effect" if has_effects else "costly"))
 
         trace.names.add(name)
         return With(trace, define())
@@ -222,8 +233,7 @@ class Builder:
         value = declared(self._trace, name, span)
         value._step.rank, value._step.is_constant, value._step.is_untyped = rank, True, is_untyped
         if self._trace.block is self._trace.top:
-            self._constants[name] = value
-            self._hide_builtin(name)
+            self._define(name, value)
         return value
 
     def _table(self, given: Any, rank: int = 0) -> Step:
@@ -261,13 +271,8 @@ class Builder:
         self._callees.setdefault(name, calls.Callee("plain"))
         alias = Type(self._trace, name)
         if self._trace.block is self._trace.top:
-            self._constants[name] = alias
-            self._hide_builtin(name)
+            self._define(name, alias)
         return alias
-
-    def _hide_builtin(self, name: str) -> None:
-        if name in _MATH:
-            vars(self).pop(name, None)
 
     def let(self, name: str | Sequence[str] | None, value: object, type: TypeLike | None = None) -> Any:
         """`let name = value;`. Several names take the results of a call, and give as many values."""
@@ -424,7 +429,7 @@ class Builder:
             return self._inferred[name]
         if name in self._constants:
             return self._constants[name]
-        if name in VALUE_TYPES:
+        if name in VALUE_TYPES and self._callees.get(name) is calls.BUILTINS.get(name):
             return Type(trace, name)
         if name in self._callees:
             return self._function(name)

@@ -75,6 +75,8 @@ def call(trace: Trace, name: str, callee: Callee, args: tuple[object, ...]) -> V
     """The call's value. A call that has none becomes a statement."""
     operands = tuple([argument(trace, name, arg, k in callee.constants) for k, arg in enumerate(args)])
     nature, span = callee.nature, trace.here()
+    if operands and name in NAMED_OPS and NAMED_OPS[name].group == "atomic":
+        operands = (_as_memory(trace, operands[0]), *operands[1:])
     if trace.block is trace.top and nature != "plain" and (nature == "effect" or not callee.results):
         raise misuse(f"`{name}` is outside any kernel or function", "move it into `with b.kernel(...):`")
     if not callee.results:
@@ -89,6 +91,14 @@ def call(trace: Trace, name: str, callee: Callee, args: tuple[object, ...]) -> V
     return Value(
         trace, trace.step("call", name, operands, nature=nature, op=callee.op, results=callee.results)
     )
+
+
+def _as_memory(trace: Trace, step: Step) -> Step:
+    """An atomic takes `x[i].force` as a place, so it must not be loaded into a `let` first."""
+    has_moved = step.stretch != trace.stretch and any(each.is_variable for each in step.operands)
+    if step.nature != "reads" or step.form != "index" or "." not in step.word or has_moved:
+        return step
+    return trace.step("index", step.word, step.operands, rank=1)
 
 
 def argument(trace: Trace, callee: str, given: object, takes_text: bool) -> Step:

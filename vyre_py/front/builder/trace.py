@@ -54,6 +54,8 @@ class Step:
     """Steps share this number while no statement comes between them."""
     effects_before: int = 0
     last_use: int = -1
+    stored_at: Span | None = None
+    """Where a part of this element or field was assigned, which changed its place and not this value."""
 
     def syntax(self, operands: Sequence[n.Expr]) -> n.Expr:
         match self.form:

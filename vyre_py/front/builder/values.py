@@ -33,6 +33,9 @@ def operand(trace: Trace, given: object, *, several: bool = False) -> Step:
     if not step.scope.is_open:
         fix = "declare a b.var before the block, and set it with b.assign or +=; a plain = only renames"
         raise misuse(f"the value made at {step.span} is used after the end of its block", fix)
+    if step.stored_at:
+        message = f"the assignment at {step.stored_at} changed the place that this value was read from"
+        raise misuse(message, "read that place again; or, to change a copy, hold it in a b.var")
     if step.results > 1 and not (several and trace.log[-1] is step):
         fix = f"unpack it where it is called: `a, b = b.{step.word}(...)`"
         raise misuse(f"`{step.word}` gives {step.results} values", fix)
@@ -234,10 +237,19 @@ class Value:
         return element
 
     def __setitem__(self, key: object, value: object) -> None:
-        trace, step = self._trace, operand(self._trace, value)
-        root = self._step.operands[0] if self._is_in_place(is_store=True) else self._step
+        is_in_place = self._is_in_place(is_store=True)
+        root = operand(self._trace, self).operands[0] if is_in_place else operand(self._trace, self)
         if not root.rank and not root.is_variable:
             raise misuse("this value cannot be changed", "store into a buffer, an array or a b.var")
+        self._store(key, value)
+        # `p = x[i]; p.mass = m` looks just like `x[i].mass = m`, but would leave `p` with the old mass.
+        part = self
+        while is_in_place and part._origin and not part._step.rank:
+            part._step.stored_at = self._trace.here()
+            part = part._origin.base
+
+    def _store(self, key: object, value: object) -> None:
+        trace, step = self._trace, operand(self._trace, value)
         origin = value._origin if isinstance(value, Value) else None
         if origin and origin.is_update and origin.base is self and origin.key is key:
             load, change = step.operands
