@@ -83,3 +83,38 @@ def test_wrong_use_names_its_line():
         b.import_(SCALE).scael  # noqa: B018
     with b.kernel("k", workgroup=1), pytest.raises(vy.ValidationError, match="inside a kernel"):
         b.import_(SCALE)
+
+
+@pytest.mark.parametrize("name", ["struct", "const_if", "import_", "f32x3", "sigmoid"])
+def test_a_programs_own_names_hide_those_newer_than_the_first_release(name):
+    b = vy.Builder()
+    with b.function(name, {"a": "inout u32[]"}, returns="u32") as (a,):
+        a[1] += 1
+        b.return_(a[1])
+    with b.kernel("k", {"y": "inout u32[]"}, workgroup=1) as (y,):
+        once = getattr(b, name)(y)
+        y[0] = once + once
+    assert run(b, np.zeros(2, np.uint32)) == [2, 1]
+    b = vy.Builder()
+    assert b.const(name, 3) is getattr(b, name)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("max", 1), ('"max"', 1), ("OTHER", 2), ("sum", 0)])
+def test_a_text_is_overridden_with_or_without_quotes(mode, expected):
+    b = vy.Builder()
+    b.include(vy.parse('const MODE = "sum"; const OTHER = "min";'))
+    with b.kernel("k", {"y": "out u32[]"}, workgroup=1) as (y,):
+        y[0] = b.u32(b.MODE.is_("max")) + 2 * b.u32(b.MODE.is_("min"))
+    assert run(b, np.zeros(1, np.uint32), MODE=mode) == [expected]
+
+
+def test_a_type_is_overridden_by_a_dtype():
+    import ml_dtypes
+
+    torch = pytest.importorskip("torch")
+    given = [np.float16, np.dtype("u1"), np.dtype(bool), ml_dtypes.bfloat16, torch.int64, torch.bfloat16]
+    names = [vy.DispatchConfig(constants={"T": dtype}).constants["T"] for dtype in given]
+    assert names == ["f16", "u8", "bool", "bf16", "i64", "bf16"]
+    for dtype in (np.dtype(">f4"), np.complex64, float):
+        with pytest.raises(vy.ValidationError, match="cannot be set"):
+            vy.DispatchConfig(constants={"T": dtype})

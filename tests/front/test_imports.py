@@ -137,7 +137,7 @@ def test_a_file_that_many_import_is_read_once(tmp_path):
 
 def test_endless_instances_are_refused():
     text = "fn f(N: const) { f(N + 1); } kernel k() workgroup(1) { f(0); }"
-    with pytest.raises(vy.ValidationError, match="end the calls of `f` with a `const if`"):
+    with pytest.raises(vy.ValidationError, match="call `f` in a branch of a `const if`"):
         vy.compile(vy.parse(text), device="reference")
 
 
@@ -202,3 +202,10 @@ def test_a_kernel_that_calls_generic_functions_is_cut():
     plan = vy.tune_chunks(program, kernel="parameters", chunk=3)
     plan.load("reference")(np.array([100, 20, 200, 3], np.uint8), y, grid=1)
     assert y.tolist() == [400000, 3, 200, 2000, 243, 1107, 5]
+
+
+def test_an_imported_table_has_a_shape(write):
+    write("const K: u32[2, 7] = [[0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]];")
+    body = "y[0] = u32(10 * len(b.K.shape) + b.K.shape[1]);"
+    program = vy.parse(f'import "lib/b.vyre" as b; kernel k(y: out u32[]) workgroup(1) {{ {body} }}')
+    assert result(vy.compile(program, device="reference")["k"]) == 27

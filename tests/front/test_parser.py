@@ -45,6 +45,13 @@ MISTAKES = [
     "} def f() {",
     "} fn f(x) {",
     "} fn f(x: inn f32[]) {",
+    "let p = P { a: 1.0 };",
+    "let a = f[f32](b);",
+    "let a = std.random.uniform(f32, 1, 0, 0);",
+    "const if a { } else const if b { }",
+    "} kernel j[T](x: in T[]) workgroup(1) {",
+    "} struct P[T] { a: T;",
+    "} import std;",
     "\x00",
     "\x1b[2J",
 ]
@@ -52,6 +59,11 @@ MISTAKES = [
 
 def value(text):
     return vy.parse(f"const C = {text};").items[0].value
+
+
+def test_comments_may_stand_in_the_head_of_a_struct():
+    spread = vy.parse("struct # one\nP # two\npacked # three\n{ a: f32; }")
+    assert spread == vy.parse("struct P packed { a: f32; }")
 
 
 def test_syntax_errors_are_pinned(pinned):

@@ -48,6 +48,13 @@ def read(target: str, span: Span | None, fill: Mapping[str, str] | None) -> File
     return _Reader(fill).follow(target, "", os.curdir, span)
 
 
+def std_file_with(function: str) -> str | None:
+    """Such as `std.random` for `philox`."""
+    declaration = re.compile(rf"^fn (?!_){re.escape(function)}\b", re.MULTILINE)
+    paths = [path for path in sorted(STD.glob("*.vyre")) if declaration.search(_std_source(str(path)).text)]
+    return f"std.{paths[0].stem}" if paths else None
+
+
 def _file(source: Source, imports: dict[str, File]) -> File:
     parts = [source.name, *(file.digest for file in imports.values()), source.text]
     return File(

@@ -42,6 +42,11 @@ _HABITS = {
     r'^import($| ("|std\b))|^(from|use|include) ("|std\b)': IMPORT,
     r"^(import|from) \w+$": 'this looks like Python: run it with `python`, or write `import "file.vyre";`',
     r"^fn \w+ <$": "write a generic function as `fn twice[T](x: T) -> T { }`",
+    r"^kernel \w+ [<[]$": "a kernel is not generic: declare `type T = f32;` at the top, which -D overrides",
+    r"\w \[ [^][]* \] \($": "a call infers what is between [ ]: write f(x), and pass the rest as arguments",
+    r"^struct \w+$": "declare it as in `struct P { x: f32; }`; a struct has no type parameters",
+    r"( =|^return) (\w+ \. )?\w+ \{$": "make a struct from its fields in order, as in P(1.0, 2.0)",
+    r"^else const$": "write `else if`: every condition after a `const if` is constant",
     r"^\w+ \. vyre $": "this looks like a path: read a file with vy.load",
     r"^(__global__|extern) ": _KERNEL + ", or load CUDA C++ from a .cu file or with vy.load_cuda",
     r"^__shared__ ": "declare it as in `shared tile: f32[64];`",
@@ -55,6 +60,7 @@ _HABITS = {
     r"^(else )?(if|while) \(.*\) (?!(and|or|as)$)\w+$": "put the body between `{` and `}`",
     r"[=(,] if$": "choose between values with select(condition, a, b)",
     r"\( (int|float|double|[iuf]\d+) \) \w+$": _FOREIGN_WORDS["as"],
+    r"\bstd \. \w+ \. \w+ \($": "write `import std.random as r;` at the top, and then r.f(x)",
     r"\w \. \w+ \($": "there are no methods: write exp(x) or len(b)",
     r"[(,] &$": "there are no pointers: pass a buffer and an index, as in atomic_add(b, i, 1)",
     r"\w \[ [^][]*(:|\.\.)$": "there are no slices: move a vector with load(b, i, 4) and store(b, i, v)",
@@ -123,6 +129,8 @@ def _expected(accepted: set[str], last: Token | None) -> str:
         return "a statement or `}`"
     if "NUMBER" in accepted:
         return "a value"
+    if accepted == {"DOT"}:
+        return "`.`"
     if "OPERATOR" in accepted:
         # What ends an expression says more than the many ways in which it could go on.
         accepted = accepted - {"OPEN", "NAME", "EQUALS"}

@@ -40,9 +40,10 @@ def declare_extents(
 
 def shape_owner(scope: Scope, node: n.Expr) -> t.Reference | None:
     """`x`, if `node` is the `x.shape` of a buffer, an array or a view."""
-    if not (isinstance(node, n.Member) and node.name == "shape"):
+    if not (isinstance(node, (n.Member, n.Field)) and node.name == "shape"):
         return None
-    owner = scope.find(node.owner, node.span)
+    name = node.owner if isinstance(node, n.Member) else n.dotted_name(node.base)
+    owner = scope.find(name, node.span) if name else None
     if isinstance(owner, t.Reference):
         return t.Reference(node.span, owner.storage, owner.indices)
     return t.Reference(node.span, owner, ()) if isinstance(owner, t.Storage) else None

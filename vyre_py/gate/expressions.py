@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Span, printable
+from vyre_py.front.imports import std_file_with
 from vyre_py.gate import arrays, fields, fixes, folding
 from vyre_py.gate.findings import Findings, Halted, Refused, plural, refuse
 from vyre_py.gate.memory import memory_argument, require_access, require_elements
@@ -236,12 +237,15 @@ class Expressions:
     def unknown(self, name: str, others: Sequence[str], span: Span | None) -> Refused:
         owner, dot, member = name.partition(".")
         if dot:
-            fix = f'there are no methods: write {member}(...), or `import "{owner}.vyre" as {owner};`'
+            file = std_file_with(member) or f'"{owner}.vyre"'
+            fix = f"there are no methods: write {member}(...), or `import {file} as {owner};`"
             return refuse("unknown-name", f"`{owner}` is not an imported file", fix, span)
         if ours := self.scope.qualified(name) or vyre_name(name):
             fix = f"did you mean `{ours}`?"
         elif name in ("INFINITY", "inf", "NAN", "nan"):
             fix = f"write f32.{name[:3].upper()}"
+        elif not fixes.is_python(span) and (file := std_file_with(name)):
+            fix = f"write `import {file};` at the top"
         else:
             fix = self.findings.suggest(name, chain(others, self.scope.names()), "declare it before this use")
         return refuse("unknown-name", f"`{printable(name)}` is not declared", fix, span)
@@ -306,7 +310,9 @@ class Expressions:
             raise refuse("wrong-kind", f"`{node.owner}` has no axes", f"remove `.{node.name}`", node.span)
         else:
             raise self.unknown(node.owner, [*AXIS_BUILTINS, *VALUE_TYPES], node.span)
-        fix = self.findings.suggest(node.name, members, "use one of " + (", ".join(members) or "true, false"))
+        known = [*members] or [*_type_traits(BOOL)]
+        choices = "true, false" if owner is BOOL else ", ".join(known)
+        fix = self.findings.suggest(node.name, known, f"use one of {choices}")
         raise refuse("unknown-name", f"`{node.owner}` has no `{node.name}`", fix, node.span)
 
     def _field(self, node: n.Field) -> Checked:

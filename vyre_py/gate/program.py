@@ -200,10 +200,18 @@ class ProgramChecker:
             self.functions.append(self._header(Body(self, item)))
             return self.functions[-1]
         if item.name in self.overrides:
-            item = overridden(item, self.overrides[item.name])
+            item = overridden(item, self._quoted(item, self.overrides[item.name]))
         if isinstance(item, n.Const):
             return declarations.constant(self.checker, item)
         return declarations.value_type(self.checker, item.type)
+
+    def _quoted(self, item: Definition, value: ConstantValue) -> ConstantValue:
+        """`-D MODE=max` means the text, if the constant is one and `max` is no other constant."""
+        is_text = isinstance(item, n.Const) and isinstance(item.value, n.Text)
+        if not (is_text and isinstance(value, str) and n.NAME.fullmatch(value)):
+            return value
+        is_constant = value in ("true", "false") or isinstance(self.definitions.get(value), n.Const)
+        return value if is_constant else f'"{value}"'
 
     def _given(self, item: Definition, importer: ProgramChecker, binding: n.Binding) -> Symbol:
         """What the `with` of an import puts in the place of `item`."""
@@ -224,7 +232,8 @@ class ProgramChecker:
             calls = (call, *shared.calls)
             if len(calls) > MAX_CALL_DEPTH:
                 message = f"calls are nested more than {MAX_CALL_DEPTH} deep"
-                raise Halted(message, f"end the calls of `{item.name}` with a `const if`", call)
+                fix = f"call `{item.name}` in a branch of a `const if`: what follows one is always checked"
+                raise Halted(message, fix, call)
             if len(shared.instances) >= MAX_INSTANCES:
                 message = f"generic functions have more than {MAX_INSTANCES:,} instances"
                 raise Halted(message, "pass a value that varies as a run-time parameter", call)

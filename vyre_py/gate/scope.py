@@ -198,7 +198,10 @@ class Scope:
 def _exporter(file: Namespace, name: str, findings: Findings, span: Span | None) -> Scope:
     if name in file.scope._exported:
         return file.scope
-    if name in file.scope._top:
+    if name in file.scope._named or any(name in each.scope._exported for each in file.scope.imported):
+        message = f"{printable(file.target)} only imports `{name}`, and does not pass it on"
+        fix = "import that file here too"
+    elif name in file.scope._top:
         message, fix = (
             f"`{name}` is private to {printable(file.target)}",
             "use what that file declares without a `_`",

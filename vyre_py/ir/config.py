@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from vyre_py.errors import Finding, ValidationError, shown
+from vyre_py.ir.foreign_names import vyre_name
 from vyre_py.ir.limits import MAX_CONSTANT_BITS
 from vyre_py.ir.types import VALUE_TYPES
 
@@ -50,10 +51,21 @@ def _constant(name: str, value: Any) -> ConstantValue:
         return value
     if isinstance(value, (list, tuple, range)):
         return tuple(_constant(name, item) for item in value)
+    if type_name := _dtype_name(value):
+        return type_name
     message = f"the constant {name} cannot be set to a {type(value).__name__}"
     raise bad_option(
         message, 'give a number, a truth value, a list for a table, or a type name such as "bf16"'
     )
+
+
+def _dtype_name(value: object) -> str | None:
+    """vyre's name for a type of NumPy's or PyTorch's."""
+    owner = value if isinstance(value, type) else type(value)
+    if owner.__module__.partition(".")[0] not in ("numpy", "ml_dtypes", "torch"):
+        return None
+    name = owner.__name__ if owner is value else str(value).removeprefix("torch.")
+    return name if name == "bool" else vyre_name(name)
 
 
 def _constants(given: Mapping[str, Any] | None) -> Mapping[str, ConstantValue]:
