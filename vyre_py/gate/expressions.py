@@ -244,8 +244,8 @@ class Expressions:
             fix = f"did you mean `{ours}`?"
         elif name in ("INFINITY", "inf", "NAN", "nan"):
             fix = f"write f32.{name[:3].upper()}"
-        elif not fixes.is_python(span) and (file := std_file_with(name)):
-            fix = f"write `import {file};` at the top"
+        elif not fixes.is_python(span) and (library := std_file_with(name)):
+            fix = f"write `import {library};` at the top"
         else:
             fix = self.findings.suggest(name, chain(others, self.scope.names()), "declare it before this use")
         return refuse("unknown-name", f"`{printable(name)}` is not declared", fix, span)
