@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from vyre_py.ir.types import ValueType
 from vyre_py.mir.builder import Builder, Label, Rule
 from vyre_py.mir.nodes import Instruction, Value
+from vyre_py.mir.rewriter import Rewriter
 
 _Values = dict[object, Value]
 
@@ -79,3 +80,17 @@ class VariableBuilder(Builder):
     def assign_all(self, keys: Sequence[object], values: Sequence[Value]) -> None:
         for key, value in zip(keys, values, strict=True):
             self.assign(key, value)
+
+
+class VariableRewriter(VariableBuilder, Rewriter):
+    """A copy whose rules may assign variables inside its blocks and branches."""
+
+    def copy_block(self, old: Instruction) -> None:
+        with self.merging_block(self.types(old.results)) as self.labels[old]:
+            self.copy(old.body)
+        self.bind(old.results, self.labels[old].results)
+
+    def copy_if(self, old: Instruction) -> None:
+        with self.merging_block() as after, self.branch(self.values(old.args)[0]):
+            self.copy(old.body)
+            self.exit(after)

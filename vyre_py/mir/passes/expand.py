@@ -18,7 +18,7 @@ from vyre_py.mir.opcodes import Place
 from vyre_py.mir.passes.loops import Unroller
 from vyre_py.mir.passes.predicate import MERGE
 from vyre_py.mir.traits import TraitAnalysis, cannot_cut, places
-from vyre_py.mir.variables import VariableBuilder
+from vyre_py.mir.variables import VariableRewriter
 
 
 def expand(function: Function, analysis: TraitAnalysis) -> Function:
@@ -29,7 +29,7 @@ def expand(function: Function, analysis: TraitAnalysis) -> Function:
     return _Expander(function, analysis).rewrite(function)
 
 
-class _Expander(VariableBuilder, Unroller):
+class _Expander(VariableRewriter, Unroller):
     """Each element of an array is a variable, from its first use on."""
 
     def __init__(self, kernel: Function, analysis: TraitAnalysis) -> None:
@@ -46,16 +46,6 @@ class _Expander(VariableBuilder, Unroller):
             reason = f"it has more than {MAX_EXPANDED_NODES:,} nodes once it is unrolled"
             raise cannot_cut(reason, "move repeated work into a function with a plain loop", self.span)
         super().copy(body)
-
-    def copy_block(self, old: Instruction) -> None:
-        with self.merging_block(self.types(old.results)) as self.labels[old]:
-            self.copy(old.body)
-        self.bind(old.results, self.labels[old].results)
-
-    def copy_if(self, old: Instruction) -> None:
-        with self.merging_block() as after, self.branch(self.values(old.args)[0]):
-            self.copy(old.body)
-            self.exit(after)
 
     def copy_for(self, old: Instruction) -> None:
         (self.copy_loop if old.data.unrolled is None else super().copy_for)(old)

@@ -17,8 +17,7 @@ from vyre_py.mir.elementwise import Elementwise, Stream, find_elementwise, most_
 from vyre_py.mir.nodes import FALSE, TRUE, Function, Instruction, Value, constant
 from vyre_py.mir.opcodes import Operands, Place
 from vyre_py.mir.ranges import Facts, id_range
-from vyre_py.mir.rewriter import Rewriter
-from vyre_py.mir.variables import VariableBuilder
+from vyre_py.mir.variables import VariableRewriter
 from vyre_py.mir.views import WIDEST_BYTES, extent_of
 
 MOST_COST = 600
@@ -58,7 +57,7 @@ def widen(function: Function, kernel: CheckedKernel) -> Function:
     return _Widener(found, kernel, kernel.widening).rewrite(found.function)
 
 
-class _Widener(Rewriter, VariableBuilder):
+class _Widener(VariableRewriter):
     """While a lane runs, its element of each stream is a variable, and so is whether it has been written."""
 
     def __init__(self, found: Elementwise, kernel: CheckedKernel, widening: Widening) -> None:
@@ -215,13 +214,3 @@ class _Widener(Rewriter, VariableBuilder):
             self.bind(old.results, [self.variables[stream]])
         else:
             self.assign_all([stream, ("written", stream)], [*self.values(old.args[-1:]), TRUE])
-
-    def copy_block(self, old: Instruction) -> None:
-        with self.merging_block(self.types(old.results)) as self.labels[old]:
-            self.copy(old.body)
-        self.bind(old.results, self.labels[old].results)
-
-    def copy_if(self, old: Instruction) -> None:
-        with self.merging_block() as after, self.branch(self.values(old.args)[0]):
-            self.copy(old.body)
-            self.exit(after)
