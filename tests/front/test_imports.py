@@ -209,3 +209,11 @@ def test_an_imported_table_has_a_shape(write):
     body = "y[0] = u32(10 * len(b.K.shape) + b.K.shape[1]);"
     program = vy.parse(f'import "lib/b.vyre" as b; kernel k(y: out u32[]) workgroup(1) {{ {body} }}')
     assert result(vy.compile(program, device="reference")["k"]) == 27
+
+
+@pytest.mark.parametrize("use", ["let s: b.S = y[0];", "b.f(y);"])
+def test_structs_of_one_name_are_told_apart(write, use):
+    write("struct S { a: f32; } fn f(x: in S[]) { }")
+    text = f'import "lib/b.vyre" as b; struct S {{ a: u8; }} kernel k(y: in S[]) workgroup(1) {{ {use} }}'
+    with pytest.raises(vy.ValidationError, match=r"S \{ a: f32; \} and S \{ a: u8; \}"):
+        vy.program_to_ptx(vy.parse(text))

@@ -90,7 +90,8 @@ def _by_reference(parameter: t.Storage, reference: t.Reference, what: str) -> t.
     fits &= (given.element, given.layout, given.arrivals) == (wanted.element, wanted.layout, wanted.arrivals)
     if not fits:
         fix = "give the parameter and the argument the same type"
-        raise refuse("type-mismatch", f"{what} must be {wanted}, but is {given}", fix, reference.span)
+        message = f"{what} must be {wanted}, but is {given}{fixes.namesakes(wanted.element, given.element)}"
+        raise refuse("type-mismatch", message, fix, reference.span)
     require_access(reference, wanted.access)
     return reference
 

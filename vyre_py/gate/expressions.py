@@ -130,7 +130,8 @@ class Expressions:
                 fix = f"take one lane with v[k]; {store} writes them all to memory"
             else:
                 fix = "take one lane with v[k], or make a vector of the right length"
-            raise refuse("type-mismatch", f"{what} must be {type}, but is {value.type}", fix, value.span)
+            message = f"{what} must be {type}, but is {value.type}{fixes.namesakes(type, value.type)}"
+            raise refuse("type-mismatch", message, fix, value.span)
         return value
 
     def operand(

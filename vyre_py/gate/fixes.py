@@ -85,6 +85,20 @@ def for_destination(given: ValueType, wanted: ValueType, span: Span | None) -> s
     return fix if wide is wanted else f"declare its destination {wide}{loss([given, wanted], wide)}; or {fix}"
 
 
+def namesakes(wanted: ValueType, given: ValueType) -> str:
+    """What to add to a message that names two types, if they are different structs of one name."""
+    if wanted is given or wanted.name != given.name:
+        return ""
+    return f" (two structs have that name: {_spelt_out(wanted)} and {_spelt_out(given)})"
+
+
+def _spelt_out(type: ValueType) -> str:
+    if not isinstance(type, StructType):
+        return type.name
+    fields = " ".join(f"{field.name}: {_spelt_out(field.type)};" for field in type.fields)
+    return f"{type}{' packed' * type.is_packed} {{ {fields} }}"
+
+
 def for_struct(given: ValueType | None, wanted: ValueType) -> str:
     """Where one of the two is a struct, and they differ."""
     if isinstance(wanted, StructType):
