@@ -67,7 +67,7 @@ class MallocInfo(ctypes.Structure):
 )
 @pytest.mark.parametrize(
     ("body", "most"),
-    [("y[global_id.x] = 1;", 2000), ("for i in 0..len(y) { y[i] = 1; }", 57_000)],
+    [("y[global_id.x] = 1;", 2000), ("for i in 0..len(y) { y[i] = 1; }", 2500)],
     ids=["too small for LLVM's passes", "with them"],
 )
 def test_compiling_keeps_only_what_llvmlite_cannot_free(body, most):

@@ -61,6 +61,10 @@ CASES = {
         "min.u16x2 %r1, %r2, %r3;",
     ],
     "hide_extremes": [f"max.s32 %r1, %r2, %r3; «→{hidden('%r1')}» max.s32 %r1, %r2, 3;"],
+    "hide_lone_high_halves": [
+        f"cvt.u32.u16 %r2, %rs1; shl.b32 %r1, %r2, 16; «→{hidden('%r1')}» cvt.u64.u32 %rd1, %r1;",
+        "cvt.u32.u16 %r2, %rs1; shl.b32 %r1, %r2, 16; or.b32 %r3, %r1, %r2; cvt.u64.u32 %rd1, %r3;",
+    ],
     "truncate_floats_before_stores": [
         "neg.f32 %r1, %r2; «st.global.b8 [%rd1+1], %r1;→{ .reg .b16 %low; cvt.u16.u32 %low, %r1; "
         "st.global.b8 [%rd1+1], %low; }»",
@@ -107,6 +111,7 @@ FOUND = Path(__file__).parents[1] / "filetests" / "found"
 # A file test, or the body of a kernel.
 PROGRAMS = {
     "hide_least_floats": FOUND / "least_float_from_a_bool.vyre",
+    "hide_lone_high_halves": FOUND / "missing_lowest_quarter.vyre",
     "hide_joined_choices": FOUND / "joined_choices.vyre",
     "hide_stale_choices": FOUND / "choice_after_its_predicate_changed.vyre",
     "replace_integer_abs": FOUND / "abs_of_least_integer.vyre",

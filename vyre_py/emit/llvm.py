@@ -54,12 +54,26 @@ def _interruptibly(work: Callable[[], _Result]) -> _Result:
 
 
 @cache
-def _target_machine(machine: Machine) -> Any:
+def _start() -> Any:
+    """Sets LLVM up, and gives a context that has run passes before any was turned off.
+
+    Only in such a context does a run not leak the 52 KB of names that it takes to look those up.
+    """
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    context = llvm.create_context()
+    with llvm.parse_assembly("", context) as module:
+        _run_passes(module, (), _target_machine(Machine("nvptx64-nvidia-cuda", "", "", 0)))
     llvm.set_option("vyre", f"--opt-disable={_DISABLED_PASSES}")
+    return context
+
+
+@cache
+def _target_machine(machine: Machine) -> Any:
+    import llvmlite.binding as llvm
+
     options = {"cpu": machine.cpu, "features": machine.features, "opt": machine.level}
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         **options, reloc="pic", codemodel="default"
@@ -70,12 +84,15 @@ def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: boo
     with _lock, ExitStack() as owned:
         import llvmlite.binding as llvm
 
-        generator = _target_machine(machine)
+        lasting, generator = _start(), _target_machine(machine)
         if not machine.sinks:
             owned.callback(_set_sinking, True)
             _set_sinking(False)
-        # A context of its own keeps one compilation from changing the names in the next.
-        context = owned.enter_context(llvm.create_context())
+        own = owned.enter_context(llvm.create_context())
+        # A context keeps every constant and line number that it has seen, so large modules stay out.
+        context = (
+            lasting if passes and len(text) <= _MOST_TEXT_FOR_THIS_THREAD and "!dbg" not in text else own
+        )
         with stage("llvm passes"):
             try:
                 module = owned.enter_context(llvm.parse_assembly(text, context))
@@ -84,6 +101,8 @@ def _generate(text: str, passes: Sequence[str], machine: Machine, as_object: boo
                 raise CompilerBug(f"LLVM refused the emitted IR: {str(error)[:2000]}") from None
             if passes:
                 _run_passes(module, passes, generator)
+            if context is lasting:  # There the code generator would run the passes that are off.
+                module = owned.enter_context(llvm.parse_bitcode(module.as_bitcode(), own))
         with stage("llvm codegen") as sizes:
             code = generator.emit_object(module) if as_object else generator.emit_assembly(module)
             sizes["bytes of machine code" if as_object else "bytes of PTX"] = len(code)
@@ -104,7 +123,7 @@ def _run_passes(module: Any, passes: Sequence[str], generator: Any) -> None:
     try:
         for name in passes:
             getattr(manager, f"add_{name}_pass")()
-        # A builder leaks 54 KB inside llvmlite. It cannot be kept, since a run leaves dead pointers in it.
+        # A builder leaks 1.5 KB inside llvmlite. It cannot be kept, since a run leaves dead pointers in it.
         with llvm.PipelineTuningOptions() as tuning, llvm.create_pass_builder(generator, tuning) as builder:
             manager.run(module, builder)
     finally:

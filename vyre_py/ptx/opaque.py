@@ -59,6 +59,16 @@ def hide_least_floats(body: Body) -> Edits:
             yield index, f"{_hide(source, conversion.type)} {conversion.text}"
 
 
+def hide_lone_high_halves(body: Body) -> Edits:
+    """ptxas misplaces the 16-bit quarters of a 64-bit value if the lowest is missing."""
+    halves = {each.operands[0] for _, each in body.find("cvt.u32.u16")}
+    widened = {each.operands[1] for _, each in body.find("cvt.u64.u32")} if halves else set()
+    for index, shift in body.find("shl.b32") if widened else ():
+        result, value, count = shift.operands
+        if count == "16" and value in halves and result in widened:
+            yield index, _with_result_hidden(shift)
+
+
 def hide_joined_choices(body: Body) -> Edits:
     """ptxas turns a test of `(p ? 4 : 0) | (q ? 2 : 0)` into logic on predicates, and loses its negations."""
     joins = body.find("or.b16", "or.b32", "or.b64")

@@ -97,6 +97,7 @@ def fence_carry_chains(body: Body) -> Edits:
 
 WORKAROUNDS = (
     opaque.hide_least_floats,
+    opaque.hide_lone_high_halves,
     opaque.hide_joined_choices,
     opaque.hide_stale_choices,
     replace_integer_abs,
