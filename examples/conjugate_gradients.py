@@ -9,34 +9,23 @@ THREADS = 128
 
 
 @vy.function
-def grid_add(value: vy.f64, partial: vy.InOut[vy.f64]) -> vy.f64:
+def grid_add(value, partial):
     """Every thread gets the same bits, so all workgroups agree about when to stop."""
-    value = vy.workgroup_add(value)
+    value, total = vy.workgroup_add(value), vy.f64(0)
     if vy.local_id.x == 0:
         partial[vy.workgroup_id.x] = value
     vy.grid_barrier()
-    total = vy.f64(0)
-    for k in range(vy.local_id.x, vy.num_workgroups.x, THREADS):
+    for k in range(vy.local_id.x, len(partial), THREADS):
         total += partial[k]
     vy.grid_barrier()
     return vy.workgroup_add(total)
 
 
 @vy.kernel(workgroup=THREADS)
-def solve(
-    starts: vy.In[vy.u32],
-    columns: vy.In[vy.u32],
-    values: vy.In[vy.f64],
-    x: vy.InOut[vy.f64],
-    r: vy.InOut[vy.f64],
-    p: vy.InOut[vy.f64],
-    ap: vy.InOut[vy.f64],
-    partial: vy.InOut[vy.f64],
-    tolerance: vy.f64,
-) -> None:
-    """The matrix is in CSR form. `x` and `p` start as zeros, and `r` as the right-hand side."""
-    first, stride = vy.global_id.x, vy.num_workgroups.x * THREADS
-    previous = vy.f64(1)
+def solve(starts: vy.In, columns: vy.In, values: vy.In, state: vy.InOut, partial: vy.InOut, tolerance: float):
+    """The matrix is in CSR form. `r` starts as the right-hand side, and the other rows as zeros."""
+    x, r, p, ap = state[0], state[1], state[2], state[3]
+    first, stride, previous = vy.global_id.x, vy.num_workgroups.x * THREADS, vy.f64(1)
     for _ in range(len(x)):
         own = vy.f64(0)
         for i in range(first, len(x), stride):
@@ -60,15 +49,15 @@ def solve(
         previous = residual
 
 
-def main(n: int = 600, device: str = "auto") -> None:
+def main(n=600, device="auto"):
     a = 4 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
     b = np.random.default_rng(0).standard_normal(n)
     rows, columns = np.nonzero(a)
     csr = np.uint32(np.searchsorted(rows, np.arange(n + 1))), np.uint32(columns), a[rows, columns]
     grid = min(-(-n // THREADS), find_device(device).multiprocessors)
-    x, p, ap = np.zeros((3, n))
-    solve(*csr, x, b.copy(), p, ap, np.zeros(grid), 1e-10, grid=grid, device=device)
-    np.testing.assert_allclose(x, np.linalg.solve(a, b), atol=1e-9)
+    state = np.outer([0, 1, 0, 0], b)
+    solve(*csr, state, np.zeros(grid), 1e-10, grid=grid, device=device)
+    np.testing.assert_allclose(state[0], np.linalg.solve(a, b), atol=1e-9)
     print("The solution matches NumPy's.")
 
 

@@ -1,6 +1,7 @@
 """Kernels on real PyTorch tensors: autograd, `torch.compile`, streams and DLPack."""
 
 import gc
+from typing import NamedTuple
 from unittest import mock
 
 import ml_dtypes
@@ -341,3 +342,25 @@ def test_a_generic_kernel_compiles_into_one_graph(where, device, compiled):
         ((x, vy.floor, np.float16, None, 4), x.floor() + 4),
     ]:
         assert step(*arguments).tolist() == (expected + 1).tolist()
+
+
+class Step(NamedTuple):
+    scale: vy.f32
+    shift: np.complex64
+
+
+@vy.kernel(workgroup=32)
+def affine(z: vy.InOut, step: Step, turn: np.complex64, options: vy.Const):
+    v = z[vy.global_id.x] * step.scale * turn + step.shift
+    z[vy.global_id.x] = v.conjugate() if options[0] == "conjugate" else v * options[1][0]
+
+
+def test_structs_complex_numbers_and_nested_tuples_stay_in_the_graph(where, device, compiled):
+    def run(z, step, turn, options):
+        affine(z := z.clone(), step, turn, options, device=device)
+        return z
+
+    run, z = compiled(run, fullgraph=True), torch.tensor([1 + 2j, -3j], device=where)
+    assert torch.equal(run(z, Step(2.0, 1j), 1j, ("conjugate",)), (z * 2j + 1j).conj())
+    assert torch.equal(run(z, Step(3.0, 2j), -1j, ("conjugate",)), (z * -3j + 2j).conj())
+    assert torch.equal(run(z, Step(3.0, 2j), 2 + 0j, ("scale", (4, None))), (z * 6 + 2j) * 4)

@@ -80,3 +80,6 @@ def k(x: vy.In, Narrow: vy.Const, y: vy.Out):
     np.save("x.npy", np.int32([[1, 258], [3, 260]]))
     assert not vyre("run g.py -D x=i32 -D y=f32 -D Narrow=u8 --in x.npy --out y.npy:2,2 --device sim").status
     assert np.load("y.npy").tolist() == [[1, 2], [3, 4]]
+    line = "run g.py -D x=int32 -D y=float32 -D Narrow=vy.sign --in x.npy --out y.npy:2,2 --device reference"
+    assert not vyre(line).status
+    assert np.load("y.npy").tolist() == [[1, 1], [1, 1]]

@@ -144,12 +144,29 @@ def test_empty_arrays():
         assert_same_bits(function(np.zeros((0, 3), np.float32), device="sim"), np.float32([]))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_view_is_read_in_c_order(device):
+    cube = floats(7 * 9 * 11).reshape(7, 9, 11)
+    for x in (cube.T[::-1, 1:, ::2], cube[1, :, 2], np.broadcast_to(cube[0, 0], (3, 11))):
+        assert_same_bits(kernels.sum(x, device=device), pairwise(x.ravel()))
+
+
+def test_a_view_of_a_tensor_gives_a_tensor(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(launch, "SORT", SMALL)
+    x = torch.tensor([[3, -1, 4], [1, -5, 9]], dtype=torch.int8).T
+    assert torch.equal(kernels.cumsum(x, device="sim"), x.flatten().cumsum(0))
+    assert torch.equal(kernels.sort(x, device="sim"), x.flatten().sort().values)
+
+
 @pytest.mark.parametrize(
     ("function", "x", "out", "message"),
     [
-        (kernels.sum, [1.0], None, "`x` is a list"),
+        (kernels.sum, [1.0], None, "`x` is of type list"),
         (kernels.sum, np.zeros(4, np.complex64), None, "`x` holds complex64"),
-        (kernels.cumsum, floats(8)[::2], None, "`x` is a strided"),
+        (kernels.sum, floats(4), 0, "no `axis`"),
+        (kernels.cumsum, floats(4), floats(8)[::2], "`out` is a strided"),
+        (kernels.cumsum, (both := floats(6))[:4], both[2:], "`out` shares memory with `x`"),
         (kernels.cumsum, floats(8), floats(7), "`out` has 7 elements"),
         (kernels.sort, floats(8), floats(8, np.float64), "`out` holds float64"),
         (kernels.sort, floats(1), np.frombuffer(b"1234", np.float32), "`out` is read-only"),

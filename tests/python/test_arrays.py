@@ -25,6 +25,9 @@ def width(a): return a.shape[-1]
 def apply(f, a, r): return f(a[r])
 @vy.function
 def put(row, c, v): row[c] = v
+@vy.function
+def by_default(a, f=width): return f(a)
+MEASURES, PLACE, WIDE = {"width": width}, (1, 2), True
 @vy.kernel(workgroup=4)
 def k(x: vy.In, y: vy.Out):
     i = vy.global_id.x
@@ -48,6 +51,16 @@ SAME_AS_NUMPY = [
     ("y[i] = apply(last, x, i)", MATRIX.T),
     ("put(y, i, x[0, i])", np.broadcast_to(np.arange(4), (2, 4))),
     ("y[i] = x[i]", MATRIX[1]),
+    # A flat buffer would give each of these a meaning too.
+    ("y[i] = len(x[1, ...]) + len(x)", MATRIX.copy()),
+    ("measure = width\ny[i] = measure(x)", CUBE),
+    ("y[i] = MEASURES['width'](x)", CUBE),
+    ("y[i] = (width if WIDE else last)(x)", CUBE),
+    ("y[i] = by_default(x)", CUBE),
+    ("a = x if WIDE else y\ny[i] = a.shape[0]", CUBE),
+    ("y[i] = x.real[1, i]", MATRIX),
+    ("y[i] = x['b'][2][i] + x.a[1, i]", np.rec.fromarrays([MATRIX.copy(), -MATRIX], names="a,b")),
+    ("y[i] = x['v'][i][1]", np.array([([k, -k],) for k in range(4)], [("v", "i8", 2)])),
 ]
 
 
@@ -77,6 +90,18 @@ def test_indices_and_shapes_are_numpys(body, x, tmp_path):
         ("y[i] = x[:, 0][i]", "slice the argument"),
         ("row = x[0]\nif i > 0: row = x[1]\ny[i] = row[0]", "cannot hold an array or a row"),
         ("x[0, 0] = 1", "cannot be written"),
+        ("y[i] = x[0, :]", "found the array `x`"),
+        ("y[i, :] = 1", "`y` has fewer axes"),
+        ("y[i] = x[PLACE]", "`PLACE` cannot be an index"),
+        ("y[i] = x[..., 1]", "one integer for each axis"),
+        ("a, b = x.shape[:2]", "take one extent"),
+        ("vy.atomic_add(y, (0, 1), 1)", "takes one index.*name the row"),
+        ("a = x[0] if i > 0 else x[1]\ny[i] = a[0]", "cannot be chosen at run time"),
+        ("if x: y[i] = 1", "x is not None"),
+        ("y[i] = x.size(0)", r"write x.shape\[k\]"),
+        ("y[i] = np.iinfo(x.dtype).max", "vy.limits"),
+        ("y[i] = np.random.rand()", "std.random"),
+        ("if x.dtype.is_floating_point: y[i] = 1", "IS_FLOAT"),
     ],
 )
 def test_wrong_use_gets_its_cause(body, message, tmp_path):

@@ -54,6 +54,37 @@ def test_generic_functions(device):
     assert launched(k, np.zeros(5, np.uint32), device) == [60, 4, 56, 126, 5]
 
 
+@vy.function
+def digits(a, b):
+    return 10 * a + b
+
+
+def test_a_generic_function_takes_its_types_from_the_file(device):
+    @vy.function
+    def joined(x, wide):
+        return generics.fold(x, 3, wide, digits)
+
+    @vy.kernel(workgroup=1)
+    def k(y: vy.InOut[vy.u8]):
+        y[3] = joined(y, vy.u8) // 2
+        y[4] = vy.u8(joined(y, vy.f32) / 2)
+        y[5] = vy.u8(generics.forwarded(y, digits))
+
+    assert launched(k, np.uint8([3, 4, 6, 0, 0, 0]), device)[3:] == [346 % 256 // 2, 346 // 2, 34]
+
+
+def test_the_files_parameters_tell_an_n_d_array(tmp_path):
+    (tmp_path / "a.vyre").write_text("fn corner[T](a: in T[m, n]) -> T { return a[m - 1, n - 2]; }")
+    library = vy.library(tmp_path / "a.vyre")
+
+    @vy.kernel(workgroup=1)
+    def k(x: vy.In, y: vy.Out):
+        y[0] = library.corner(x)
+
+    k(x := np.arange(6).reshape(2, 3).T, y := np.zeros(1, int), grid=1, device="reference")
+    assert y[0] == x[-1, -2]
+
+
 def test_python_reads_the_constants(tmp_path):
     assert (scale.FACTOR, wide.FACTOR, scale.T, scale.STEPS.tolist()) == (2, 5, vy.u32, [1, 2])
     assert repr(field.GL_P) == repr(np.uint64(2**64 - 2**32 + 1))
@@ -75,7 +106,7 @@ def test_wrong_use_gets_its_cause():
         vy.library(TESTS / "imported" / "scale.vyre", FACTOR=0)
 
     @vy.function
-    def generic(a, b):
+    def generic(a):
         return a
 
     @vy.kernel(workgroup=1)

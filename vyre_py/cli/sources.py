@@ -67,9 +67,13 @@ def _of_kernel(kernel: PythonKernel, options: argparse.Namespace) -> Subject:
 
 
 def _python_value(text: str) -> Any:
-    """What is no type and no literal stays text."""
+    """What is no type, builtin or literal stays text."""
+    from vyre_py.pyfront.builtins import NAMES
+
     if text in VALUE_TYPES:
         return VALUE_TYPES[text]
+    if text.startswith("vy.") and text[3:] in NAMES:
+        return NAMES[text[3:]]
     try:
         return ast.literal_eval(text.title() if text in ("true", "false") else text)
     except (ValueError, SyntaxError, TypeError, RecursionError):

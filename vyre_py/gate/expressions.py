@@ -295,6 +295,7 @@ class Expressions:
             members = _type_members(owner)
             if node.name in members:
                 return t.Constant(node.span, owner, members[node.name])
+            members |= _type_traits(owner)
         elif arrays.shape_owner(self.scope, node):
             fix = f"take one extent, as in {node}[0], or the number of axes with len({node})"
             raise refuse("wrong-kind", f"`{node}` is not a single value", fix, node.span)

@@ -133,7 +133,7 @@ class ProgramChecker:
             if owner in self._kernel_names and position.isdigit():
                 message = f"the assembler cannot take a kernel named `{kernel.name}` beside `{owner}`"
                 self._findings.add("bad-name", message, "rename one", kernel.span)
-        self._check_bodies()
+        self.check_bodies()
 
     def check_imports(self) -> None:
         """What they are given, and their `static_assert`s."""
@@ -147,7 +147,7 @@ class ProgramChecker:
     def check_function(self, name: str) -> Symbol | None:
         """Checks only the named function and what it uses."""
         symbol = self.scope.find(name, None)
-        self._check_bodies()
+        self.check_bodies()
         return symbol
 
     def _override(self, overrides: Mapping[str, ConstantValue]) -> None:
@@ -253,7 +253,7 @@ class ProgramChecker:
         body.function = declarations.header(self.checker, body.item)
         return body.function
 
-    def _check_bodies(self) -> None:
+    def check_bodies(self) -> None:
         while self.shared.unchecked:
             body = self.shared.unchecked.pop()
             self.shared.calls = body.calls

@@ -224,6 +224,7 @@ def _widen(cx: Context, target: ast.Name, variable: n.Name, value: n.Expr) -> No
         new = new._replace(instance=facts.instance)
     if new[:2] != old[:2] or new.instance is not old.instance:
         cx.unit.widenings[key] = new
+        cx.unit.called_with.clear()
         raise Restart
 
 

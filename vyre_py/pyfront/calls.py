@@ -38,6 +38,12 @@ _PLACES = {
     "unroll": "loop over it: for i in vy.unroll(range(4))",
     "limits": "take one of them: vy.limits(vy.f32).MAX",
 }
+_INSTEAD = {
+    **dict.fromkeys(("size", "numel", "dim"), "write x.shape[k], x.size or x.ndim"),
+    **dict.fromkeys(("finfo", "iinfo"), "write vy.limits(x.dtype).MAX, or MIN"),
+    "stride": "index each axis, as in x[r, c], which takes any strides",
+    "isinstance": "compare types, as in `x.dtype == vy.f64` or `x.dtype in (vy.f16, vy.bf16)`",
+}
 
 
 def call(cx: Context, node: ast.Call) -> n.Expr:
@@ -61,6 +67,12 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
             fix = "declare an array with vy.private(vy.f32, 8) or vy.shared(vy.f32, 8)"
         elif spelt.endswith((".astype", ".to")):
             fix = "convert with the type's name, as in vy.f32(x)"
+        elif name == "<lambda>":
+            fix = "write it with `def`, under @vy.function"
+        elif not inspect.isfunction(callee) and (last := spelt.rpartition(".")[2]) in _INSTEAD:
+            fix = _INSTEAD[last]
+        elif "random" in spelt.split("."):
+            fix = 'call `uniform` or `normal` of vy.library("std.random")'
         elif inspect.isfunction(callee):
             fix = "put @vy.function on it"
         else:
@@ -134,6 +146,9 @@ def _builtin(cx: Context, node: ast.Call, name: str) -> n.Expr:
         raise cx.refuse(node, f"`vy.{name}(...)` is not a value", fix)
     if any(keyword.arg != "order" for keyword in node.keywords):
         raise cx.refuse(node, f"`vy.{name}` takes its arguments in order", "leave their names out")
+    if name in ACCESSES and len(node.args) > 1 and isinstance(node.args[1], ast.Tuple):
+        fix = f"name the row, as in {ast.unparse(node.func)}(x[r], c, ...)"
+        raise cx.refuse(node.args[1], f"`{ast.unparse(node.func)}` takes one index", fix)
     cx.unit.reserve(name)
     given = [*node.args, *(keyword.value for keyword in node.keywords)]
     args = cx.in_order([partial(_argument, cx, name, arg) for arg in given])

@@ -67,7 +67,9 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
             return _chain(cx, expression(cx, left), list(zip(ops, rights, strict=True)), span)
         case ast.IfExp():
             return _conditional(cx, node)
-        case ast.Subscript(ast.Attribute(base, "shape"), position) if not cx.captured(node.value):
+        case ast.Subscript(ast.Attribute(base, "shape"), position) if not (
+            isinstance(position, ast.Slice) or cx.captured(node.value)
+        ):
             array, axis = operands(cx, [base, position])
             return shapes.extent(cx, array, axis, base, span)
         case ast.Attribute(_, "shape"):
@@ -87,16 +89,32 @@ def expression(cx: Context, node: ast.expr) -> n.Expr:
                 return n.Call(held.name, (n.Literal(0, None, span),), span)
         case ast.Subscript(base, position) if (key := cx.captured(position)) and isinstance(key.value, str):
             return structs.field(cx, expression(cx, base), key.value, span)
-        case ast.Subscript(base):
-            positions = flow.positions(node)
-            result, *values = operands(cx, [base, *positions])
-            for index, written in zip(values, positions, strict=True):
-                result = indices.index(cx, result, index, written, span)
-            return result
+        case ast.Subscript():
+            return _indexed(cx, node)
         case ast.Call():
             return cx.call(cx, node)
     fix = _INSTEAD.get(type(node), "write it with numbers, operators, indices and calls")
     raise cx.refuse(node, f"a kernel cannot compute `{ast.unparse(node):.80}`", fix)
+
+
+def _indexed(cx: Context, node: ast.Subscript) -> n.Expr:
+    positions = flow.positions(node)
+    for written in positions:
+        outer = cx.captured(written)
+        if outer and (
+            outer.value in (None, ...) if isinstance(written, ast.Constant) else type(outer.value) is tuple
+        ):
+            fix = "write one integer for each axis, as in x[r, c] or x[p[0], p[1]]"
+            raise cx.refuse(written, f"in a kernel, `{ast.unparse(written):.80}` cannot be an index", fix)
+    result, *values = operands(cx, [node.value, *positions])
+    for index, written in zip(values, positions, strict=True):
+        result = indices.index(cx, result, index, written, cx.span(node))
+    if whole := flow.whole_axes(node):
+        rest = cx.checker.memory(result)
+        if whole > (rest.rank if rest else structs.type_of(cx, result).lanes > 1):
+            message = f"`{ast.unparse(node.value):.80}` has fewer axes than these indices"
+            raise cx.refuse(node, message, "leave out a `:`, or pass an array with more axes")
+    return result
 
 
 def operands(cx: Context, nodes: Sequence[ast.expr]) -> list[n.Expr]:
@@ -108,6 +126,9 @@ def condition(cx: Context, node: ast.expr) -> n.Expr:
     if outer and (outer.value is None or isinstance(outer.value, str) or definition_of(outer.value)):
         return n.Literal(bool(outer.value), None, cx.span(node))
     value = expression(cx, node)
+    if cx.checker.memory(value):
+        fix = f"test an element; or, for an optional one, write `{ast.unparse(node):.80} is not None`"
+        raise cx.refuse(node, "an array has no truth value", fix)
     type = cx.known(value).type
     if type is not BOOL:
         fix = "compare it: `x != 0`; to pick a number as `x or y` does, write `x if x != 0 else y`"
@@ -203,6 +224,9 @@ def _conditional(cx: Context, node: ast.IfExp) -> n.Expr:
         chosen = expression(cx, node.body)
     with cx.collecting() as otherwise:
         other = expression(cx, node.orelse)
+    if cx.checker.memory(chosen) and cx.checker.memory(other):
+        fix = "choose between their elements, or by a constant, such as a vy.Const parameter"
+        raise cx.refuse(node.test, "an array cannot be chosen at run time", fix)
     chosen, other = integers.alike(cx, [chosen, other], may_wrap=True)
     both = n.Call("select", (test, chosen, other), span)
     if not (then or otherwise or cx.effects(chosen) or cx.effects(other)):

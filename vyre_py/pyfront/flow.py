@@ -68,6 +68,12 @@ def positions(node: ast.Subscript) -> list[ast.expr]:
     return found
 
 
+def whole_axes(node: ast.Subscript) -> int:
+    """How many `:` follow the indices."""
+    rest = node.slice.elts[len(positions(node)) :] if isinstance(node.slice, ast.Tuple) else []
+    return sum(isinstance(each, ast.Slice) for each in rest)
+
+
 def statements(body: Iterable[Any]) -> Iterator[ast.AST]:
     """Those of `body` and of the blocks within it, in order."""
     pending = list(body)[::-1]

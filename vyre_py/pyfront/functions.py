@@ -94,17 +94,23 @@ def _call_function(cx: Context, node: ast.Call, definition: Definition) -> n.Exp
     return cx.origins.mark(call, instance.facts[0]) if len(instance.facts) == 1 else call
 
 
-def _passed(cx: Context, node: ast.expr, definition: Definition) -> str:
-    """Translates a function that `.vyre` text is to call, with types that Python does not get to see."""
+def _passed(cx: Context, node: ast.expr, definition: Definition) -> str | None:
+    """Translates a function that `.vyre` text is to call. None if it needs types that are not yet known."""
     callee = context(cx.unit, definition)
-    hinted = hints.of_parameters(callee)
-    if any(hint.is_generic for hint in hinted.values()):
-        message = f"`{definition.tree.name}` is generic, and a .vyre function cannot give it types"
-        raise cx.refuse(node, message, "annotate each of its parameters with a type")
-    bindings = {name: Passed(hints.parameter(callee, hint, None)) for name, hint in hinted.items()}
-    callee.specialize(_key(bindings), False)
-    translate = partial(_instance, callee, bindings)
-    return cx.unit.function(definition, callee.key, translate, cx.span(node)).function.name
+    hinted, span = hints.of_parameters(callee), cx.span(node)
+    is_generic, types = (
+        any(hint.is_generic for hint in hinted.values()),
+        cx.unit.called_with.get((cx.key, node)),
+    )
+    if is_generic and types is None:
+        return None
+    given = [type_name(type, span) for type in types] if types else [None] * len(hinted)
+    bindings = {
+        name: Passed(hints.parameter(callee, hint, type))
+        for (name, hint), type in zip(hinted.items(), given, strict=True)
+    }
+    callee.specialize(_key(bindings), is_generic)
+    return cx.unit.function(definition, callee.key, partial(_instance, callee, bindings), span).function.name
 
 
 def _stored(cx: Context, value: n.Expr, type: n.TypeName) -> n.Expr:
@@ -180,7 +186,7 @@ def _key(bindings: Bindings) -> Hashable:
 
 def _instance(cx: Context, bindings: Bindings, name: str) -> Instance:
     tree = cx.definition.tree
-    results = None if tree.returns is None else hints.results(cx, tree.returns)
+    results = None if hints.is_open(cx, tree.returns) else hints.results(cx, tree.returns)
     statements = body(cx, bindings, results)
     facts: tuple[Facts, ...] = ()
     constant: Any = None

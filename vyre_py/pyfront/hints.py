@@ -284,6 +284,12 @@ def _fact(cx: Context, node: ast.expr) -> n.Expr:
     return expression(cx, node) if name is None else n.Name(cx.spelling.get(name, name), cx.span(node))
 
 
+def is_open(cx: Context, annotation: ast.expr | None) -> bool:
+    """Whether it leaves a function's results to its `return`s."""
+    outer = annotation and cx.captured(_written_out(cx, annotation))
+    return annotation is None or bool(outer and outer.value is Any)
+
+
 def results(cx: Context, annotation: ast.expr | None) -> tuple[n.TypeName, ...]:
     node = annotation and _written_out(cx, annotation)
     if node is None or (isinstance(node, ast.Constant) and node.value is None):

@@ -6,19 +6,24 @@ import ast
 import inspect
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn, cast
 
+from vyre_py.errors import Span
 from vyre_py.gate.declarations import is_memory
+from vyre_py.gate.scope import Bindings, Generic
 from vyre_py.ir import nodes as n
-from vyre_py.pyfront import integers, structs
+from vyre_py.ir.types import ValueType
+from vyre_py.pyfront import flow, integers, structs
 from vyre_py.pyfront.builtins import Builtin
 from vyre_py.pyfront.calls import text_of
 from vyre_py.pyfront.context import Context
 from vyre_py.pyfront.expressions import expression
 from vyre_py.pyfront.library import LibraryFunction
 from vyre_py.pyfront.source import Definition, definition_of
+from vyre_py.pyfront.unit import Restart
 
-Translate = Callable[[Context, ast.expr, Definition], str]
-"""Gives the program's name for a `@vy.function` that is passed."""
+Translate = Callable[[Context, ast.expr, Definition], str | None]
+"""Gives the program's name for a `@vy.function` that is passed, unless it needs types."""
 
 
 def call(cx: Context, node: ast.Call, callee: LibraryFunction, translate: Translate) -> n.Expr:
@@ -27,7 +32,15 @@ def call(cx: Context, node: ast.Call, callee: LibraryFunction, translate: Transl
     if given.keys() != declared.keys() or len(node.args) + len(node.keywords) != len(declared):
         fix = f"call it as {ast.unparse(node.func)}({', '.join(declared)})"
         raise cx.refuse(node, f"these are not the arguments of `{callee.node.name}`", fix)
-    makers = [partial(_argument, cx, declared[name], written, translate) for name, written in given.items()]
+    probed: list[ast.expr] = []
+
+    def passed(cx: Context, written: ast.expr, definition: Definition) -> str:
+        if name := translate(cx, written, definition):
+            return name
+        probed.append(written)
+        return _probe(cx, written, definition)
+
+    makers = [partial(_argument, cx, declared[name], written, passed) for name, written in given.items()]
     args = dict(zip(given, cx.in_order(makers), strict=True))
     if node.keywords:
         # They are evaluated as written, and passed as declared.
@@ -46,10 +59,36 @@ def call(cx: Context, node: ast.Call, callee: LibraryFunction, translate: Transl
         args.update(zip(names, integers.alike(cx, [args[name] for name in names]), strict=True))
     name = f"{cx.unit.imported(callee.item)}.{callee.node.name}"
     call = n.Call(name, tuple([args[name] for name in declared]), cx.span(node))
+    if probed:
+        cx.checker.check(call)
+        cx.unit.check_imported_bodies()
+        message = (
+            f"`{ast.unparse(probed[0]):.80}` is generic, and `{callee.node.name}` does not give it types"
+        )
+        raise cx.refuse(probed[0], message, "annotate each of its parameters with a type")
     return structs.adopted(cx, call) if len(callee.node.results) == 1 else call
 
 
-def _argument(cx: Context, parameter: n.Parameter, node: ast.expr, translate: Translate) -> n.Expr:
+def _probe(cx: Context, node: ast.expr, definition: Definition) -> str:
+    """Stands for a generic function. Its first call notes the types, and starts the translation again."""
+    names = [argument.arg for argument in flow.parameters(definition.tree)]
+
+    def called(types: Bindings, _span: Span | None) -> NoReturn:
+        cx.unit.called_with[cx.key, node] = [cast(ValueType, types[name]) for name in names]
+        raise Restart
+
+    parameters = tuple(n.Parameter(name, None, n.TypeName(name)) for name in names)
+    header = n.Function(name := cx.fresh("probe"), parameters, (), (), None, tuple(names))
+    cx.checker.scope.declare(name, Generic(name, header, called), None)
+    return name
+
+
+def _argument(
+    cx: Context,
+    parameter: n.Parameter,
+    node: ast.expr,
+    translate: Callable[[Context, ast.expr, Definition], str],
+) -> n.Expr:
     span = cx.span(node)
     if parameter.type.name == "const" and (text := text_of(cx, node)) is not None:
         return n.Text(text, span)

@@ -12,6 +12,7 @@ from vyre_py.errors import ValidationError, nearest, shown
 from vyre_py.gate.findings import Halted, Refused
 from vyre_py.ir import nodes as n
 from vyre_py.ir.config import bad_option
+from vyre_py.ir.types import ValueType
 from vyre_py.pyfront import arguments, flow, functions, hints
 from vyre_py.pyfront.arguments import Ask
 from vyre_py.pyfront.captures import Captures
@@ -67,9 +68,10 @@ def translate(
     """
     widenings: dict[tuple[Hashable, str], Widening] = {}
     skips_dead_code, overridable, reserved = False, set[str](), set[str]()
+    called_with: dict[Hashable, list[ValueType]] = {}
     while True:
         unit = Unit(subgroup_size, overrides, widenings, skips_dead_code)
-        unit.overridable, unit.reserved = overridable, reserved
+        unit.overridable, unit.reserved, unit.called_with = overridable, reserved, called_with
         try:
             translation = _kernel(unit, definition, attributes, ask)
             if unit.has_dead_code and not skips_dead_code:
@@ -84,7 +86,7 @@ def translate(
             error = refused
         if skips_dead_code or not unit.has_dead_code:
             raise error
-        skips_dead_code, widenings = True, {}
+        skips_dead_code, widenings, called_with = True, {}, {}
 
 
 def header(definition: Definition) -> dict[str, hints.Hint]:

@@ -94,6 +94,8 @@ class Unit:
         self.overridable: set[str] = set()
         self.reserved: set[str] = set()
         """The builtins that are called, which no name may hide."""
+        self.called_with: dict[Hashable, list[ValueType]] = {}
+        """For each place where a generic function is passed to `.vyre` text, the types that it is given."""
         self.overrides = overrides
         self.structs: dict[str, StructType] = {}
         self.plain_complex: dict[int, tuple[n.Expr, complex]] = {}
@@ -140,6 +142,10 @@ class Unit:
     def imported(self, item: n.Import) -> str:
         """The name that the file of a `vy.library` is imported as."""
         return self._item(item, str(item.name), lambda name: attrs.evolve(item, name=name))
+
+    def check_imported_bodies(self) -> None:
+        """Of the functions that were called so far. A translation needs only their headers."""
+        self._imports.check_bodies()
 
     def alias(self, wanted: str, type: ValueType, span: Span) -> str:
         def make(name: str) -> n.TypeAlias:

@@ -10,7 +10,7 @@ import numpy as np
 
 from vyre_py.errors import LaunchError, nearest
 from vyre_py.ir.structs import COMPLEX
-from vyre_py.ir.types import VALUE_TYPES
+from vyre_py.ir.types import SCALARS, VALUE_TYPES
 from vyre_py.pyfront import flow
 from vyre_py.pyfront.arguments import Question
 from vyre_py.pyfront.builtins import type_named_by
@@ -23,6 +23,7 @@ from vyre_py.runtime.launch.scalars import shown
 Questions = tuple[tuple[int, Callable[[Any], Hashable]], ...]
 """Each is an argument's position, and what is read from it at every call."""
 _TYPES = VALUE_TYPES | {type.name: type for type in COMPLEX.values()}
+_TYPES |= {type.dtype.name: type for type in SCALARS}
 _OPTIONS = ("grid", "stream", "wait", "device")
 
 

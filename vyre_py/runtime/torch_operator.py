@@ -19,7 +19,7 @@ from vyre_py.errors import LaunchError, VyreError
 from vyre_py.pyfront.builtins import Builtin, Type
 from vyre_py.runtime.torch_compile import KERNELS, is_traced, untraced
 
-_READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _TUPLE, _CONSTANT, _OBJECT = range(7)
+_READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _COMPLEX, _TUPLE, _CONSTANT, _OBJECT = range(8)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _THIS_PROCESS = uuid.uuid4().hex
 _OBJECTS: dict[int, Any] = {}
@@ -34,18 +34,22 @@ def _launch(key: str, text: str, read: Sequence[Any], written: Sequence[Any], nu
         fix = "keep a kernel alive, in the process that traced it, while its graph is used"
         raise LaunchError(f"the kernel {key.rpartition(' ')[0]} of this graph is gone", fix)
     reads, writes, scalars = iter(read), iter(written), iter(numbers)
-    arguments: dict[Any, Any] = {}
-    for name, kind, detail in layout:
+
+    def rebuilt(kind: int, detail: Any) -> Any:
         if kind == _TUPLE:
-            arguments[name] = tuple([next(scalars) for _ in range(detail)])
-        elif kind == _NUMPY_SCALAR:
-            arguments[name] = next(reads).numpy()[()]
-        elif kind == _CONSTANT:
-            arguments[name] = detail
-        elif kind == _OBJECT:
-            arguments[name] = _OBJECTS[detail]
-        else:
-            arguments[name] = next(scalars if kind == _NUMBER else writes if kind == _WRITTEN else reads)
+            items = [rebuilt(*each) for each in detail[1:]]
+            return _OBJECTS[detail[0]](*items) if detail[0] else tuple(items)
+        if kind == _COMPLEX:
+            return complex(next(scalars), next(scalars))
+        if kind == _NUMPY_SCALAR:
+            return next(reads).numpy()[()]
+        if kind == _CONSTANT:
+            return detail
+        if kind == _OBJECT:
+            return _OBJECTS[detail]
+        return next(scalars if kind == _NUMBER else writes if kind == _WRITTEN else reads)
+
+    arguments = {name: rebuilt(*form) for name, form in layout}
     if constants := {name[0]: arguments.pop(name) for name in list(arguments) if isinstance(name, tuple)}:
         kernel = kernel._with(constants)
     positional = [arguments.pop(name) for name in list(arguments) if isinstance(name, int)]
@@ -119,6 +123,38 @@ def _attribute(kernel: Any, constants: dict[str, Any], name: str) -> Any:
     return getattr(kernel._with(constants), name)
 
 
+def _form(value: Any, read: list[Any], numbers: list[Any]) -> tuple[int, Any] | None:
+    """How the operator is to rebuild an argument from what this adds to the lists. None if it cannot."""
+    if isinstance(value, torch.Tensor):
+        read.append(value)
+        return _READ, None
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        read.append(torch.as_tensor(value))  # The tracer takes a NumPy scalar for such an array.
+        return _NUMPY_SCALAR, None
+    if value is None or isinstance(value, (bool, str, bytes, torch.device)):
+        return _CONSTANT, str(value) if isinstance(value, torch.device) else value
+    if isinstance(value, Builtin) or (isinstance(value, Type) and not value.struct):
+        # The tracer of PyTorch 2.11 cannot hand such an object to `_keep`.
+        return _OBJECT, _keep_named(type(value), value.name)
+    if callable(value) or isinstance(value, (enum.Enum, torch.dtype, np.dtype)):
+        id(value)  # Makes the graph depend on which object it is.
+        return _OBJECT, _keep(value)
+    if isinstance(value, int) and value >= 2**63:
+        return _CONSTANT, int(value)
+    if isinstance(value, _NUMBERS):
+        numbers.append(value)
+        return _NUMBER, None
+    if isinstance(value, complex):
+        numbers += [value.real, value.imag]
+        return _COMPLEX, None
+    is_plain = type(value) in (tuple, list, torch.Size)
+    if is_plain or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        forms = [_form(item, read, numbers) for item in value]
+        if all(form is not None for form in forms):
+            return _TUPLE, (None if is_plain else _keep(type(value)), *forms)
+    return None
+
+
 def trace_launch(
     kernel: Any, arguments: Sequence[Any], named: dict[str, Any], constants: dict[str, Any] | None = None
 ) -> None:
@@ -128,30 +164,17 @@ def trace_launch(
     layout, read, written, numbers = lists
     settings = [((name,), value) for name, value in (constants or {}).items()]
     for name, value in [*enumerate(arguments), *named.items(), *settings]:
-        if isinstance(value, torch.Tensor):
-            (written if name in may_write else read).append(value)
-            layout.append((name, _WRITTEN if name in may_write else _READ, None))
-        elif isinstance(value, np.ndarray) and value.ndim == 0 and name not in may_write:
-            read.append(torch.as_tensor(value))  # The tracer takes a NumPy scalar for such an array.
-            layout.append((name, _NUMPY_SCALAR, None))
-        elif value is None or isinstance(value, (bool, str, bytes, torch.device)):
-            layout.append((name, _CONSTANT, str(value) if isinstance(value, torch.device) else value))
-        elif isinstance(value, Builtin) or (isinstance(value, Type) and not value.struct):
-            # The tracer of PyTorch 2.11 cannot hand such an object to `_keep`.
-            layout.append((name, _OBJECT, _keep_named(type(value), value.name)))
-        elif callable(value) or isinstance(value, (enum.Enum, torch.dtype, np.dtype)):
-            id(value)  # Makes the graph depend on which object it is.
-            layout.append((name, _OBJECT, _keep(value)))
-        elif isinstance(value, int) and value >= 2**63:
-            layout.append((name, _CONSTANT, int(value)))
-        elif isinstance(value, _NUMBERS) and name != "stream":
-            numbers.append(value)
-            layout.append((name, _NUMBER, None))
-        elif type(value) in (tuple, list, torch.Size) and all(isinstance(n, _NUMBERS) for n in value):
-            numbers += value
-            layout.append((name, _TUPLE, len(value)))
-        else:
+        if name in may_write and isinstance(value, torch.Tensor):
+            written.append(value)
+            layout.append((name, (_WRITTEN, None)))
+        elif (name in may_write and isinstance(value, np.ndarray)) or (
+            name == "stream" and value is not None
+        ):
             fits = False
+        else:
+            form = _form(value, read, numbers)
+            layout.append((name, form))
+            fits = fits and form is not None
     if not (fits and written):  # A graph would drop one that writes nothing, with its prints and faults.
         return _launch_eagerly(kernel, arguments, named, bool(written), constants)
     # Autograd does not see through a kernel. `detach` would hide a view's base, and Inductor then writes

@@ -1,6 +1,6 @@
 """Sums, prefix sums and sorts of whole arrays. `docs/primitives.md` has the contract.
 
-The array is NumPy's or a device's, C-contiguous, of any shape. The bits of a result depend on its
+The array is NumPy's or a device's, of any shape and strides. The bits of a result depend on its
 elements alone. With `device="auto"` the work is done where the array is.
 """
 
@@ -34,7 +34,7 @@ def sort(x: Any, out: Any = None, *, device: str = "auto", stream: object = None
     with Job(x, out, device, stream) as job:
         if job.x.type == "bool":
             raise LaunchError("`x` holds bool, which `sort` does not take", "convert it to uint8")
-        return launch.sort(job, job.result((job.x.size,), [job.x.type]))
+        return launch.sort(job, job.result((job.x.size,), [job.x.type], may_be_x=True))
 
 
 def _sum_types(type: str) -> list[str]:
