@@ -177,3 +177,19 @@ def test_a_winner_is_forgotten_when_what_it_alone_captures_changes(timed):
     assert not tune().trials
     step = 2
     assert tune().trials
+
+
+@vy.kernel(workgroup=4)
+def count(y: vy.InOut, each: vy.Const = 1):
+    for k in range(each):
+        y[vy.global_id.x * each + k] += 1
+
+
+def test_a_tuned_parameter_cannot_also_be_an_argument():
+    y, options = np.zeros(8), {"grid": lambda constants, *_: 2 // constants["each"], "device": "sim"}
+    tuned = vy.autotune(count, {"each": [2]}, y, **options)
+    for call in (lambda: tuned(y, 1), lambda: vy.autotune(count, {"each": [2]}, y, 1, **options)):
+        with pytest.raises(vy.VyreError, match="`each` is tuned"):
+            call()
+    tuned(y)
+    assert y.tolist() == [1] * 8

@@ -82,6 +82,12 @@ def test_an_instance_is_the_text():
         }""")
 
 
+def test_a_specialised_kernel_follows_a_later_default():
+    later = layer.specialize(X, X.copy()).with_constants(scale=7)
+    assert "f32(x[i]) * 7" in str(later.program)
+    assert "f32(x[i]) * 3" in str(layer.specialize(X, X.copy(), scale=3).with_constants(scale=7).program)
+
+
 def test_each_variant_is_translated_once(monkeypatch):
     tenth = np.full(4, 0.1)
     calls = [

@@ -122,9 +122,12 @@ def _uses(tree: ast.FunctionDef) -> dict[str, list[_Use]]:
         values[alias].append(value)
     sources = {each.iter for each in flow.statements(tree.body) if isinstance(each, ast.For)}
     for alias, given in values.items():
-        # One that is also given something else may be a vector.
-        if len(given) == 1 or all(isinstance(value, ast.Subscript) or value in sources for value in given):
-            for value in given:
+        # An element's name that is also given something else may be a vector's.
+        is_view = len(given) == 1 or all(
+            isinstance(value, ast.Subscript) or value in sources for value in given
+        )
+        for value in given:
+            if is_view or (isinstance(value, (ast.Name, ast.IfExp)) and value not in sources):
                 add(value, int(value in sources), alias=alias)
     for node in (node for statement in tree.body for node in ast.walk(statement)):
         match node:

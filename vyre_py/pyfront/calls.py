@@ -39,7 +39,7 @@ _PLACES = {
     "limits": "take one of them: vy.limits(vy.f32).MAX",
 }
 _INSTEAD = {
-    **dict.fromkeys(("size", "numel", "dim"), "write x.shape[k], x.size or x.ndim"),
+    **dict.fromkeys(("shape", "size", "numel", "ndim", "dim"), "write x.shape[k], x.size or x.ndim"),
     **dict.fromkeys(("finfo", "iinfo"), "write vy.limits(x.dtype).MAX, or MIN"),
     "stride": "index each axis, as in x[r, c], which takes any strides",
     "isinstance": "compare types, as in `x.dtype == vy.f64` or `x.dtype in (vy.f16, vy.bf16)`",
@@ -61,7 +61,9 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
     ufunc = UFUNCS.get(callee.__name__) if isinstance(callee, np.ufunc) else None
     if not type and not is_python and not ufunc:
         name = getattr(callee, "__name__", "")
-        if name == "load" or (name in NAMES and not inspect.isfunction(callee)):
+        if not inspect.isfunction(callee) and (last := spelt.rpartition(".")[2]) in _INSTEAD:
+            fix = _INSTEAD[last]
+        elif name == "load" or (name in NAMES and not inspect.isfunction(callee)):
             fix = f"use vy.{'load_vector' if name == 'load' else name}"
         elif name in ("zeros", "empty"):
             fix = "declare an array with vy.private(vy.f32, 8) or vy.shared(vy.f32, 8)"
@@ -69,8 +71,6 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
             fix = "convert with the type's name, as in vy.f32(x)"
         elif name == "<lambda>":
             fix = "write it with `def`, under @vy.function"
-        elif not inspect.isfunction(callee) and (last := spelt.rpartition(".")[2]) in _INSTEAD:
-            fix = _INSTEAD[last]
         elif "random" in spelt.split("."):
             fix = 'call `uniform` or `normal` of vy.library("std.random")'
         elif inspect.isfunction(callee):

@@ -91,9 +91,9 @@ class Parameters:
         self._definition = definition
         self._constants = {name: constants[name] for name in self.names if name in constants}
 
-    def defaults(self) -> list[Any]:
+    def defaults(self, samples: Mapping[str, Any]) -> list[Any]:
         """The arguments that are known with no call. A type, or its name, stands for an array."""
-        known = self._definition.defaults() | self._constants
+        known = {**self._definition.defaults(), **self._constants, **samples}
         return [known.get(name, MISSING) for name in self.names]
 
     def in_order(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:

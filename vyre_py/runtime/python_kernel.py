@@ -67,8 +67,8 @@ class PythonKernel:
         self._attributes = attributes
         self._constants: dict[str, Any] = {**(constants or {}), **config.constants}
         self._parameters = Parameters(definition, self._constants)
-        self._samples: Sequence[Any] | None = None
-        """What `specialize` was given."""
+        self._samples: Mapping[str, Any] = {}
+        """What `specialize` was given, by name."""
         self._variants: tuple[Questions, dict[object, _Variant]] = (), {}
         """By their arguments' answers to all that any translation has asked."""
         self._modules: dict[object, _Loaded] = {}
@@ -78,7 +78,7 @@ class PythonKernel:
     @property
     def program(self) -> Program:
         """The kernel, with the functions and the present values that it captures."""
-        return self._variant(self._samples or self._parameters.defaults()).translation.program
+        return self._variant(self._parameters.defaults(self._samples)).translation.program
 
     def with_constants(self, /, **constants: Any) -> PythonKernel:
         """The same kernel with captured values replaced, or defaults for `vy.Const` parameters, by name."""
@@ -116,13 +116,17 @@ class PythonKernel:
         """The same kernel, whose `program` and `module` are those of a call with these arguments."""
         other, given = copy.copy(self), self._parameters.in_order(arguments, named)
         passed = self._variant(given).translation.passed
-        other._samples = [sample(value) if k in passed else value for k, value in enumerate(given)]
+        other._samples = {
+            name: sample(given[k]) if k in passed else given[k]
+            for k, name in enumerate(self._parameters.names)
+            if k < len(arguments) or name in named
+        }
         return other
 
     @untraced
     def module(self, device: str = "auto") -> Module:
         """The module that calls use on that device: for its `ptx` and `synchronize`."""
-        return self._load(self._variant(self._samples or self._parameters.defaults()), device)[0]
+        return self._load(self._variant(self._parameters.defaults(self._samples)), device)[0]
 
     def __call__(
         self,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -75,6 +74,14 @@ def _grid_for(grid: Grid, constants: Constants, arguments: Sequence[Any]) -> Dim
     return grid(dict(constants), *arguments) if callable(grid) else grid
 
 
+def _require_unset(kernel: PythonKernel, constants: Constants, arguments: Sequence[Any]) -> None:
+    """An argument would win over a candidate's value, while the grid followed the candidate."""
+    for name in kernel._parameters.names[: len(arguments)]:
+        if name in constants:
+            fix = "leave it out of the arguments, and declare it after those that are given"
+            raise bad_option(f"`{name}` is tuned, and is also given as an argument", fix)
+
+
 class _Mismatch(VyreError):
     """A candidate that runs, and gives a wrong result."""
 
@@ -90,6 +97,7 @@ class _Search:
     arguments: Sequence[Any]
 
     def _configured(self, subject: PythonKernel, constants: Constants) -> PythonKernel:
+        _require_unset(subject, constants, self.arguments)
         return subject._evolve(constants, self.config)
 
     def variant(self, constants: Constants) -> tuple[ProgramOrPath, DispatchConfig]:
@@ -114,7 +122,12 @@ class _Search:
             kernel = self.load(constants)
             return Tuned(constants, tuple(trials), self.grid, lambda: kernel, kernel)
         winner = self._configured(self.subject, constants).specialize(*self.arguments)
-        device, launch = self.device.name, partial(winner, device=self.device.name)
+        device = self.device.name
+
+        def launch(*arguments: Any, **options: Any) -> None:
+            _require_unset(winner, constants, arguments)
+            winner(*arguments, device=device, **options)
+
         winner.module(device)
         return Tuned(
             constants, tuple(trials), self.grid, lambda: self._kernel_of(winner.module(device)), launch
