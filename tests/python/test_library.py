@@ -85,6 +85,25 @@ def test_the_files_parameters_tell_an_n_d_array(tmp_path):
     assert y[0] == x[-1, -2]
 
 
+def test_an_array_of_records_is_one_of_the_files_structs(tmp_path):
+    (tmp_path / "a.vyre").write_text("""
+        struct Place { x: f32; y: f32; }
+        struct Body { at: Place; mass: f32; }
+        fn moment(bodies: in Body[]) -> f32 { return bodies[0].mass * bodies[1].at.y; }""")
+    library = vy.library(tmp_path / "a.vyre")
+
+    @vy.kernel(workgroup=1)
+    def k(bodies: vy.In, y: vy.Out):
+        y[0] = library.moment(bodies[1])
+
+    bodies = (
+        np.arange(12, dtype="f4").view([("at", [("x", "f4"), ("y", "f4")]), ("mass", "f4")]).reshape(2, 2)
+    )
+    k(bodies, y := np.zeros(1, "f4"), grid=1, device="reference")
+    assert y[0] == bodies[1, 0]["mass"] * bodies[1, 1]["at"]["y"]
+    assert vy.parse(str(program := k.specialize(bodies, y).program)) == program
+
+
 def test_python_reads_the_constants(tmp_path):
     assert (scale.FACTOR, wide.FACTOR, scale.T, scale.STEPS.tolist()) == (2, 5, vy.u32, [1, 2])
     assert repr(field.GL_P) == repr(np.uint64(2**64 - 2**32 + 1))

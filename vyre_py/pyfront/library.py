@@ -54,7 +54,7 @@ class LibraryFunction:
     item: n.Import
     node: n.Function
     types: tuple[ValueType | None, ...]
-    """Of the parameters that are values, and the same in every call."""
+    """Of each parameter, or of its elements, if that is the same in every call."""
 
     def __call__(self, *arguments: Any, **named: Any) -> NoReturn:
         fix = "call it in a function under @vy.kernel or @vy.function, and launch the kernel"
@@ -109,11 +109,10 @@ class Library:
         symbol = file.scope.find(name, node.span)
         if isinstance(node, n.Function):
             open_names = {*node.compile_time_names, *n.COMPILE_TIME_KINDS}
+            written = [attrs.evolve(p.type, extents=()) for p in node.parameters]
             types = [
-                None
-                if is_memory(p.type) or n.names(p.type) & open_names
-                else value_type(file.checker, p.type)
-                for p in node.parameters
+                None if is_memory(type) or n.names(type) & open_names else value_type(file.checker, type)
+                for type in written
             ]
             return LibraryFunction(self._item, node, tuple(types))
         return _in_python(symbol)

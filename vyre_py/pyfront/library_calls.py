@@ -47,13 +47,16 @@ def call(cx: Context, node: ast.Call, callee: LibraryFunction, translate: Transl
         args |= {name: cx.pin(arg) for name, arg in args.items() if not declared[name].is_compile_time}
     alike: dict[n.TypeName, list[str]] = {}
     for parameter, type in zip(declared.values(), callee.types, strict=True):
-        if type:
+        if is_memory(parameter.type):
+            if type and type.is_struct:
+                cx.unit.prefer(type)
+        elif type:
             value = integers.stored(cx, args[parameter.name], type)
             if type.is_struct and cx.known(value).type is not type:
                 # This program may know the file's struct by another name.
                 value = n.Call(f"{cx.unit.imported(callee.item)}.{parameter.type.name}", (value,), value.span)
             args[parameter.name] = value
-        elif not parameter.is_compile_time and not is_memory(parameter.type):
+        elif not parameter.is_compile_time:
             alike.setdefault(parameter.type, []).append(parameter.name)
     for names in alike.values():
         args.update(zip(names, integers.alike(cx, [args[name] for name in names]), strict=True))

@@ -69,9 +69,11 @@ def translate(
     widenings: dict[tuple[Hashable, str], Widening] = {}
     skips_dead_code, overridable, reserved = False, set[str](), set[str]()
     called_with: dict[Hashable, list[ValueType]] = {}
+    preferred: list[ValueType] = []
     while True:
         unit = Unit(subgroup_size, overrides, widenings, skips_dead_code)
-        unit.overridable, unit.reserved, unit.called_with = overridable, reserved, called_with
+        unit.overridable, unit.reserved = overridable, reserved
+        unit.called_with, unit.preferred = called_with, preferred
         try:
             translation = _kernel(unit, definition, attributes, ask)
             if unit.has_dead_code and not skips_dead_code:
@@ -97,6 +99,8 @@ def header(definition: Definition) -> dict[str, hints.Hint]:
 def _kernel(unit: Unit, definition: Definition, attributes: Mapping[str, ast.expr], ask: Ask) -> Translation:
     cx, tree = functions.context(unit, definition), definition.tree
     span, cx.is_kernel = cx.span(tree), True
+    for struct in unit.preferred:
+        unit.declared(struct, span)
     if hints.results(cx, tree.returns):
         raise cx.refuse(tree, "a kernel returns nothing", "write its results to a vy.Out buffer")
     try:

@@ -96,6 +96,8 @@ class Unit:
         """The builtins that are called, which no name may hide."""
         self.called_with: dict[Hashable, list[ValueType]] = {}
         """For each place where a generic function is passed to `.vyre` text, the types that it is given."""
+        self.preferred: list[ValueType] = []
+        """Structs that are declared before any other of their layout."""
         self.overrides = overrides
         self.structs: dict[str, StructType] = {}
         self.plain_complex: dict[int, tuple[n.Expr, complex]] = {}
@@ -176,6 +178,12 @@ class Unit:
 
         own_name = wanted if wanted and type.name == UNNAMED else type.name
         return self.structs[self._item((type.scalars, type.size), own_name, make)]
+
+    def prefer(self, struct: ValueType) -> None:
+        """An array cannot be converted, so its elements must have the name that an imported file gave."""
+        if struct not in self.preferred and self.declared(struct, None) is not struct:
+            self.preferred.append(struct)
+            raise Restart
 
     def constant(self, wanted: str, value: Any, span: Span) -> str:
         def make(name: str) -> n.Const:
