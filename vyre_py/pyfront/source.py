@@ -24,7 +24,7 @@ from vyre_py.pyfront import flow
 
 MISSING: Any = object()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_MARK = "__vyre_definition__"
+MARK = "__vyre_definition__"
 
 
 def refusal(message: str, fix: str, span: Span | None) -> ValidationError:
@@ -199,7 +199,7 @@ def _has_annotations_of(function: FunctionType, tree: ast.FunctionDef, names: Ch
 def function(definition: _Function, /) -> _Function:
     """Lets kernels call this function, which is inlined. Python can still call it too."""
     found = Definition(definition, sys._getframe(1))
-    setattr(definition, _MARK, found)
+    setattr(definition, MARK, found)
     return definition
 
 
@@ -207,5 +207,5 @@ def definition_of(value: object) -> Definition | None:
     """The definition of a function under `@vy.function`. A wrapper that copied its attributes has none."""
     if not isinstance(value, FunctionType):
         return None
-    found = vars(value).get(_MARK)
+    found = vars(value).get(MARK)
     return found if isinstance(found, Definition) and found.code is value.__code__ else None

@@ -7,6 +7,7 @@ import enum
 import functools
 import uuid
 from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from vyre_py.errors import LaunchError, VyreError
 from vyre_py.pyfront.builtins import Builtin, Type
+from vyre_py.pyfront.source import MARK
 from vyre_py.runtime.torch_compile import KERNELS, is_traced, untraced
 
 _READ, _WRITTEN, _NUMPY_SCALAR, _NUMBER, _COMPLEX, _TUPLE, _CONSTANT, _OBJECT = range(8)
@@ -137,7 +139,9 @@ def _form(value: Any, read: list[Any], numbers: list[Any]) -> tuple[int, Any] | 
         # The tracer of PyTorch 2.11 cannot hand such an object to `_keep`.
         return _OBJECT, _keep_named(type(value), value.name)
     if callable(value) or isinstance(value, (enum.Enum, torch.dtype, np.dtype)):
-        id(value)  # Makes the graph depend on which object it is.
+        # Makes the graph depend on which object it is. Of a function, 2.11 would watch only the code.
+        if not isinstance(value, (type, BuiltinFunctionType, torch.dtype)):
+            id(getattr(value, MARK, value) if isinstance(value, FunctionType) else value)
         return _OBJECT, _keep(value)
     if isinstance(value, int) and value >= 2**63:
         return _CONSTANT, int(value)
