@@ -54,7 +54,7 @@ def _programs(draw: st.DrawFn, size: int) -> Case:
 def values(type: object) -> st.SearchStrategy[Any]:
     """NumPy scalars of a type such as "f32", `vy.f32` or `np.float32`, most of them edge values."""
     scalar = VALUE_TYPES.get(type) if isinstance(type, str) else type_named_by(type)
-    if scalar is None or scalar.lanes > 1:
+    if scalar is None or scalar not in SCALARS:
         raise bad_option(f"there is no scalar type {type!r}", "choose " + ", ".join(map(str, SCALARS)))
     edges, most = edge_bits(scalar), 1 if scalar.kind == "bool" else scalar.unsigned.max
     bits = st.sampled_from(edges[:CORE]) | st.sampled_from(edges) | st.integers(0, most)

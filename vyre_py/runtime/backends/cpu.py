@@ -29,6 +29,8 @@ from vyre_py.runtime.launch.residency import check_resident_on_cpu
 
 DEFAULT_WORK_LIMIT = 1 << 35
 """The operations of one workgroup's loops, where there is no step limit."""
+_BEYOND_REACH = 1 << 60
+"""Such a step limit only lifts the limit on work, so the steps need no counting."""
 _WORK_FOR_A_THREAD = 1 << 18
 """With less to do, a launch is over before another thread has woken."""
 _CHUNKS_FOR_A_THREAD = 16
@@ -42,7 +44,7 @@ _PYTHON_FUNCTIONS = [
 
 class CpuBackend(Backend):
     def __init__(self, device: Device, compilation: Compilation, step_limit: int | None) -> None:
-        code = host_code(compilation, counts_steps=step_limit is not None)
+        code = host_code(compilation, counts_steps=0 < (step_limit or 0) < _BEYOND_REACH)
         signatures = [kernel.signature for kernel in code.kernels.values()]
         super().__init__(device, {s.name: Entry(s.name, raw_parameters(s), s) for s in signatures})
         self._kernels, self._library = code.kernels, link(code)
