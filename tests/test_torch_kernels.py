@@ -350,15 +350,15 @@ class Step(NamedTuple):
 
 
 @vy.kernel(workgroup=32)
-def affine(z: vy.InOut, step: Step, turn: np.complex64, options: vy.Const):
-    v = z[vy.global_id.x] * step.scale * turn + step.shift
+def affine(z: vy.InOut, source: vy.In, step: Step, turn: np.complex64, options: vy.Const):
+    v = (z[vy.global_id.x] - source[vy.global_id.x]) * step.scale * turn + step.shift
     z[vy.global_id.x] = v.conjugate() if options[0] == "conjugate" else v * options[1][0]
 
 
 def test_structs_complex_numbers_and_nested_tuples_stay_in_the_graph(where, device, compiled):
     def run(z, step, turn, options):
-        affine(z := z.clone(), step, turn, options, device=device)
-        return z
+        affine(twice := 2 * z, z, step, turn, options, device=device)
+        return twice
 
     run, z = compiled(run, fullgraph=True), torch.tensor([1 + 2j, -3j], device=where)
     assert torch.equal(run(z, Step(2.0, 1j), 1j, ("conjugate",)), (z * 2j + 1j).conj())

@@ -49,7 +49,8 @@ def _launch(key: str, text: str, read: Sequence[Any], written: Sequence[Any], nu
             return detail
         if kind == _OBJECT:
             return _OBJECTS[detail]
-        return next(scalars if kind == _NUMBER else writes if kind == _WRITTEN else reads)
+        value = next(scalars if kind == _NUMBER else writes if kind == _WRITTEN else reads)
+        return torch.view_as_complex(value) if detail else value
 
     arguments = {name: rebuilt(*form) for name, form in layout}
     if constants := {name[0]: arguments.pop(name) for name in list(arguments) if isinstance(name, tuple)}:
@@ -128,8 +129,8 @@ def _attribute(kernel: Any, constants: dict[str, Any], name: str) -> Any:
 def _form(value: Any, read: list[Any], numbers: list[Any]) -> tuple[int, Any] | None:
     """How the operator is to rebuild an argument from what this adds to the lists. None if it cannot."""
     if isinstance(value, torch.Tensor):
-        read.append(value)
-        return _READ, None
+        read.append(torch.view_as_real(value) if value.is_complex() else value)
+        return _READ, value.is_complex()
     if isinstance(value, np.ndarray) and value.ndim == 0:
         read.append(torch.as_tensor(value))  # The tracer takes a NumPy scalar for such an array.
         return _NUMPY_SCALAR, None
@@ -170,7 +171,7 @@ def trace_launch(
     for name, value in [*enumerate(arguments), *named.items(), *settings]:
         if name in may_write and isinstance(value, torch.Tensor):
             written.append(value)
-            layout.append((name, (_WRITTEN, None)))
+            layout.append((name, (_WRITTEN, value.is_complex())))
         elif (name in may_write and isinstance(value, np.ndarray)) or (
             name == "stream" and value is not None
         ):
@@ -184,4 +185,9 @@ def trace_launch(
     # Autograd does not see through a kernel. `detach` would hide a view's base, and Inductor then writes
     # to a copy of the wrong size.
     with torch.no_grad():
-        torch.ops.vyre.launch(kernel._key, _text(*layout), read, written, numbers)
+        # Inductor cannot compile a write to a complex tensor, nor to a real view of one.
+        reals = [torch.view_as_real(tensor).clone() if tensor.is_complex() else tensor for tensor in written]
+        torch.ops.vyre.launch(kernel._key, _text(*layout), read, reals, numbers)
+        for position, tensor in enumerate(written):
+            if tensor.is_complex():
+                tensor.copy_(torch.view_as_complex(reals[position]))
