@@ -33,7 +33,12 @@ class File(NamedTuple):
         return f"--{self.access} {self.path}"
 
 
-Argument = Scalar | File
+class Absent:
+    def __str__(self) -> str:
+        return "--none"
+
+
+Argument = Scalar | File | Absent
 
 
 def attach_values(words: list[str]) -> list[str]:
@@ -64,6 +69,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="PATH:BYTES",
         help="a buffer that starts as zeros and is written; PATH:ROWS,COLS gives it a shape",
     )
+    add("--none", action="append_const", const=Absent(), help="an optional buffer that is left out")
 
 
 def _scalar(name: str, text: str) -> Scalar:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vyre_py.cli.arguments import Argument, File, Scalar
+from vyre_py.cli.arguments import Absent, Argument, File, Scalar
 from vyre_py.cli.options import suffix
 from vyre_py.cli.output import complain, read_bytes
 from vyre_py.errors import LaunchError, printable
@@ -33,12 +33,14 @@ def for_launch(name: str, kernel: Signature | _Parameters, options: argparse.Nam
     if len(given) != len(parameters):
         takes = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
         raise LaunchError(f"{name} takes {takes}, and was given {len(given)}", usage)
-    values = []
+    values: list[Any] = []
     for parameter, argument in zip(parameters, given, strict=True):
         if declared := _mismatch(parameter, argument):
             message = f"argument `{parameter.name}` of {name} {declared}"
             raise LaunchError(f"{message}, and was given {printable(str(argument))}", usage)
-        if isinstance(argument, File):
+        if isinstance(argument, Absent):
+            values.append(None)
+        elif isinstance(argument, File):
             array = _read(argument, parameter.type if isinstance(parameter, Parameter) else None)
             if isinstance(parameter, Parameter) and not parameter.access:
                 if array.size != 1:
@@ -59,6 +61,8 @@ def for_launch(name: str, kernel: Signature | _Parameters, options: argparse.Nam
 
 def _mismatch(parameter: Parameter | RawParameter, argument: Argument) -> str | None:
     """What the parameter is, if the argument does not suit it."""
+    if isinstance(argument, Absent):
+        return None if isinstance(parameter, Parameter) and parameter.optional else "is not optional"
     type = VALUE_TYPES[argument.type if isinstance(argument, Scalar) else "u64"]
     if isinstance(parameter, RawParameter):
         kind = (parameter.type or "b")[0]
@@ -85,7 +89,8 @@ def _flag(parameter: Parameter | RawParameter) -> str:
             extents = ",".join(str(extent or "N").upper() for extent in parameter.shape)
             size = f".npy:{extents}" if size else ".npy"
         flag = parameter.access or ("in" if parameter.type.is_struct else parameter.type)
-        return f"--{flag} {parameter.name.upper()}{size}"
+        given = f"--{flag} {parameter.name.upper()}{size}"
+        return f"({given} or --none)" if parameter.optional else given
     if parameter.type in ("f32", "f64"):
         return f"--{parameter.type} X"
     if parameter.size == 8:

@@ -149,7 +149,7 @@ def _new_name(token: Token) -> str:
 
 
 def _fact(word: n.TypeName) -> n.Call:
-    if not word.args or word.extents:
+    if not (word.args or word.name == "optional") or word.extents:
         message = f"expected `,`, `)` or a fact after the parameter's type, but found `{word}`"
         fix = "write a parameter like `n: u32` or `x: in f32[] align(16)`; a buffer is in, out or inout"
         raise ParseError(message, fix, word.span)
@@ -241,6 +241,9 @@ class _Rules:
         access = keyword and "in"
         if not access and len(words) > 1 and str(words[0]) in ("out", "inout"):
             access = words.pop(0).name
+        if any(word.name == "optional" for word in words[:-1]) and words[-1].extents:
+            fix = f"write `{name}: in {words[-1]} optional`, or `out` or `inout`"
+            raise ParseError("`optional` follows the buffer's type", fix, _span(name))
         return n.Parameter(_new_name(name), access, words[0], tuple(map(_fact, words[1:])), _span(name))
 
     def type_(self, parts: list[Any]) -> n.TypeName:

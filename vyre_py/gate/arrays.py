@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import attrs
+
 from vyre_py.errors import Span
 from vyre_py.gate.findings import Findings, refuse
 from vyre_py.gate.fixes import is_python
@@ -17,6 +19,27 @@ UNNAMED = "_"
 
 def axes_of(rank: int) -> str:
     return "1 axis" if rank == 1 else f"{rank} axes"
+
+
+def with_own_extents(
+    nodes: Sequence[n.Parameter], parameters: tuple[t.Variable | t.Storage, ...]
+) -> tuple[t.Variable | t.Storage, ...]:
+    """An absent array's extents are 0, so the type of an optional one has no constant and shares no name."""
+    arrays = {k: each for k, each in enumerate(parameters) if isinstance(each, t.Storage) and each.type.axes}
+    required = {axis for k, array in arrays.items() if not nodes[k].is_optional for axis in array.type.axes}
+    result, seen = list(parameters), set()
+    for k, array in arrays.items():
+        if not nodes[k].is_optional:
+            continue
+        own = [axis if isinstance(axis, str) and axis not in required else None for axis in array.type.axes]
+        if shared := next((name for name in own if name and name in seen), None):
+            message = f"only optional arrays have the extent `{shared}`, and any of them may be absent"
+            fix = f"give `{shared}` to an axis of a required array too, or use two names"
+            raise refuse("bad-attribute", message, fix, array.span)
+        seen.update(own)
+        type = attrs.evolve(array.type, axes=tuple(own))
+        result[k] = attrs.evolve(array, type=type, optional_axes=array.type.axes)
+    return tuple(result)
 
 
 def declare_extents(
@@ -81,7 +104,7 @@ def too_many_indices(element: t.Element, span: Span | None) -> Exception:
 
 def require_equal_extents(call: t.Call) -> None:
     """Where a function's parameters repeat a name, the arguments' types must show that the extents agree."""
-    first: dict[str, tuple[object, str]] = {}
+    first: dict[str, tuple[object, str, t.Storage]] = {}
     for parameter, arg in zip(call.function.parameters, call.args, strict=True):
         if not (isinstance(parameter, t.Storage) and isinstance(arg, t.Reference)):
             continue
@@ -90,8 +113,10 @@ def require_equal_extents(call: t.Call) -> None:
             if not isinstance(name, str):
                 continue
             known, where = given or (arg.storage, axis), f"axis {axis} of `{arg.storage.name}`"
-            other, there = first.setdefault(name, (known, where))
+            other, there, array = first.setdefault(name, (known, where, arg.storage))
             if other != known:
                 message = f"`{name}` of `{call.function.name}` is both {there} and {where}, which may differ"
                 fix = "give those two axes one name where they are declared, or two names in the function"
+                if array.optional_axes or arg.storage.optional_axes:
+                    fix = "use two names in the function, since an optional array's extents may be 0"
                 raise refuse("type-mismatch", message, fix, arg.span)

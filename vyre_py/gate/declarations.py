@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vyre_py.errors import Span
 from vyre_py.gate import fields, structs
-from vyre_py.gate.arrays import UNNAMED
+from vyre_py.gate.arrays import UNNAMED, with_own_extents
 from vyre_py.gate.expressions import Checked, Expressions
 from vyre_py.gate.findings import plural, refuse, require_arguments
 from vyre_py.gate.scope import Symbol
@@ -239,6 +239,7 @@ def _table_values(
 def header(checker: Expressions, node: n.Function | n.Kernel) -> t.Function:
     """The function without its body."""
     parameters = tuple([parameter(checker, each, isinstance(node, n.Kernel)) for each in node.parameters])
+    parameters = with_own_extents(node.parameters, parameters)
     written = node.results if isinstance(node, n.Function) else ()
     results = tuple([value_type(checker, result) for result in written])
     return t.Function(node.name, parameters, results, (), node.span, checker.environment.is_library)
@@ -248,6 +249,9 @@ def parameter(checker: Expressions, node: n.Parameter, of_kernel: bool) -> t.Var
     if node.is_compile_time:
         fix = "declare it at the top with `const` or `type`, which -D and DispatchConfig override"
         raise refuse("bad-type", "a kernel has no compile-time parameters", fix, node.span)
+    if node.is_optional and not of_kernel:
+        fix = "state it on the kernel's parameter: a function takes an absent buffer as an empty one"
+        raise refuse("bad-attribute", "only a kernel's buffers are optional", fix, node.span)
     if node.facts and not of_kernel:
         fix = "move it to the kernel's parameter: functions inherit it"
         raise refuse("bad-attribute", "only a kernel's parameters state facts", fix, node.facts[0].span)

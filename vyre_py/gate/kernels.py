@@ -30,7 +30,7 @@ TILE_ALIGNMENT = 1024
 """The swizzle repeats every eight rows of 128 bytes, and is taken from the address."""
 _MAX_ALIGN = 256
 _ATTRIBUTES = {"workgroup": (1, 2, 3), "min_workgroups": (1,)}
-_FACTS = {"align": (1,), "multiple_of": (1,), "tensor": (2,), "contiguous": (1,)}
+_FACTS = {"align": (1,), "multiple_of": (1,), "tensor": (2,), "contiguous": (1,), "optional": (0,)}
 _ASSEMBLER_NAMES = re.compile(r"_|__.*|WARP_SZ|function_name|inlined_at|A7")
 
 _Sites = dict[tuple[t.Node, int], Site]
@@ -132,16 +132,18 @@ def _parameter(
     tensor = next((fact for fact in node.facts if fact.name == "tensor"), None)
     facts = _attributes(checker, tuple(fact for fact in node.facts if fact is not tensor), _FACTS)
     (align,), (multiple,) = facts.get("align", [1]), facts.get("multiple_of", [1])
-    axes, (contiguous,) = (
-        typed.type.axes if isinstance(typed, t.Storage) else (),
-        facts.get("contiguous", [0]),
-    )
+    axes = typed.optional_axes or typed.type.axes if isinstance(typed, t.Storage) else ()
+    (contiguous,), optional = facts.get("contiguous", [0]), "optional" in facts
     if contiguous > len(axes):
         message = f"has only {axes_of(len(axes))}" if axes else "is not an N-d array"
         fix = "count the last axes that are packed in C order" if axes else "remove `contiguous`"
         checker.findings.add("bad-attribute", f"`{typed.name}` {message}", fix, node.span)
     if isinstance(typed, t.Variable):
-        if "align" in facts or tensor or (facts and not typed.type.is_integer):
+        if optional:
+            message = f"`{typed.name}` is passed by value, and only a buffer can be optional"
+            fix = "remove `optional`, and pass a neutral value or a `bool` beside it"
+            checker.findings.add("bad-attribute", message, fix, node.span)
+        elif "align" in facts or tensor or (facts and not typed.type.is_integer):
             fix = "state align on a buffer, and multiple_of on an integer or a buffer's length"
             checker.findings.add("bad-attribute", f"this fact cannot hold of a {typed.type}", fix, node.span)
         return Parameter(typed.name, typed.type, multiple_of=multiple)
@@ -150,15 +152,17 @@ def _parameter(
         checker.findings.add("bad-attribute", f"a buffer cannot be aligned to {align} bytes", fix, node.span)
     if tensor and typed.type.element.is_struct:
         checker.findings.add("bad-attribute", "a tensor holds numbers, not structs", "remove it", tensor.span)
+    if tensor and optional:
+        message = "a `tensor` cannot be optional, since a tensor map is never empty"
+        checker.findings.add("bad-attribute", message, "remove `optional`", tensor.span)
+    buffer = Parameter(typed.name, typed.type.element, typed.type.access, align, multiple, optional=optional)
     if axes:
         if tensor:
             fix = f"for tile copies, declare it flat: `{typed.type.element}[] {tensor}`"
             checker.findings.add("bad-attribute", "an N-d array cannot be a `tensor`", fix, tensor.span)
-        buffer = Parameter(typed.name, typed.type.element, typed.type.access, align, multiple)
         return attrs.evolve(buffer, shape=axes, contiguous=contiguous, grid=grid)
     shape = (tensor and checker.findings.attempt(partial(_tensor_shape, checker, tensor, kernel))) or ()
-    alignment = max(align, 16) if shape else align
-    return Parameter(typed.name, typed.type.element, typed.type.access, alignment, multiple, shape)
+    return attrs.evolve(buffer, align=max(align, 16) if shape else align, tensor=shape)
 
 
 def _tensor_shape(checker: Expressions, fact: n.Call, kernel: t.Function) -> tuple[int | str, ...]:

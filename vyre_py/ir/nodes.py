@@ -351,6 +351,10 @@ class Parameter(Node):
     def is_compile_time(self) -> bool:
         return self.type.name in COMPILE_TIME_KINDS
 
+    @property
+    def is_optional(self) -> bool:
+        return any(fact.name == "optional" for fact in self.facts)
+
 
 @attrs.frozen(eq=False, repr=False)
 class Function(Node):

@@ -169,7 +169,8 @@ def _pieces(node: n.Node) -> list[_Piece]:
             head = n.Call(name, args) if args else name
             return [head, *("[]" if extent is None else f"[{extent}]" for extent in extents)]
         case n.Parameter(name, access, type, facts):
-            return [" ".join(filter(None, [f"{name}:", access, str(type), *map(str, facts)]))]
+            stated = [str(fact) if fact.args else fact.name for fact in facts]
+            return [" ".join(filter(None, [f"{name}:", access, str(type), *stated]))]
     return [str(n.If((node,)))] if isinstance(node, n.Arm) else []
 
 

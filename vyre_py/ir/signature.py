@@ -14,18 +14,21 @@ from vyre_py.ir.structs import StructType, scalars_of, struct_type
 from vyre_py.ir.types import ACCESSES, VALUE_TYPES, Access, ValueType
 
 FORMAT_VERSION = 2
-_SINCE_2 = frozenset({"shape", "contiguous", "fits_i32", "grid", "axis", "cooperative", "fields"})
+_SINCE_2 = frozenset(
+    {"shape", "contiguous", "fits_i32", "grid", "axis", "cooperative", "fields", "optional", "is_empty"}
+)
 """These fields are written only where they are set. A signature with none of them is of version 1."""
 _COMMENT = re.compile(r"^// vyre-signature (\S+) (.*)$", re.MULTILINE)
 
 
 class Layout(NamedTuple):
-    """What a variant of a kernel may assume of an N-d array. The fields are those of `Parameter`."""
+    """What a variant of a kernel may assume of an N-d or optional array. The fields are `Parameter`'s."""
 
     contiguous: int = 0
     align: int = 1
     multiple_of: int = 1
     fits_i32: bool = False
+    is_empty: bool | None = None
 
 
 @attrs.frozen
@@ -56,12 +59,17 @@ class Parameter:
     """For an N-d array that the grid covers: its axis along `global_id.x`, then those along `.y` and `.z`."""
     fits_i32: bool = False
     """Only in a variant: the N-d array is not empty, and its extents and element offsets fit an `i32`."""
+    optional: bool = False
+    """Whether a launch may leave the buffer out. All its extents are then 0, whatever `shape` says."""
+    is_empty: bool | None = None
+    """Only in a variant, of an optional buffer: True if all its extents are 0, and False if none is."""
 
     @property
     def declared(self) -> str:
         """Its access and type, as in `.vyre` text."""
         extents = ", ".join("_" if extent is None else str(extent) for extent in self.shape)
-        return f"{self.access} {self.type}[{extents}]" if self.access else str(self.type)
+        fact = " optional" * self.optional
+        return f"{self.access} {self.type}[{extents}]{fact}" if self.access else str(self.type)
 
     @property
     def words(self) -> int:
@@ -77,6 +85,7 @@ class Parameter:
             align=max(self.align, layout.align),
             multiple_of=math.lcm(self.multiple_of, layout.multiple_of),
             fits_i32=layout.fits_i32,
+            is_empty=self.is_empty if layout.is_empty is None else layout.is_empty,
         )
 
     @property
@@ -201,7 +210,10 @@ def _parameter(fields: dict[str, Any]) -> Parameter:
         raise ValueError("a scalar or a tensor has a shape")
     contiguous = _count(fields.get("contiguous", 0), 0, len(shape))
     grid = tuple(_count(axis, 0, len(shape) - 1) for axis in fields.get("grid", ())[:3])
-    return Parameter(str(fields["name"]), type, fields["access"], *facts, tensor, shape, contiguous, grid)
+    if (optional := bool(fields.get("optional"))) and (tensor or not fields["access"]):
+        raise ValueError("a scalar or a tensor is optional")
+    name, access = str(fields["name"]), fields["access"]
+    return Parameter(name, type, access, *facts, tensor, shape, contiguous, grid, optional=optional)
 
 
 def _tensor_map(fields: dict[str, Any], parameters: tuple[Parameter, ...]) -> TensorMap:

@@ -44,6 +44,8 @@ class Storage:
     span: Span | None
     values: tuple[Number, ...] = ()
     """A table's content, row by row."""
+    optional_axes: tuple[int | str | None, ...] = ()
+    """The declared axes of an optional N-d array. They hold only if it is given, so `type` lacks them."""
 
 
 @attrs.define(eq=False, repr=False)

@@ -31,19 +31,23 @@ def extent_of(b: Builder, kernel: CheckedKernel, storage: t.Storage, axis: int) 
     extent = storage.type.extents[axis]
     if isinstance(extent, int):
         return constant(U64, extent)
+    declared = kernel.buffers[storage]
+    if declared.is_empty:
+        return ZERO
+    least = int(declared.is_empty is False)
     if storage.type.axes:
-        return _extent_at_launch(b, kernel, storage, axis)
-    multiple = power_of_two_in(kernel.buffers[storage].multiple_of)
-    return b.emit("length", (), (U64,), storage, wrapped(U64, Facts(0, MAX_LENGTH, multiple)))[0]
+        return _extent_at_launch(b, kernel, storage, axis, least)
+    facts = wrapped(U64, Facts(least, MAX_LENGTH, power_of_two_in(declared.multiple_of)))
+    return b.emit("length", (), (U64,), storage, facts)[0]
 
 
-def _extent_at_launch(b: Builder, kernel: CheckedKernel, array: t.Storage, axis: int) -> Value:
+def _extent_at_launch(b: Builder, kernel: CheckedKernel, array: t.Storage, axis: int, least: int) -> Value:
     """All the axes with one name are one value, so that one check of an index serves them all."""
     name = array.type.axes[axis]
     same = [(s, k) for s in kernel.buffers for k, other in enumerate(s.type.axes) if name and other == name]
     axes = same or [(array, axis)]
     multiples = [power_of_two_in(kernel.buffers[s].multiple_of) for s, k in axes if k == s.type.rank - 1]
-    low, high = (1, I32.max) if any(kernel.buffers[s].fits_i32 for s, _ in axes) else (0, MAX_LENGTH)
+    low, high = (1, I32.max) if any(kernel.buffers[s].fits_i32 for s, _ in axes) else (least, MAX_LENGTH)
     facts = wrapped(U64, Facts(low, high, max(multiples, default=1)))
     return b.emit("extent", (), (U64,), axes[0], facts)[0]
 

@@ -27,7 +27,7 @@ from vyre_py.runtime.backends.interpreters import SimulatorBackend, aligned_copy
 from vyre_py.runtime.compiling.assembler import Assembly, Resources, assemble
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
 from vyre_py.runtime.devices import find_device
-from vyre_py.runtime.launch.checks import Launch, Options
+from vyre_py.runtime.launch.checks import Launch, Options, in_order
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.testing.inputs import Inputs, make_inputs
 
@@ -116,7 +116,7 @@ class Reporter:
         if arguments is None:
             run, code = self._run_made_up(name, seed, grid)
         else:
-            run, code = self._run(name, Inputs(tuple(arguments), grid), None)
+            run, code = self._run(name, Inputs(in_order(self.module[name]._spec, arguments, {}), grid), None)
         resources = _resources(kernel, code.assembly)
         registers, shared_bytes = None, kernel.shared_bytes
         if isinstance(resources, Resources):
@@ -159,7 +159,7 @@ class Reporter:
         arguments = list(map(_as_uploaded, inputs.arguments))
         launch = kernel._check(arguments, {}, Options(inputs.grid, None, None, None, True))
         of_arrays, fit = launch.variant
-        layouts = dict(zip(launch.spec.arrays, of_arrays, strict=True))
+        layouts = dict(zip(launch.spec.varied, of_arrays, strict=True))
         widening = fit and self._compilation.widening(name, layouts, fit)
         if layouts or widening:
             code = self._variant(name, layouts, widening)

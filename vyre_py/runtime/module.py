@@ -91,6 +91,8 @@ class Kernel:
     def _launch(self, arguments: Sequence[Any], options: Options) -> None:
         launch = self._check(arguments, {}, options)
         self._backend.launch(launch)
+        if len(arguments) < len(launch.values):
+            arguments = in_order(self._spec, arguments, {})
         self._fast_path = self._backend.fast_path(launch, arguments) or self._fast_path
 
     @untraced

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vyre_py.errors import LaunchError, nearest
+from vyre_py.forks import cached_property
 from vyre_py.ir.structs import COMPLEX
 from vyre_py.ir.types import SCALARS, VALUE_TYPES
 from vyre_py.pyfront import flow
@@ -16,6 +17,7 @@ from vyre_py.pyfront.arguments import Question
 from vyre_py.pyfront.builtins import type_named_by
 from vyre_py.pyfront.captures import fingerprint
 from vyre_py.pyfront.source import MISSING, Definition
+from vyre_py.pyfront.translate import header
 from vyre_py.runtime.arrays.device_array import DeviceArray, as_dtype
 from vyre_py.runtime.arrays.libraries import describe_array
 from vyre_py.runtime.launch.scalars import shown
@@ -96,13 +98,21 @@ class Parameters:
         known = {**self._definition.defaults(), **self._constants, **samples}
         return [known.get(name, MISSING) for name in self.names]
 
+    @cached_property
+    def _passable(self) -> dict[str, Any]:
+        """The constants that a call may take as arguments. The type of an optional buffer is none."""
+        types = [name for name, value in self._constants.items() if _named_array(value)]
+        hints = header(self._definition) if types else {}
+        optional = {name for name in types if hints[name].is_buffer and hints[name].is_optional}
+        return {name: value for name, value in self._constants.items() if name not in optional}
+
     def in_order(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         rest = self.names[len(arguments) :]
         for name in named:
             if name not in rest:
                 raise self._misplaced(name)
         known = (
-            named if len(named) == len(rest) else {**self._definition.defaults(), **self._constants, **named}
+            named if len(named) == len(rest) else {**self._definition.defaults(), **self._passable, **named}
         )
         if len(arguments) <= self.count:
             try:

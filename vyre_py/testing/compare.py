@@ -22,6 +22,7 @@ from vyre_py.ir.structs import StructType
 from vyre_py.ir.types import ValueType
 from vyre_py.runtime.arrays.copies import gpu_copy, host_copy
 from vyre_py.runtime.compiling.compiler import Compilation, ProgramOrPath
+from vyre_py.runtime.launch.checks import in_order
 from vyre_py.runtime.module import Dimensions, Module
 from vyre_py.runtime.python_kernel import PythonKernel
 from vyre_py.testing.flow import PRINTS, Flow
@@ -124,7 +125,8 @@ class Comparison:
         found: dict[object, str] = {}
         for position, parameter in enumerate(checked.signature.parameters):
             pair = expected.arguments[position], actual.arguments[position]
-            if parameter.access and (text := first_difference(parameter.name, parameter.type, *pair, device)):
+            is_array = parameter.access and pair[0] is not None
+            if is_array and (text := first_difference(parameter.name, parameter.type, *pair, device)):
                 found[checked.function.parameters[position]] = text
         if expected.printed != actual.printed and expected.printed.total() <= _PRINTS_THAT_FIT:
             missing, extra = expected.printed - actual.printed, actual.printed - expected.printed
@@ -139,7 +141,8 @@ class Comparison:
 
 
 def _launch(module: Module, kernel: str, arguments: Sequence[Any], grid: Dimensions) -> _Outcome:
-    copies, arrays = [host_copy(argument) for argument in arguments], module[kernel]._spec.arrays
+    spec = module[kernel]._spec
+    copies, arrays = [host_copy(argument) for argument in in_order(spec, arguments, {})], spec.arrays
     with ExitStack() as stack, redirect_stdout(io.StringIO()) as printed:
         for k, copy in enumerate(copies):
             if isinstance(copy, np.ndarray) and k not in arrays:

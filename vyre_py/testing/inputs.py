@@ -111,8 +111,10 @@ def _small_extent(
     return int(random.integers(least, 2 * least - 1))
 
 
-def type_and_size(parameter: Parameter, array: NDArray[Any]) -> str:
+def type_and_size(parameter: Parameter, array: NDArray[Any] | None) -> str:
     """Such as `f32[1024]`, or for an N-d array `f32[4, 256]`."""
+    if array is None:
+        return "none"
     return f"{parameter.type}{list(array.shape) if parameter.shape else [array.size]}"
 
 

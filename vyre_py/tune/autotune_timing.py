@@ -16,7 +16,7 @@ from vyre_py.runtime.arrays.copies import gpu_copy, refill
 from vyre_py.runtime.arrays.description import ArrayInfo
 from vyre_py.runtime.cuda import driver, memory, streams
 from vyre_py.runtime.devices import Device
-from vyre_py.runtime.launch.checks import as_buffer
+from vyre_py.runtime.launch.checks import as_buffer, in_order
 from vyre_py.runtime.module import Dimensions, Kernel
 from vyre_py.runtime.timing import GpuTimer
 
@@ -68,7 +68,7 @@ class Bench:
         """The median milliseconds of a launch."""
         assert kernel.signature
         kernel.bind(*self._given, grid=grid)  # Refuses what a launch on the arguments themselves would.
-        arguments, resets = list(self._given), []
+        arguments, resets = list(in_order(kernel._spec, self._given, {})), []
         for position, parameter in enumerate(kernel.signature.parameters):
             if isinstance(arguments[position], np.ndarray) and parameter.access:
                 if position not in self._originals:

@@ -47,6 +47,9 @@ class Chunker:
         if array := next((buffer for buffer in self._kernel.buffers if buffer.type.axes), None):
             fix = f"declare it flat, as {array.type.element}[], or compile the kernel whole"
             raise cannot_cut(f"`{array.name}` is an N-d array", fix, array.span)
+        if array := next((buffer for buffer, p in self._kernel.buffers.items() if p.optional), None):
+            fix = "remove `optional` and pass an empty array, or compile the kernel whole"
+            raise cannot_cut(f"`{array.name}` is optional", fix, array.span)
         self._definitions = Definitions(descriptor.main, [p.name for p in self._kernel.signature.parameters])
         self._items, self._prefix = self._definitions.items, self._definitions.prefix
         self._item_lines = cache(lambda name: _lines(self._items[name]))

@@ -126,6 +126,15 @@ class Library:
         raise NotImplementedError
 
 
+class _Absent(Library):
+    name = "absent"
+    is_borrowed = False
+
+
+ABSENT = _Absent()
+"""Of the array with no elements that stands for an optional buffer which is left out."""
+
+
 def numpy_name(type: ValueType) -> str:
     if type.is_struct:
         return str(type.dtype)

@@ -85,7 +85,7 @@ class Backend(ABC):
 
     def variant(self, launch: Launch) -> tuple[Self, Launch]:
         """What has the best code for the size, strides and alignment of a launch, and the launch of that."""
-        name, arrays, variant = launch.entry.name, launch.spec.arrays, launch.variant
+        name, arrays, variant = launch.entry.name, launch.spec.varied, launch.variant
         layouts, widening = variant[0], self.widening(name, variant)
         if self.specialiser is None or not (layouts or widening):
             return self, launch
@@ -100,7 +100,7 @@ class Backend(ABC):
         if (fit := variant[1]) is None or self.specialiser is None or self.specialiser.widening is None:
             return None
         if (name, variant) not in self._widenings:
-            layouts = dict(zip(self.specs[name].arrays, variant[0], strict=True))
+            layouts = dict(zip(self.specs[name].varied, variant[0], strict=True))
             self._widenings[name, variant] = self.specialiser.widening(name, layouts, fit)
         return self._widenings[name, variant]
 

@@ -15,7 +15,15 @@ from vyre_py.ir.signature import Parameter, Signature
 from vyre_py.ir.structs import StructType
 from vyre_py.ir.widening import Widening
 from vyre_py.ptx.entries import Entry, Extent, RawParameter
-from vyre_py.runtime.arrays.description import HOST, ArrayInfo, Place, StreamSource, WriteMark, numpy_name
+from vyre_py.runtime.arrays.description import (
+    ABSENT,
+    HOST,
+    ArrayInfo,
+    Place,
+    StreamSource,
+    WriteMark,
+    numpy_name,
+)
 from vyre_py.runtime.arrays.libraries import NUMPY, describe_array, stream_of, stream_source
 from vyre_py.runtime.cuda import streams
 from vyre_py.runtime.devices import Device
@@ -149,7 +157,10 @@ def in_order(spec: LaunchSpec, positional: Sequence[Any], named: Mapping[str, An
         if names.index(name) < len(positional):
             raise LaunchError(f"argument `{name}` of {kernel} is given twice", "give it once")
     if (count := len(positional) + len(named)) != len(names):
-        missing = [f"`{name}`" for name in names[len(positional) :] if name not in named]
+        left_out = [name for name in names[len(positional) :] if name not in named]
+        missing = [f"`{name}`" for name in left_out if names.index(name) not in spec.optional]
+        if left_out and not missing:
+            return (*positional, *map(named.get, names[len(positional) :]))
         message = f"{kernel} takes {len(names)} argument{'s' * (len(names) != 1)}, and was given {count}"
         message += f": nothing for {', '.join(missing)}" if missing else ""
         raise LaunchError(message, f"call it as {spec}")
@@ -181,10 +192,14 @@ def _declared(parameter: Parameter, value: Any, label: str, device: Device, stre
     if parameter.access is None:
         return declared_scalar(parameter, value, label)
     expected = numpy_name(parameter.type)
+    if value is None and parameter.optional:
+        place, shape = None if device.gpu else HOST, (0,) * max(len(parameter.shape), 1)
+        return ArrayInfo(None, ABSENT, place, 0, shape, None, 0, expected, parameter.type.size, False)
     array = as_buffer(value, label, device, stream)
     if array is None:
         message = f"{label} is a buffer of {parameter.type}, and was given {shown(value)}"
-        raise LaunchError(message, f"pass a NumPy array or a device array of {expected}")
+        fix = f"pass a NumPy array or a device array of {expected}"
+        raise LaunchError(message, fix + "; or declare the buffer optional" * (value is None))
     if not parameter.shape:
         declare = "; or give the parameter axes, since an N-d array takes any strides"
         _check_contiguous(array, label, "" if parameter.tensor else declare)

@@ -19,7 +19,7 @@ import numpy as np
 
 from vyre_py.ir.signature import Parameter
 from vyre_py.ptx.entries import RawParameter
-from vyre_py.runtime.arrays.description import HOST, ArrayInfo
+from vyre_py.runtime.arrays.description import ABSENT, HOST, ArrayInfo
 from vyre_py.runtime.arrays.device_array import DeviceArray
 from vyre_py.runtime.cuda import driver, streams
 from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock, attributes
@@ -42,7 +42,7 @@ _STRUCT_CODES = {"bool": "?", "f16": "e", "f32": "f", "f64": "d"} | {
 _TEMPLATE = """
 def fast_path(arguments, grid, block, shared, stream):
     try:
-        {names}, = arguments
+        {names}, = {arguments}
         if not (alive and {matches}):
             return False
         {reads}
@@ -140,7 +140,7 @@ def bound(
 
 def pattern(launch: Launch, arguments: Sequence[Any]) -> Hashable | None:
     """Equal for the calls that one fast path serves, and None if none can."""
-    if not launch.buffers or not _is_plain(launch):
+    if all(array.library is ABSENT for array in launch.buffers) or not _is_plain(launch):
         return None
     kinds = [
         (value.library, value.dtype) if isinstance(value, ArrayInfo) else _struct_code(parameter, type(given))
@@ -206,10 +206,14 @@ def generate(
     for k, (parameter, value, given) in enumerate(
         zip(spec.parameters, launch.values, arguments, strict=True)
     ):
-        if isinstance(value, ArrayInfo):
+        if isinstance(value, ArrayInfo) and value.library is ABSENT:
+            matches.append(f"a{k} is None")
+            names |= {f"absent{k}": True, f"on_host{k}": False, f"view{k}": value.geometry}
+            names[f"address{k}"] = names[f"size{k}"] = 0
+        elif isinstance(value, ArrayInfo):
             inline = value.library.inline(value)
             names |= {f"a{k}_{name}": constant for name, constant in inline.constants.items()}
-            names[f"on_host{k}"] = False
+            names[f"on_host{k}"] = names[f"absent{k}"] = False
             matches.append(inline.matches.format(a=f"a{k}"))
             wanted = {f"address{k}": inline.address}
             if k in spec.arrays:
@@ -243,7 +247,9 @@ def generate(
         marks.append(f"mark{i}(({''.join(f'a{k}, ' for k in positions)}))")
     sources, codes = zip(*(packed_as.get(field.source, field) for field in spec.fields), strict=True)
     current_stream = next((array.stream for array in launch.buffers if array.stream), None)
+    padded = f"*arguments, *[None] * ({len(arguments)} - len(arguments))"
     source = _TEMPLATE.format(
+        arguments=padded if len(arguments) - 1 in spec.optional else "arguments",
         names=", ".join(f"a{k}" for k in range(len(arguments))),
         matches=" and ".join(matches),
         reads="; ".join(reads),

@@ -5,6 +5,7 @@ added here alone. Only numbers from a kernel enter an expression, never its text
 
     address3, size3, on_host3   of the array that is argument 3
     view3                       its `Geometry`, if it is an N-d array
+    absent3                     whether it is left out, if it is optional
     number3, bits3              of a scalar there: its value if it is an integer, and its bytes
     x, y, z                     the grid
     status, tensor_map          from the device: the address of the status record, and a `MapEncoder`
@@ -30,7 +31,7 @@ from vyre_py.ir.signature import Layout, Parameter, Signature
 from vyre_py.ir.structs import scalars_of
 from vyre_py.ir.widening import LEAST_THREADS, LEAST_WORKGROUPS, MOST_SMALL_THREADS, Fit, may_widen
 from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Entry, Extent, RawParameter
-from vyre_py.runtime.arrays.description import HOST, ArrayInfo
+from vyre_py.runtime.arrays.description import ABSENT, HOST, ArrayInfo
 from vyre_py.runtime.arrays.strides import VECTOR_BYTES, geometry, overlap, overlaps_itself
 from vyre_py.runtime.cuda.memory import ALIGNMENT
 from vyre_py.runtime.launch.scalars import shown
@@ -43,11 +44,20 @@ Value = bytes | ArrayInfo
 MapEncoder = Callable[[int, int, int, int, int], bytes]
 """Makes a map from an address, the size of an element, the tensor's rows and columns, and the box's rows."""
 Layouts = tuple[Layout, ...]
-"""One for each of a kernel's N-d arrays."""
+"""One for each of `LaunchSpec.varied`."""
 Variant = tuple[Layouts, Fit | None]
 """All of a launch that decides which code runs. Only a large launch has a `Fit`."""
+
+
+def _optional_layout(is_absent: bool, size: int, layout: Layout | None = None) -> Layout:
+    if is_absent:
+        return Layout(is_empty=True)
+    return (layout or Layout())._replace(is_empty=False if size else None)
+
+
 FUNCTIONS = {
     "Fit": Fit,
+    "optional_layout": _optional_layout,
     "shown": shown,
     "geometry": geometry,
     "overlap": overlap,
@@ -109,9 +119,21 @@ class LaunchSpec:
         return {k: p for k, p in enumerate(self.signature.parameters if self.signature else ()) if p.shape}
 
     @cached_property
+    def optional(self) -> frozenset[int]:
+        """The positions of the buffers that may be left out."""
+        parameters = self.signature.parameters if self.signature else ()
+        return frozenset(k for k, p in enumerate(parameters) if p.optional)
+
+    @cached_property
+    def varied(self) -> dict[int, Parameter]:
+        """The buffers for whose `Layout` a variant is compiled, by position."""
+        parameters = self.signature.parameters if self.signature else ()
+        return {k: p for k, p in enumerate(parameters) if p.shape or p.optional}
+
+    @cached_property
     def variant(self) -> str:
         """The `Variant` of a call."""
-        layouts = "".join(f"view{k}.layouts[not address{k} % {VECTOR_BYTES}], " for k in self.arrays)
+        layouts = "".join(_layout(k, parameter) + ", " for k, parameter in self.varied.items())
         if self.signature is None or not self.least_widened:
             return f"(({layouts}), None)"
         threads = f"x * {self.signature.workgroup[0]}"
@@ -128,7 +150,7 @@ class LaunchSpec:
         return -(-LEAST_THREADS // signature.threads) if signature and may_widen(signature) else None
 
     def variant_of(self, values: Sequence[Value], grid: Extent) -> Variant:
-        if not self.arrays and math.prod(grid) < (self.least_widened or math.inf):
+        if not self.varied and math.prod(grid) < (self.least_widened or math.inf):
             return (), None
         names = self._names(values)
         names["x"], names["y"], names["z"] = grid
@@ -218,6 +240,8 @@ class LaunchSpec:
                 names[f"address{k}"], names[f"size{k}"] = value.address, value.size
                 names[f"on_host{k}"] = value.device == HOST
                 names[f"view{k}"] = value.geometry if k in self.arrays else None
+                if k in self.optional:
+                    names[f"absent{k}"] = value.library is ABSENT
             else:
                 names[f"bits{k}"] = value.address.to_bytes(8, "little")
         return names
@@ -263,6 +287,11 @@ def _enforce(rules: Sequence[Rule], names: dict[str, Any]) -> None:
             raise LaunchError(f"{rule.subject} {problem}", fix)
 
 
+def _layout(k: int, parameter: Parameter) -> str:
+    layout = f"view{k}.layouts[not address{k} % {VECTOR_BYTES}]" if parameter.shape else ""
+    return f"optional_layout(absent{k}, size{k}, {layout})" if parameter.optional else layout
+
+
 def _fit(k: int, parameter: Parameter, threads: str) -> str:
     length, is_aligned = f"size{k}", f"not address{k} % {VECTOR_BYTES}"
     if parameter.shape:
@@ -273,7 +302,9 @@ def _fit(k: int, parameter: Parameter, threads: str) -> str:
 
 def _shape_rules(spec: LaunchSpec) -> Iterator[Rule]:
     first_uses: dict[str, tuple[int, int]] = {}
-    for k, parameter in spec.arrays.items():
+    # Required arrays come first, so that each name is bound by one that is there.
+    for k, parameter in sorted(spec.arrays.items(), key=lambda item: item[1].optional):
+        unless_absent = f" or absent{k}" * parameter.optional
         subject, rank = f"{spec.label(k)} is `{parameter.declared}`,", len(parameter.shape)
         problem = f"and was given an array of shape {{view{k}.shape}}"
         fix = f"pass an array with {rank} ax{'i' if rank == 1 else 'e'}s, reshaped if need be"
@@ -282,9 +313,10 @@ def _shape_rules(spec: LaunchSpec) -> Iterator[Rule]:
             here = f"view{k}.shape[{axis}]"
             if isinstance(extent, int):
                 fix = f"pass an array whose axis {axis} has {extent} elements"
-                yield Rule(f"{here} == {extent}", subject, problem, fix)
+                yield Rule(f"{here} == {extent}{unless_absent}", subject, problem, fix)
             elif extent and (first := first_uses.setdefault(extent, (k, axis))) != (k, axis):
-                yield _same_extent(spec, extent, first, (k, axis))
+                rule = _same_extent(spec, extent, first, (k, axis))
+                yield rule._replace(test=rule.test + unless_absent)
 
 
 def _same_extent(spec: LaunchSpec, name: str, first: tuple[int, int], second: tuple[int, int]) -> Rule:
