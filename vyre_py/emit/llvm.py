@@ -67,6 +67,8 @@ def _start() -> Any:
     with llvm.parse_assembly("", context) as module:
         _run_passes(module, (), _target_machine(Machine("nvptx64-nvidia-cuda", "", "", 0)))
     llvm.set_option("vyre", f"--opt-disable={_DISABLED_PASSES}")
+    # So that a module gives the same code whether or not it has moved from that context.
+    llvm.set_option("vyre", "--preserve-bc-uselistorder")
     return context
 
 
