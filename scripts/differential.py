@@ -1,6 +1,6 @@
 """Compares the reference with the other devices on generated programs and on grids of operands.
 
-    python scripts/differential.py --programs 20000 --record tests/data/recorded.json.xz
+    python scripts/differential.py --programs 5000 --record tests/data/recorded.json.xz
     python scripts/differential.py --device sim --programs 500 --parts programs
 
 Each mismatch is cut down and saved as a file test. Exits 1 if there is one, or if time runs out.
