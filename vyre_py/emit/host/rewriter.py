@@ -20,7 +20,7 @@ from vyre_py.gate.descriptor import CheckedKernel
 from vyre_py.ir import typed as t
 from vyre_py.ir.numbers import wrap
 from vyre_py.ir.types import U32, U64, ValueType
-from vyre_py.mir.nodes import Function, Value, constant
+from vyre_py.mir.nodes import Value, constant
 from vyre_py.mir.passes.bounds import KernelRewriter
 from vyre_py.mir.passes.ids import builtin, read_id
 from vyre_py.mir.ranges import Facts
@@ -35,7 +35,6 @@ class HostRewriter(KernelRewriter):
         super().__init__(kernel, False, *tables)
         self.arena = arena
         self.width = width
-        self.routines: dict[object, Function] = {}
 
     @property
     def gang(self) -> Value:
