@@ -58,7 +58,7 @@ def test_verbose_twice_shows_each_pass_though_the_ptx_is_cached(vyre):
     assert (twice.status, twice.out) == (0, once.out) and "fn saxpy" not in once.err
     passes = re.findall(r"^after the pass `(.*)`:\nfn saxpy", twice.err, re.MULTILINE)
     assert "before the pass `vectors`:\nfn saxpy" in twice.err
-    assert passes[:2] == ["vectors", "inline"] and {"loops", "dead code"} <= {*passes}
+    assert passes[:4] == ["vectors", "inline", "axes", "loops"] and "dead code" in passes
 
 
 def test_standard_input(vyre, monkeypatch):
