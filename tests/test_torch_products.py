@@ -18,8 +18,8 @@ from vyre_py.torch import Linear, bmm, linear, products, scaled_mm  # noqa: E402
 @pytest.fixture(autouse=True)
 def on_the_reference(monkeypatch):
     """For CPU tensors: it compiles a kernel far sooner than device "cpu"."""
-    home = products._home
-    monkeypatch.setattr(products, "_home", lambda tensor: home(tensor) if tensor.is_cuda else "reference")
+    home = products.home
+    monkeypatch.setattr(products, "home", lambda tensor: home(tensor) if tensor.is_cuda else "reference")
 
 
 def with_gradients(function, *inputs):

@@ -37,7 +37,7 @@ def test_linear_and_its_gradients_are_one_chain(transform, monkeypatch):
     torch = pytest.importorskip("torch")
     from vyre_py.torch import Linear, linear, products
 
-    monkeypatch.setattr(products, "_home", lambda _: "sim:sm_80")  # It compiles far sooner than "cpu".
+    monkeypatch.setattr(products, "home", lambda _: "sim:sm_80")  # It compiles far sooner than "cpu".
     long, short = (torch.from_numpy(normal((1100, width), "f", width)) for width in (2, 1))
     expected = [documented_sum(column.numpy(), short[:, 0].numpy(), 0, 1100) for column in long.T]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 import vyre_py as vy
 from vyre_py.kernels import gemm
 from vyre_py.torch.operators import Compute, Derivatives, define, each_sample, saved_primals
+from vyre_py.torch.ops.launching import home
 
 _DGEMM_TILE = 16
 _ALIGNMENT = 16
@@ -46,7 +47,7 @@ def _compute_product(
         transposed=transposed,
         tensor_cores=tensor_cores,
         any_width=any_width,
-        device=_home(x),
+        device=home(x),
     )
 
 
@@ -68,7 +69,7 @@ def _compute_batch_sum(x: Tensor, y: Tensor, tensor_cores: bool, any_width: bool
         return _dgemm(x.contiguous().mT, y.contiguous(), None, (*x.shape[:-2], x.shape[-1]))
     x, y = (each if each.is_contiguous() else _in_place_or_copied(each, False) for each in (x, y))
     total = x.new_zeros(*x.shape[:-2], x.shape[-1], y.shape[-1], dtype=torch.float32)
-    return gemm.backward_dw(x, y, total, tensor_cores=tensor_cores, any_width=any_width, device=_home(x))
+    return gemm.backward_dw(x, y, total, tensor_cores=tensor_cores, any_width=any_width, device=home(x))
 
 
 def _fake_batch_sum(x: Tensor, y: Tensor, tensor_cores: bool, any_width: bool = False) -> Tensor:
@@ -85,10 +86,6 @@ def _in_place_or_copied(view: Tensor, as_rows: bool) -> Tensor:
     is_one_matrix = all(strides[k] == shape[k + 1] * strides[k + 1] for k in range(view.ndim - 2))
     is_usable = is_aligned and not view.data_ptr() % _ALIGNMENT and (is_one_matrix or not as_rows)
     return view if is_usable else view.contiguous()
-
-
-def _home(tensor: Tensor) -> str:
-    return f"cuda:{tensor.get_device()}" if tensor.is_cuda else vy.runtime.device_of((tensor,))
 
 
 def _rows(tensor: Tensor, rank: int) -> Tensor:
@@ -109,7 +106,7 @@ def _dgemm(a: Tensor, b: Tensor, bias: Tensor | None, batch: tuple[int, ...]) ->
     grid = math.ceil(m / _DGEMM_TILE) * math.ceil(n / _DGEMM_TILE)
     for left, right, out in zip(a, b, c, strict=True) if b.ndim == 3 else [(a, b, c)]:
         a_parts, b_parts = ((t if t.is_contiguous() else t.T, *t.stride()) for t in (left, right))
-        _dgemm_kernel(_home(a))(
+        _dgemm_kernel(home(a))(
             m, k, n, *a_parts, *b_parts, left[:0] if bias is None else bias, out, grid=grid
         )
     return c
