@@ -28,7 +28,7 @@ Derivatives: Any = _SingleLevelFunction
 _library = torch.library.Library("vyre", "FRAGMENT")
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _count_modes, _in_jit_trace = _C._len_torch_dispatch_stack, _C._is_tracing
-_in_torch_func = _C._are_functorch_transforms_active
+_in_torch_func, _in_function_mode = _C._are_functorch_transforms_active, _C._is_torch_function_mode_enabled
 
 
 def define(
@@ -63,7 +63,13 @@ def define(
 
     def call(*arguments: Any) -> Any:
         """Without the dispatcher where it would add nothing, since it costs more than the launch."""
-        if is_dynamo_compiling() or _count_modes() or _in_torch_func() or _in_jit_trace():
+        if (
+            is_dynamo_compiling()
+            or _count_modes()
+            or _in_torch_func()
+            or _in_jit_trace()
+            or _in_function_mode()
+        ):
             return operator(*arguments)
         needs_gradient = False
         for tensor in arguments[:tensors]:
