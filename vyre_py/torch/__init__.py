@@ -5,8 +5,26 @@ import torch
 from vyre_py.torch.attention import scaled_dot_product_attention
 from vyre_py.torch.dense import Linear, bmm, linear
 from vyre_py.torch.fp8 import scaled_mm
+from vyre_py.torch.ops.embedding import embedding
+from vyre_py.torch.ops.norms import layer_norm, rms_norm
+from vyre_py.torch.ops.pointwise import gelu_gate, silu_gate
+from vyre_py.torch.ops.rope import rope, rope_frequencies, rope_tables
 
-__all__ = ["Linear", "bmm", "linear", "scaled_dot_product_attention", "scaled_mm"]
+__all__ = [
+    "Linear",
+    "bmm",
+    "embedding",
+    "gelu_gate",
+    "layer_norm",
+    "linear",
+    "rms_norm",
+    "rope",
+    "rope_frequencies",
+    "rope_tables",
+    "scaled_dot_product_attention",
+    "scaled_mm",
+    "silu_gate",
+]
 
 # A tracer patches a name in one module only.
 torch.fx.wrap("linear")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from vyre_py.kernels.launching import NO_STEP_LIMIT
 from vyre_py.torch.operators import Compute, Derivatives
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+ALIGNMENT = 16
 
 
 def home(tensor: Tensor) -> str:
@@ -25,20 +27,58 @@ def home(tensor: Tensor) -> str:
 def kernel(family: str, name: str, tensor: Tensor, /, **constants: Any) -> vy.Kernel:
     """The kernel `name` of `family`.vyre, for the tensor's device. A type may be PyTorch's dtype.
 
-    All of a file's kernels are compiled together, once for each set of constants.
+    All of a file's kernels are compiled together, once for each set of constants. A kernel is quick to launch
+    only with the optional buffers that it had last, so let a constant say which are given.
     """
-    return _kernel(family, name, home(tensor), **constants)
+    return compiled(family, name, home(tensor), True, **constants)
 
 
 @cache
-def _kernel(family: str, name: str, device: str, /, **constants: Any) -> vy.Kernel:
-    return _module(family, device, **constants)[name]
+def compiled(family: str, name: str, device: str, variants: bool, /, **constants: Any) -> vy.Kernel:
+    """As `kernel`, for a device. Without `variants`, one compilation serves every size and layout."""
+    return _module(family, device, variants, **constants)[name]
 
 
 @cache
-def _module(family: str, device: str, /, **constants: Any) -> vy.Module:
-    path = Path(__file__).with_name(f"{family}.vyre")
-    return vy.compile(path, vy.DispatchConfig(constants=constants), device, step_limit=NO_STEP_LIMIT)
+def _module(family: str, device: str, variants: bool, /, **constants: Any) -> vy.Module:
+    path, config = Path(__file__).with_name(f"{family}.vyre"), vy.DispatchConfig(constants=constants)
+    return vy.compile(path, config, device, step_limit=NO_STEP_LIMIT, variants=variants)
+
+
+def packed(x: Tensor) -> Tensor:
+    """`x` if it is contiguous and aligned, and otherwise such a copy."""
+    is_packed = x.is_contiguous() and not x.data_ptr() % ALIGNMENT
+    return x if is_packed else x.clone(memory_format=torch.contiguous_format)
+
+
+def lanes_for(device: str, dtype: torch.dtype, width: int = 0) -> int:
+    """The elements of a thread's access, which divide `width`. On the CPU the threads are the lanes."""
+    return 1 if device.startswith("cpu") else math.gcd(width, ALIGNMENT // dtype.itemsize)
+
+
+def teams_in_workgroup(team: int) -> int:
+    """As teams.vyre has it."""
+    return 1 if team > 32 else 128 // team
+
+
+def real_type(dtype: torch.dtype) -> torch.dtype:
+    """The type of the arithmetic."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def check_floats(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise vy.LaunchError(f"{name} was given a {type(x).__name__}", "pass a tensor")
+    if x.dtype not in FLOATS:
+        raise vy.LaunchError(f"{name} was given {x.dtype}", "convert it to float32, bfloat16 or float16")
+    if x.is_nested or x.layout is not torch.strided:
+        raise vy.LaunchError(f"{name} was given a nested or sparse tensor", "pass a dense tensor")
+
+
+def autocast_to_f32(x: Tensor) -> Tensor:
+    """Autocast's rule on a GPU for operators that need f32. It holds on the CPU too, for the same bits."""
+    is_cast = x.dtype.itemsize == 2 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return x.float() if is_cast else x
 
 
 def refuse(name: str, what: str, *_: Any) -> NoReturn:
