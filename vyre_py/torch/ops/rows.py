@@ -1,0 +1,98 @@
+"""Launches the kernels that are built on rows.vyre. No choice made here changes a bit of their results."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import vyre_py as vy
+from vyre_py.kernels.launching import NO_STEP_LIMIT, ceil_div
+from vyre_py.torch.ops.launching import FLOATS, home
+
+_VECTOR_BYTES = 16
+_LEAST_SHIFT = 3
+
+
+class Tiling(NamedTuple):
+    threads: int
+    loads: int
+    """The vectors that a thread holds."""
+    resident: int = 1
+    splits: bool = False
+    cluster: int = 1
+
+
+SHORT = Tiling(256, 4, 4, splits=True)
+LONG = Tiling(512, 4, 2)
+ON_CPU = Tiling(32, 2)
+"""With scalars for vectors: there the threads are the lanes."""
+
+
+def packed(x: Tensor) -> Tensor:
+    """Contiguous and aligned, as the kernels take it."""
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % _VECTOR_BYTES else x
+
+
+def launch(name: str, x: Tensor, out: torch.dtype, log: bool | None, *arguments: Any) -> None:
+    """Runs the kernel of `name`.vyre on the rows of `x`, which is packed and not empty."""
+    width = x.shape[-1]
+    rows = x.numel() // width
+    kernel, shift, rows_at_once, cluster = _plan(name, home(x), x.dtype, out, log, width)
+    kernel(rows, width, shift, x, *arguments, grid=-(-rows // rows_at_once) * cluster)
+
+
+def _tiling(name: str, vectors: int) -> Tiling:
+    return SHORT if vectors <= SHORT.threads * SHORT.loads else LONG
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    name: str, device: str, dtype: torch.dtype, out: torch.dtype, log: bool | None, width: int
+) -> tuple[vy.Kernel, int, int, int]:
+    if device.startswith("cpu"):
+        lanes, tiling = 1, ON_CPU
+    else:
+        lanes = _VECTOR_BYTES // max(dtype.itemsize, out.itemsize)
+        tiling = _tiling(name, width // lanes)
+    kernel = _kernel(name, device, dtype, out, log, lanes, tiling)
+    if not tiling.splits:
+        return kernel, 0, 1, tiling.cluster
+    shift = max(_LEAST_SHIFT, (ceil_div(width // lanes, tiling.loads) - 1).bit_length())
+    return kernel, shift, tiling.threads >> shift, 1
+
+
+@cache
+def _kernel(
+    name: str, device: str, dtype: torch.dtype, out: torch.dtype, log: bool | None, lanes: int, tiling: Tiling
+) -> vy.Kernel:
+    constants = {field.upper(): value for field, value in tiling._asdict().items()}
+    constants |= {"T": dtype, "Out": out, "LANES": lanes} | ({} if log is None else {"LOG": log})
+    config = vy.DispatchConfig(constants=constants, bounds="unchecked")
+    path = Path(__file__).with_name(f"{name}.vyre")
+    return vy.compile(path, config, device, step_limit=NO_STEP_LIMIT)[name]
+
+
+def require_floats(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise vy.LaunchError(f"{name} was given {type(x).__name__}", "pass a tensor")
+    if x.dtype not in FLOATS:
+        fix = "convert it to bfloat16, float16, float32 or float64"
+        raise vy.LaunchError(f"{name} was given {x.dtype}", fix)
+    if x.is_nested or x.layout != torch.strided:
+        raise vy.LaunchError(f"{name} does not support sparse or nested tensors", "pass a dense tensor")
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type in which the kernels compute."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def autocast_type(x: Tensor) -> torch.dtype:
+    """The result's type. It follows CUDA's autocast policy on the CPU too, so that the two agree."""
+    is_on = torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return wide(x.dtype) if is_on else x.dtype
