@@ -9,9 +9,10 @@ from torch import Tensor
 
 from vyre_py import LaunchError
 from vyre_py.torch.operators import Compute, Derivatives, define
-from vyre_py.torch.ops.launching import by_rows, by_samples, no_derivatives, no_jvp, refuse
+from vyre_py.torch.ops.launching import by_samples, no_derivatives, no_jvp, refuse
 from vyre_py.torch.ops.rows import autocast_type, launch, packed, require_floats, wide
 from vyre_py.torch.ops.softmax import log_softmax
+from vyre_py.torch.ops.sums import row_sum
 
 _NAME = "cross_entropy"
 _INDICES = torch.int64, torch.int32, torch.uint8
@@ -89,7 +90,7 @@ def _of_probabilities(
     target = target.to(x.dtype)
     if smoothing:
         target = target * (1 - smoothing) + smoothing / max(x.shape[-1], 1)
-    losses = -_row_sum(log_softmax(x, -1) * (target if weight is None else target * weight.to(x.dtype)))
+    losses = -row_sum(log_softmax(x, -1) * (target if weight is None else target * weight.to(x.dtype)))
     return _reduced(losses, torch.ones_like(losses), reduction)
 
 
@@ -102,7 +103,7 @@ def _weighted(
     shares = torch.where(counts, weight[target.clamp(0, classes - 1)[None]][0], 0)
     losses = losses * shares
     if smoothing:
-        spread = torch.where(counts, _row_sum(log_softmax(x, -1) * weight), 0)
+        spread = torch.where(counts, row_sum(log_softmax(x, -1) * weight), 0)
         losses = losses * (1 - smoothing) - spread * (smoothing / classes)
     return _reduced(losses, shares, reduction)
 
@@ -110,33 +111,8 @@ def _weighted(
 def _reduced(losses: Tensor, shares: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    total = _row_sum(losses.flatten())
-    return total if reduction == "sum" else total / _row_sum(shares.flatten())
-
-
-def _fake_row_sum(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[:-1])
-
-
-def _compute_row_sum(x: Tensor) -> Tensor:
-    if not x.numel():
-        return x.new_zeros(x.shape[:-1])
-    sums = _fake_row_sum(x)
-    launch("row_sum", packed(x), x.dtype, None, sums, 0, None)
-    return sums
-
-
-class RowSum(Derivatives):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, compute: Compute, x: Tensor) -> Tensor:
-        ctx.shape = x.shape
-        return compute(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient[..., None].expand(ctx.shape)
-
-    jvp = no_jvp(_NAME)
+    total = row_sum(losses.flatten())
+    return total if reduction == "sum" else total / row_sum(shares.flatten())
 
 
 def _fake_losses(
@@ -204,7 +180,6 @@ class Losses(Derivatives):  # type: ignore[misc]
     jvp = no_jvp(_NAME)
 
 
-_row_sum = define("row_sum", _compute_row_sum, _fake_row_sum, RowSum, by_rows("row_sum"))
 _losses = define(_NAME, _compute_losses, _fake_losses, Losses, by_samples(_NAME))
 """Gives the loss, and what the gradient needs of each row. The classes are the last axis."""
 _gradient = define(
