@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from vyre_py.torch.operators import Compute, Derivatives, define
-from vyre_py.torch.ops.launching import by_rows, no_jvp, packed
-from vyre_py.torch.ops.rows import launch
+from vyre_py.torch.ops.launching import by_rows, no_jvp
+from vyre_py.torch.ops.rows import launch, packed
 
 
 def _fake_row_sum(x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class RowSum(Derivatives):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         return None, gradient[..., None].expand(ctx.shape)
 
-    jvp = no_jvp(_NAME)
+    jvp = no_jvp("a sum")
 
 
 row_sum: Compute = define("row_sum", _compute_row_sum, _fake_row_sum, RowSum, by_rows("row_sum"))
