@@ -1,9 +1,11 @@
-"""What the driver is given for clusters, cooperative launches and tensor maps of other compilers' kernels."""
+"""What the driver is given for clusters, cooperative launches, structs and other compilers' tensor maps."""
 
 from functools import partial
 
 import numpy as np
 import pytest
+from runtime.programs import kernel as compiled
+from runtime.test_interop import assert_paths_agree
 
 import vyre_py as vy
 
@@ -56,3 +58,18 @@ def test_tensor_maps_of_host_and_device_arrays(module):
     assert np.array_equal([on_host, on_device.numpy()], [x[1:5, 4:]] * 2)
     with pytest.raises(vy.LaunchError, match="takes 128 bytes"):
         module["copy"](x, maps[1], grid=1, block=1)
+
+
+def test_the_fast_path_takes_a_cluster_and_a_struct(gpu, library):
+    text = """struct Line { slope: f32; start: u8; }
+    kernel k(line: Line, y: out f32[]) workgroup(128) cluster(2) {
+        if local_id.x == 0 { y[workgroup_id.x] = line.slope * f32(cluster_rank) + f32(line.start); }
+    }"""
+    y, line = library.make(gpu, np.zeros(4, "f")), {"slope": 0.0, "start": 0}
+    changes = [{"grid": 3}, {"grid": 2}, *({"line": given} for given in [(-0.0, 1), (2.0, 256), (2.0,), 5])]
+    assert_paths_agree(gpu, lambda: compiled(text, "cuda"), {"line": (2.0, 1), "y": y, "grid": 4}, changes)
+    k = compiled(text, "cuda")
+    for start in range(4):
+        line |= {"slope": 2.0, "start": start}
+        k(line, y, grid=4)
+        assert y.read() == [start, start + 2] * 2

@@ -28,6 +28,7 @@ from vyre_py.runtime.cuda.tensor_maps import driver_map
 from vyre_py.runtime.launch.backend import FastPath
 from vyre_py.runtime.launch.checks import Launch
 from vyre_py.runtime.launch.residency import most_resident
+from vyre_py.runtime.launch.scalars import declared_scalar
 from vyre_py.runtime.launch.spec import FUNCTIONS, Variant
 from vyre_py.runtime.torch_compile import is_traced
 
@@ -147,7 +148,8 @@ def pattern(launch: Launch, arguments: Sequence[Any]) -> Hashable | None:
     """Equal for the calls that one fast path serves, and None if none can."""
     if all(array.library is ABSENT for array in launch.buffers) or not _is_plain(launch):
         return None
-    if launch.cluster or launch.asks_cooperative:
+    # A cluster that the signature fixes is the same in every launch, and the spec's rules check the grid.
+    if (launch.cluster and not launch.entry.signature) or launch.asks_cooperative:
         return None
     kinds = [
         (value.library, value.dtype, type(given) is StridedView)
@@ -161,6 +163,8 @@ def pattern(launch: Launch, arguments: Sequence[Any]) -> Hashable | None:
 
 def _struct_code(parameter: Parameter | RawParameter, kind: type) -> str | None:
     """For a scalar of a Python type that the general path has accepted here."""
+    if isinstance(parameter, Parameter) and parameter.type.is_struct:
+        return f"{parameter.type.size}s"
     if isinstance(parameter, Parameter) or kind in (int, float):
         return _STRUCT_CODES.get(str(parameter.type))
     if issubclass(kind, (np.integer, np.floating)):
@@ -249,6 +253,10 @@ def generate(
             numbers += wanted
             rules.append(f"address{k} and " + inline.once.format(a=a))
             packed_as[f"bits{k}"] = f"address{k}", "Q"
+        elif isinstance(parameter, Parameter) and parameter.type.is_struct:
+            names[f"encode{k}"] = partial(declared_scalar, parameter, label=spec.label(k))
+            reads.append(f"bits{k} = encode{k}(a{k})")
+            numbers.append(f"bits{k}")
         else:
             types = _scalar_types(parameter, type(given))
             names |= {f"a{k}_type{i}": kind for i, kind in enumerate(types)}
