@@ -16,6 +16,7 @@ SCRIPTS = [
     "elementwise",
     "row_kernels",
     "rms_norm",
+    "norms",
     "primitives",
     "gemm",
     "gemm_fp8",
