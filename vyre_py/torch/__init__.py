@@ -10,6 +10,7 @@ from vyre_py.torch.ops.embedding import embedding
 from vyre_py.torch.ops.norms import layer_norm, rms_norm
 from vyre_py.torch.ops.pointwise import gelu_gate, silu_gate
 from vyre_py.torch.ops.rope import rope, rope_frequencies, rope_tables
+from vyre_py.torch.ops.sampling import sample
 from vyre_py.torch.ops.softmax import log_softmax, softmax
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "rope",
     "rope_frequencies",
     "rope_tables",
+    "sample",
     "scaled_dot_product_attention",
     "scaled_mm",
     "silu_gate",

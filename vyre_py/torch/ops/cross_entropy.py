@@ -9,8 +9,16 @@ from torch import Tensor
 
 from vyre_py import LaunchError
 from vyre_py.torch.operators import Compute, Derivatives, define
-from vyre_py.torch.ops.launching import by_samples, no_derivatives, no_jvp, refuse
-from vyre_py.torch.ops.rows import autocast_type, launch, packed, require_floats, wide
+from vyre_py.torch.ops.launching import (
+    by_samples,
+    check_floats,
+    no_derivatives,
+    no_jvp,
+    packed,
+    real_type,
+    refuse,
+)
+from vyre_py.torch.ops.rows import autocast_type, launch
 from vyre_py.torch.ops.softmax import log_softmax
 from vyre_py.torch.ops.sums import row_sum
 
@@ -42,7 +50,7 @@ def cross_entropy(
             message = f"{_shapes(input, target)}, and ignore_index={ignore_index}"
             raise LaunchError(message, "give probabilities the input's shape, and leave out ignore_index")
         dtype = torch.promote_types(dtype, target.dtype)
-        x = x.to(wide(dtype))
+        x = x.to(real_type(dtype))
         return _of_probabilities(x, target.movedim(axis, -1), weight, reduction, label_smoothing).to(dtype)
     if x.ndim == 1 and target.shape == (1,):
         target = target[0]
@@ -52,7 +60,9 @@ def cross_entropy(
         target = target.long()
     if weight is None and not label_smoothing:
         return _losses(x, target, ignore_index, reduction, dtype)[0]
-    return _weighted(x.to(wide(dtype)), target, weight, ignore_index, reduction, label_smoothing).to(dtype)
+    return _weighted(x.to(real_type(dtype)), target, weight, ignore_index, reduction, label_smoothing).to(
+        dtype
+    )
 
 
 torch.fx.wrap("cross_entropy")
@@ -63,7 +73,7 @@ def _shapes(x: Tensor, target: Tensor) -> str:
 
 
 def _check(x: Tensor, target: Tensor, weight: Tensor | None, reduction: str, smoothing: float) -> None:
-    require_floats(_NAME, x)
+    check_floats(_NAME, x)
     if not (isinstance(target, Tensor) and (target.dtype in _INDICES or target.is_floating_point())):
         message = f"{_NAME} was given a target of {getattr(target, 'dtype', type(target).__name__)}"
         raise LaunchError(message, "pass a tensor of int64 class indices, or of probabilities")
@@ -76,7 +86,7 @@ def _check(x: Tensor, target: Tensor, weight: Tensor | None, reduction: str, smo
     if not 0 <= smoothing <= 1:
         raise LaunchError(f"{_NAME} was given label_smoothing={smoothing}", "give a number from 0 to 1")
     if weight is not None:
-        require_floats(_NAME, weight)
+        check_floats(_NAME, weight)
         if weight.shape != (classes := x.shape[min(1, x.ndim - 1)],):
             message = f"{_NAME} was given a weight of shape {tuple(weight.shape)} for {classes} classes"
             raise LaunchError(message, "give one weight for each class")
@@ -119,7 +129,7 @@ def _fake_losses(
     x: Tensor, target: Tensor, ignored: int, reduction: str, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     shape = target.shape if reduction == "none" else ()
-    return x.new_empty(shape, dtype=dtype), x.new_empty((target.numel(), 2), dtype=wide(dtype))
+    return x.new_empty(shape, dtype=dtype), x.new_empty((target.numel(), 2), dtype=real_type(dtype))
 
 
 def _compute_losses(
@@ -132,9 +142,11 @@ def _compute_losses(
         return result.fill_(torch.nan if reduction == "mean" else 0), statistics
     target = target.contiguous()
     losses = result if reduction == "none" else statistics.new_empty(target.numel())
-    launch(_NAME, packed(x), losses.dtype, None, target, ignored, losses, statistics)
-    if reduction != "none":
-        launch("row_sum", losses, dtype, None, result, ignored, target if reduction == "mean" else None)
+    launch(_NAME, packed(x), losses.dtype, "", target, ignored, losses, statistics)
+    if reduction == "mean":
+        launch("row_sum", losses, dtype, "MEAN", result, ignored, target)
+    elif reduction == "sum":
+        launch("row_sum", losses, dtype, "", result, 0, None)
     return result, statistics
 
 
@@ -159,7 +171,7 @@ def _compute_gradient(
         if reduction == "mean":
             gradient = gradient / (target != ignored).sum()
         arguments = target.contiguous(), ignored, statistics.contiguous(), gradient, dx
-        launch("cross_entropy_gradient", packed(x), x.dtype, None, *arguments)
+        launch("cross_entropy_gradient", packed(x), x.dtype, "", *arguments)
     return dx
 
 

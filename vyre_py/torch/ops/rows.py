@@ -11,9 +11,8 @@ from torch import Tensor
 
 import vyre_py as vy
 from vyre_py.kernels.launching import NO_STEP_LIMIT, ceil_div
-from vyre_py.torch.ops.launching import FLOATS, home
+from vyre_py.torch.ops.launching import home, lanes_for, real_type
 
-_VECTOR_BYTES = 16
 _LEAST_SHIFT = 3
 
 
@@ -29,20 +28,16 @@ class Tiling(NamedTuple):
 SHORT = Tiling(256, 4, 4, splits=True)
 LONG = Tiling(512, 4, 2)
 ON_CPU = Tiling(32, 2)
-"""With scalars for vectors: there the threads are the lanes."""
 
 
-def packed(x: Tensor) -> Tensor:
-    """Contiguous and aligned, as the kernels take it."""
-    x = x.contiguous()
-    return x.clone() if x.data_ptr() % _VECTOR_BYTES else x
+def launch(name: str, x: Tensor, out: torch.dtype, option: str, *arguments: Any) -> None:
+    """Runs the kernel of `name`.vyre on the rows of `x`, which is packed and not empty.
 
-
-def launch(name: str, x: Tensor, out: torch.dtype, log: bool | None, *arguments: Any) -> None:
-    """Runs the kernel of `name`.vyre on the rows of `x`, which is packed and not empty."""
+    `out` is the type of its result, and `option` may name a constant to turn on.
+    """
     width = x.shape[-1]
     rows = x.numel() // width
-    kernel, shift, rows_at_once, cluster = _plan(name, home(x), x.dtype, out, log, width)
+    kernel, shift, rows_at_once, cluster = _plan(name, home(x), x.dtype, out, option, width)
     kernel(rows, width, shift, x, *arguments, grid=-(-rows // rows_at_once) * cluster)
 
 
@@ -52,14 +47,11 @@ def _tiling(name: str, vectors: int) -> Tiling:
 
 @lru_cache(maxsize=1024)
 def _plan(
-    name: str, device: str, dtype: torch.dtype, out: torch.dtype, log: bool | None, width: int
+    name: str, device: str, dtype: torch.dtype, out: torch.dtype, option: str, width: int
 ) -> tuple[vy.Kernel, int, int, int]:
-    if device.startswith("cpu"):
-        lanes, tiling = 1, ON_CPU
-    else:
-        lanes = _VECTOR_BYTES // max(dtype.itemsize, out.itemsize)
-        tiling = _tiling(name, width // lanes)
-    kernel = _kernel(name, device, dtype, out, log, lanes, tiling)
+    lanes = min(lanes_for(device, dtype), lanes_for(device, out))
+    tiling = ON_CPU if device.startswith("cpu") else _tiling(name, width // lanes)
+    kernel = _kernel(name, device, dtype, out, option, lanes, tiling)
     if not tiling.splits:
         return kernel, 0, 1, tiling.cluster
     shift = max(_LEAST_SHIFT, (ceil_div(width // lanes, tiling.loads) - 1).bit_length())
@@ -68,31 +60,16 @@ def _plan(
 
 @cache
 def _kernel(
-    name: str, device: str, dtype: torch.dtype, out: torch.dtype, log: bool | None, lanes: int, tiling: Tiling
+    name: str, device: str, dtype: torch.dtype, out: torch.dtype, option: str, lanes: int, tiling: Tiling
 ) -> vy.Kernel:
     constants = {field.upper(): value for field, value in tiling._asdict().items()}
-    constants |= {"T": dtype, "Out": out, "LANES": lanes} | ({} if log is None else {"LOG": log})
+    constants |= {"T": dtype, "Out": out, "LANES": lanes} | ({option: True} if option else {})
     config = vy.DispatchConfig(constants=constants, bounds="unchecked")
     path = Path(__file__).with_name(f"{name}.vyre")
     return vy.compile(path, config, device, step_limit=NO_STEP_LIMIT)[name]
 
 
-def require_floats(name: str, x: Any) -> None:
-    if not isinstance(x, Tensor):
-        raise vy.LaunchError(f"{name} was given {type(x).__name__}", "pass a tensor")
-    if x.dtype not in FLOATS:
-        fix = "convert it to bfloat16, float16, float32 or float64"
-        raise vy.LaunchError(f"{name} was given {x.dtype}", fix)
-    if x.is_nested or x.layout != torch.strided:
-        raise vy.LaunchError(f"{name} does not support sparse or nested tensors", "pass a dense tensor")
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type in which the kernels compute."""
-    return dtype if dtype is torch.float64 else torch.float32
-
-
 def autocast_type(x: Tensor) -> torch.dtype:
     """The result's type. It follows CUDA's autocast policy on the CPU too, so that the two agree."""
     is_on = torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return wide(x.dtype) if is_on else x.dtype
+    return real_type(x.dtype) if is_on else x.dtype

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vyre_py import LaunchError
 from vyre_py.torch.operators import Compute, Derivatives, define
-from vyre_py.torch.ops.launching import by_rows, no_derivatives, no_jvp
-from vyre_py.torch.ops.rows import autocast_type, launch, packed, require_floats
+from vyre_py.torch.ops.launching import by_rows, check_floats, no_derivatives, no_jvp, packed
+from vyre_py.torch.ops.rows import autocast_type, launch
 
 _HALVES = torch.bfloat16, torch.float16
 
@@ -36,7 +36,7 @@ torch.fx.wrap("log_softmax")
 def _along(name: str, x: Tensor, dim: Any, stacklevel: int, dtype: torch.dtype | None, log: bool) -> Tensor:
     if dtype is not None and isinstance(x, Tensor) and not (dtype is torch.float32 and x.dtype in _HALVES):
         x = x.to(dtype)
-    require_floats(name, x)
+    check_floats(name, x)
     dtype, rank = dtype or autocast_type(x), x.ndim
     if dim is None:
         dim = torch.nn.functional._get_softmax_dim(name, rank, stacklevel + 1)
@@ -57,7 +57,7 @@ def _compute_softmax(x: Tensor, dtype: torch.dtype, log: bool) -> Tensor:
     x = packed(x)
     y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
     if x.numel():
-        launch("softmax", x, dtype, log, y)
+        launch("softmax", x, dtype, "LOG" if log else "", y)
     return y
 
 
@@ -68,7 +68,7 @@ def _fake_gradient(dy: Tensor, y: Tensor, dtype: torch.dtype, log: bool) -> Tens
 def _compute_gradient(dy: Tensor, y: Tensor, dtype: torch.dtype, log: bool) -> Tensor:
     dx = _fake_gradient(dy, y, dtype, log)
     if y.numel():
-        launch("softmax_gradient", packed(dy), dtype, log, packed(y), dx)
+        launch("softmax_gradient", packed(dy), dtype, "LOG" if log else "", packed(y), dx)
     return dx
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from vyre_py.torch.operators import Compute, Derivatives, define
-from vyre_py.torch.ops.launching import by_rows, no_jvp
-from vyre_py.torch.ops.rows import launch, packed
+from vyre_py.torch.ops.launching import by_rows, no_jvp, packed
+from vyre_py.torch.ops.rows import launch
 
 
 def _fake_row_sum(x: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def _compute_row_sum(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(x.shape[:-1])
     sums = _fake_row_sum(x)
-    launch("row_sum", packed(x), x.dtype, None, sums, 0, None)
+    launch("row_sum", packed(x), x.dtype, "", sums, 0, None)
     return sums
 
 
