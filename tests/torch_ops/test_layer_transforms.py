@@ -43,8 +43,9 @@ def test_one_graph_serves_every_shape(device, backend):
 
 
 def test_frequencies_are_a_constant_of_a_graph():
-    compiled = torch.compile(lambda x: x * vt.rope_frequencies(WIDTH, 1e4), fullgraph=True, backend="eager")
-    assert torch.equal(compiled(torch.ones(1)), FREQUENCIES)
+    compiled = torch.compile(vt.rope_frequencies, fullgraph=True, dynamic=True, backend="eager")
+    assert torch.equal(compiled(WIDTH, 1e4), FREQUENCIES)
+    assert compiled(4, 16.0).tolist() == [1, 0.25]
 
 
 def test_meta_tensors():

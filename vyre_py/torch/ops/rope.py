@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import decimal
 import math
+import operator
 from functools import cache
 from typing import Any
 
@@ -35,14 +36,16 @@ def rope_frequencies(head_size: int, base: float) -> Tensor:
     if not isinstance(head_size, int) or head_size <= 0 or head_size % 2 or not 0 < base < math.inf:
         message = f"rope_frequencies was given head_size={head_size!r} and base={base!r}"
         raise LaunchError(message, "give a positive even head size, and a positive base")
-    return torch.tensor(_powers(head_size, base), dtype=torch.float32, device="cpu")
+    # Both calls make `torch.compile` fix a number that it holds as a symbol.
+    powers = _powers(operator.index(head_size), *float(base).as_integer_ratio())
+    return torch.tensor(powers, dtype=torch.float32, device="cpu")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _powers(head_size: int, base: float) -> tuple[float, ...]:
+def _powers(head_size: int, numerator: int, denominator: int) -> tuple[float, ...]:
     # In decimal, since the last bit of `pow` depends on the machine's C library.
     exact = decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN, traps=[])
-    step = exact.divide(exact.ln(decimal.Decimal.from_float(float(base))), head_size)
+    step = exact.divide(exact.ln(exact.divide(numerator, denominator)), head_size)
     return tuple(float(exact.exp(exact.multiply(step, -i))) for i in range(0, head_size, 2))
 
 
