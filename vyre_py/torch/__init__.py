@@ -5,6 +5,7 @@ import torch
 from vyre_py.torch.attention import scaled_dot_product_attention
 from vyre_py.torch.dense import Linear, bmm, linear
 from vyre_py.torch.fp8 import scaled_mm
+from vyre_py.torch.invariant import make_invariant
 from vyre_py.torch.ops.cross_entropy import cross_entropy
 from vyre_py.torch.ops.embedding import embedding
 from vyre_py.torch.ops.norms import layer_norm, rms_norm
@@ -22,6 +23,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "log_softmax",
+    "make_invariant",
     "rms_norm",
     "rope",
     "rope_frequencies",

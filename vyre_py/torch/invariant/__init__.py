@@ -1,0 +1,142 @@
+"""`make_invariant`: converts a model, so that its bits depend on neither the batch, the run nor the device.
+
+A converted module gets a subclass of its class, whose `forward` runs under `guard.Guard`. The guard sees each
+PyTorch function that is called, and passes it, replaces it or refuses it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from vyre_py import LaunchError
+from vyre_py.torch.dense import Linear
+from vyre_py.torch.invariant.guard import guarded, unguarded
+
+_EXACT_LAYERS = (
+    *(
+        nn.Sequential,
+        nn.Identity,
+        nn.Flatten,
+        nn.Unflatten,
+        nn.Linear,
+        nn.Embedding,
+        nn.LayerNorm,
+        nn.RMSNorm,
+    ),
+    *(
+        nn.ReLU,
+        nn.ReLU6,
+        nn.Hardtanh,
+        nn.LeakyReLU,
+        nn.GELU,
+        nn.SiLU,
+        nn.Sigmoid,
+        nn.Tanh,
+        nn.GLU,
+        nn.Dropout,
+    ),
+    *(nn.Softmax, nn.LogSoftmax, nn.CrossEntropyLoss, nn.MultiheadAttention, nn.Transformer),
+    *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder, nn.TransformerDecoderLayer),
+)
+_EXACT_FORWARDS = {layer.forward for layer in _EXACT_LAYERS}
+
+
+def make_invariant(model: nn.Module, *, trusted: Iterable[type[nn.Module]] = ()) -> nn.Module:
+    """Converts the model in place and returns it. Its parameters and its state dict stay as they are.
+
+    Raises `LaunchError`, and changes nothing, if it has a layer that is not known to be exact. The converted
+    model raises it when it calls such an operator. Modules of the `trusted` classes run unchecked.
+    """
+    if not isinstance(model, nn.Module):
+        raise LaunchError(f"make_invariant was given a {type(model).__name__}", "pass a torch.nn.Module")
+    trusted = (trusted,) if isinstance(trusted, type) else tuple(trusted)
+    if not all(isinstance(kind, type) for kind in trusted):
+        raise LaunchError("`trusted` holds something that is no class", "pass classes, as in [nn.Conv2d]")
+    modules = dict(model.named_modules())
+    is_trusted = {
+        module: True
+        for parent in modules.values()
+        if isinstance(parent, trusted)
+        for module in parent.modules()
+    }
+    problems = [
+        f"`{name or 'the model'}` ({type(module).__name__}) {problem}"
+        for name, module in modules.items()
+        if module not in is_trusted and (problem := _problem(module))
+    ]
+    if problems:
+        fix = "replace those modules, or pass their classes as `trusted=[...]` to run them unchecked"
+        raise LaunchError("\n  ".join(["the model was not converted:", *problems]), fix)
+
+    checked = [module for module in modules.values() if module not in is_trusted]
+    libraries = {library for module in checked if (library := _library(type(module)))}
+    for library in libraries:
+        library.prepare(checked)
+    for module in checked:
+        if isinstance(module, Linear):
+            module.any_width = True
+    for module in modules.values():
+        if type(module).forward is not nn.Module.forward:
+            module.__class__ = _converted(_original(module), module in is_trusted)
+    return model
+
+
+def _original(module: nn.Module) -> Any:
+    return vars(type(module)).get("_unconverted", type(module))
+
+
+def _library(kind: type[nn.Module]) -> ModuleType | None:
+    """What knows more about the class. transformers is imported only for a model that comes from it."""
+    if not any(base.__module__.startswith("transformers.") for base in kind.__mro__):
+        return None
+    from vyre_py.torch.invariant import hugging_face
+
+    return hugging_face
+
+
+def _problem(module: nn.Module) -> str | None:
+    kind = _original(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "is TorchScript, whose operators cannot be seen"
+    if "forward" in vars(module):
+        return "has a `forward` of its own, as from torch.compile or accelerate: convert it before that"
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "is lazy: run the model once before converting it"
+    forward = kind.forward
+    if forward.__module__.startswith("torch.nn.modules") and forward not in {
+        *_EXACT_FORWARDS,
+        nn.Module.forward,
+    }:
+        operator = forward.__qualname__.partition(".")[0].strip("_").lower()
+        return f"runs {operator}, which is not known to be exact"
+    library = _library(kind)
+    return library.problem(module, forward) if library else None
+
+
+@cache
+def _converted(kind: type[nn.Module], is_trusted: bool) -> type[nn.Module]:
+    """A subclass under the same name, since libraries save that name and look things up by it."""
+    library = None if is_trusted else _library(kind)
+    forward: Callable[..., Any] = library.replacement(kind.forward) if library else kind.forward
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        return _unpickled, (kind, is_trusted), self.__getstate__()
+
+    members = {
+        "forward": wraps(kind.forward, updated=())((unguarded if is_trusted else guarded)(forward)),
+        "__reduce_ex__": reduce,
+        "_unconverted": kind,
+        **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc, no-any-return]
+
+
+def _unpickled(kind: Any, is_trusted: bool) -> nn.Module:
+    """Users' pickles name this function, so it stays here with these arguments."""
+    return object.__new__(_converted(kind, is_trusted))
