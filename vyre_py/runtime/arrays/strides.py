@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ VECTOR_BYTES = 16
 _MOST_WORK = 1 << 20
 """Whether two views meet is an integer program, which only contrived strides make hard."""
 _ANYWHERE = 1 << 62
+_MOST_I32 = I32.max
 
 
 def numpy_view(
@@ -46,43 +47,57 @@ class Geometry:
     """All that a launch asks about an array but its address. `geometry` makes each one once."""
 
     def __init__(self, shape: Ints, byte_strides: Ints, itemsize: int) -> None:
-        packed, size = c_strides(shape, itemsize), math.prod(shape)
-        # A library may give any stride for an axis that is never stepped along.
-        axes = list(zip(shape, byte_strides, packed, strict=True))
-        steps = tuple(given if size and extent > 1 else usual for extent, given, usual in axes)
-        self.shape, self.size, self.itemsize, self.byte_strides = shape, size, itemsize, steps
-        self.strides = tuple(step // itemsize for step in steps)
+        # One pass, from the last axis: a cache of keys has a new shape at every step of a generation.
+        size, packed = math.prod(shape), itemsize
+        steps: list[int] = []
+        strides, moving = [], []
+        start = end = contiguous = 0
+        for extent, step in zip(shape[::-1], byte_strides[::-1], strict=True):
+            if size and extent > 1:
+                moving.append(step)
+                if step < 0:
+                    start += (extent - 1) * step
+                else:
+                    end += (extent - 1) * step
+            else:  # A library may give any stride for an axis that is never stepped along.
+                moving.append(0)
+                step = packed
+            if step == packed and contiguous == len(steps):
+                contiguous += 1
+            steps.append(step)
+            strides.append(step // itemsize)
+            packed *= extent
+        self.shape, self.size, self.itemsize, self.byte_strides = shape, size, itemsize, tuple(steps[::-1])
+        self.strides = tuple(strides[::-1])
         """In elements."""
-        self.has_whole_strides = not any(step % itemsize for step in steps)
-
-        reaches = [(extent - 1) * step for extent, step in zip(shape, steps, strict=True) if size]
-        self.start = sum(reach for reach in reaches if reach < 0)
+        self.has_whole_strides = not math.gcd(*steps) % itemsize
+        self.start = start
         """The offset of the lowest byte from element [0, ..., 0]."""
-        self.end = sum(reach for reach in reaches if reach > 0) + itemsize if size else 0
-
-        rank = len(shape)
-        self.contiguous = next((k for k in range(rank) if steps[~k] != packed[~k]), rank)
+        self.end = end = end + itemsize if size else 0
+        self.contiguous = contiguous
         """As in `Parameter`."""
-        moving = [step * (size > 0 and extent > 1) for extent, step in zip(shape, steps, strict=True)]
-        self.pitches = [math.gcd(*moving[: -max(k, 1)]) for k in range(rank + 1)]
+        self.pitches = [math.gcd(*moving[k or 1 :]) for k in range(len(shape) + 1)]
         """By `Parameter.contiguous`: what divides the strides that `Parameter.align` speaks of."""
-        fits_i32 = size > 0 and max(*shape, -self.start // itemsize, self.end // itemsize) <= I32.max
-        self.layouts = tuple(self._layout(align)._replace(fits_i32=fits_i32) for align in (1, VECTOR_BYTES))
+
+        # Few kinds, since each costs a compilation.
+        kind = contiguous if contiguous == len(shape) else min(contiguous, 1)
+        is_aligned = kind > 0 and not self.pitches[kind] % VECTOR_BYTES
+        lanes = VECTOR_BYTES // math.gcd(VECTOR_BYTES, itemsize)
+        fits_i32 = size > 0 and max(*shape, -start // itemsize, end // itemsize) <= _MOST_I32
+        self.layouts = _layouts(
+            kind, is_aligned, lanes if is_aligned and not shape[-1] % lanes else 1, fits_i32
+        )
         """Of its variant, by whether the address is aligned."""
 
     def lies_in(self, other: Geometry) -> bool:
         """Whether it keeps between the other's lowest and highest byte, if both start at one address."""
         return other.start <= self.start and self.end <= other.end
 
-    def _layout(self, align: int) -> Layout:
-        """Few kinds, since each costs a compilation."""
-        if not self.contiguous:
-            return Layout()
-        contiguous = self.contiguous if self.contiguous == len(self.shape) else 1
-        lanes = VECTOR_BYTES // math.gcd(VECTOR_BYTES, self.itemsize)
-        if align == 1 or self.pitches[contiguous] % align:
-            return Layout(contiguous)
-        return Layout(contiguous, align, 1 if self.shape[-1] % lanes else lanes)
+
+@cache
+def _layouts(contiguous: int, is_aligned: bool, multiple_of: int, fits_i32: bool) -> tuple[Layout, Layout]:
+    plain = Layout(contiguous, fits_i32=fits_i32)
+    return plain, plain._replace(align=VECTOR_BYTES, multiple_of=multiple_of) if is_aligned else plain
 
 
 @lru_cache(maxsize=4096)

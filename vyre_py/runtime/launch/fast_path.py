@@ -199,6 +199,12 @@ def _shape_matches(launch: Launch) -> str:
     return f"repr(block) in {set(map(repr, spellings))} and ({shared})"
 
 
+def _is_settled(test: str, absent: set[str]) -> bool:
+    """Whether a rule that has held once holds in every call that leaves out the arrays at these positions."""
+    excuses, about = re.findall(r" or absent(\d+)", test), re.findall(r"\b[a-z_]+(\d+)\b", test)
+    return not absent.isdisjoint(excuses) or (bool(about) and absent.issuperset(about))
+
+
 def generate(
     launch: Launch,
     arguments: Sequence[Any],
@@ -211,7 +217,9 @@ def generate(
     `functions` has the variants that are loaded, each with its `Widening.factor`, and may gain more.
     """
     spec = launch.spec
-    rules = [f"({rule.test})" for rule in (*spec.shape_rules, *spec.rules)]
+    tests = [rule.test for rule in (*spec.shape_rules, *spec.rules)]
+    absent = {str(k) for k in spec.optional if getattr(launch.values[k], "library", None) is ABSENT}
+    rules = [f"({test})" for test in tests if not (absent and _is_settled(test, absent))]
     used = set(re.findall(r"\w+", " ".join([*rules, spec.variant, *(field.source for field in spec.fields)])))
     matches, reads, views, packed_as = [_shape_matches(launch)], [], [], {}
     numbers: list[str] = []

@@ -17,7 +17,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -48,13 +48,13 @@ Variant = tuple[Layouts, Fit | None]
 """All of a launch that decides which code runs. Only a large launch has a `Fit`."""
 
 
-def _optional_layout(is_absent: bool, size: int, layout: Layout | None = None) -> Layout:
-    if is_absent:
-        return Layout(is_empty=True)
-    return (layout or Layout())._replace(is_empty=False if size else None)
+@cache
+def _optional_layout(has_elements: bool, layout: Layout | None = None) -> Layout:
+    return (layout or Layout())._replace(is_empty=False if has_elements else None)
 
 
 FUNCTIONS = {
+    "ABSENT_LAYOUT": Layout(is_empty=True),
     "Fit": Fit,
     "optional_layout": _optional_layout,
     "shown": shown,
@@ -293,7 +293,9 @@ def _layout(k: int, parameter: Parameter) -> str:
         # Its strides are in its map, and would seldom be worth a variant.
         return f"view{k}.layouts[1]._replace(contiguous=1)"
     layout = f"view{k}.layouts[not address{k} % {VECTOR_BYTES}]" if parameter.shape else ""
-    return f"optional_layout(absent{k}, size{k}, {layout})" if parameter.optional else layout
+    if parameter.optional:
+        return f"ABSENT_LAYOUT if absent{k} else optional_layout(size{k} > 0, {layout})"
+    return layout
 
 
 def _fit(k: int, parameter: Parameter, threads: str) -> str:
@@ -395,6 +397,7 @@ def _overlap_rules(signature: Signature) -> Iterator[Rule]:
         test = f"{a_end} <= {b_start} or {b_end} <= {a_start} or not size{i} * size{j}"
         if a.shape or b.shape:
             test += f" or not overlap({a_view}, {b_view}, address{j} - address{i})"
+        test += "".join(f" or absent{k}" for k, parameter in ((i, a), (j, b)) if parameter.optional)
         first, second = (a, b) if i < j else (b, a)
         subject = f"arguments `{first.name}` and `{second.name}` of {signature.name}"
         fix = "pass a copy of one; to work in place, declare a single `inout` buffer"
