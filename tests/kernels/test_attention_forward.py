@@ -178,6 +178,24 @@ def test_any_strides(device, head, dtype, queries):
     assert_same_bits(out, expected)
 
 
+def test_a_plan_is_reused_only_for_calls_that_it_fits():
+    """All these have keys for two blocks, as the first call has."""
+    q, k, v = draw(1, 2, 1, 1, 256, 24)
+    for keys in (129, 130, 256):
+        assert_accurate(q, k[:, :, :keys], v[:, :, :keys], "cpu", causal=True)
+    refused = [
+        ({"v": v[:, :, :255]}, "`v` has the shape"),
+        ({"v": v.view(F16)}, "`v` holds float16"),
+        ({"k": k.repeat(2, 0), "v": v.repeat(2, 0)}, "`k` has the shape"),
+        ({"out": np.empty_like(k)}, "`out` has the shape"),
+        ({"lse": np.empty((1, 2, 1))}, "`lse` holds float64"),
+        ({"key_end": 257}, "from 0 to 256"),
+    ]
+    for changes, words in refused:
+        with pytest.raises(vy.LaunchError, match=words):
+            attention.forward(**{"q": q, "k": k, "v": v} | changes, causal=True, device="cpu")
+
+
 def test_nothing_to_see_gives_zeros():
     q, k, v = draw(1, 2, 1, 3, 0, 24)
     lse = np.zeros((1, 2, 3), np.float32)

@@ -8,7 +8,7 @@ from runtime.conftest import cache_folder, current, gpu, library  # noqa: F401
 
 import vyre_py as vy
 from vyre_py.kernels import attention
-from vyre_py.kernels.attention import hopper, portable, problem, programs
+from vyre_py.kernels.attention import hopper, plans, portable, problem, programs
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +21,7 @@ def fresh_kernels(monkeypatch):
         (problem, "_found"),
     ]:
         monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+    monkeypatch.setattr(plans, "plans", {})
 
 
 @pytest.mark.parametrize("library", ["cupy"], indirect=True)

@@ -15,7 +15,7 @@ from vyre_py.torch.masks import spans_of_mask
 from vyre_py.torch.operators import autocast
 
 _HALVES = torch.bfloat16, torch.float16
-_SPAN_TYPES = type(None), int, Tensor, torch.SymInt, np.integer
+_SPAN_TYPES = int, Tensor, torch.SymInt, np.integer
 
 
 def scaled_dot_product_attention(
@@ -39,23 +39,26 @@ def scaled_dot_product_attention(
     The last five keywords are those of `vyre_py.kernels.attention.forward`, and say without a mask what each
     query sees. Here `query_offset` is 0 by default, as `is_causal` means in PyTorch.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        _check_tensor(name, tensor)
+    _check_tensor("query", query)
+    _check_tensor("key", key)
+    _check_tensor("value", value)
     if dropout_p:
         raise LaunchError(f"attention does not support dropout_p={dropout_p}", "pass 0, or call model.eval()")
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
-    if query.dtype not in _HALVES or not query.dtype == key.dtype == value.dtype:
+    dtype = query.dtype
+    if dtype not in _HALVES or not dtype is key.dtype is value.dtype:
         message = f"attention does not support {query.dtype}, {key.dtype} and {value.dtype}"
         raise LaunchError(message, "convert all three to bfloat16 or to float16, or use torch.autocast")
     q, k, v, axes = _with_four_axes(query, key, value, enable_gqa)
-    (batch, _, queries, head), keys, width = q.shape, k.shape[2], v.shape[3]
+    (batch, _, queries, head), (_, _, keys, width) = q.shape, v.shape
 
     if scale is None:
         scale = 1 / math.sqrt(max(head, 1))
     elif scale <= 0:
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
-    if head != width or head % 8 or not head:  # Zeros change no bit.
+    is_padded = head != width or head % 8 != 0 or head == 0
+    if is_padded:  # Zeros change no bit.
         padded = max(head, width, 1) + 7 & ~7
         q, k, v = (torch.nn.functional.pad(x, (0, padded - x.shape[3])) for x in (q, k, v))
 
@@ -75,16 +78,20 @@ def scaled_dot_product_attention(
     if is_causal and query_offset is None:
         query_offset = 0
 
-    spans = key_start, key_end, query_offset, first_position, window
-    for name, x in zip(SPAN_NAMES, spans, strict=True):
+    common = [key_start, key_end, query_offset, first_position, window]
+    own: list[Tensor | None] = [None] * len(common)
+    for place, x in enumerate(common):
+        if x is None:
+            continue
         if not isinstance(x, _SPAN_TYPES):
-            raise LaunchError(f"`{name}` is a {type(x).__name__}", "pass an integer, or a tensor of them")
-    own = [_for_each(x, batch) if isinstance(x, Tensor) else None for x in spans]
-    common = [None if isinstance(x, Tensor) else x for x in spans]
+            message = f"`{SPAN_NAMES[place]}` is a {type(x).__name__}"
+            raise LaunchError(message, "pass an integer, or a tensor of them")
+        if isinstance(x, Tensor):
+            own[place], common[place] = _for_each(x, batch), None
     out = attend(q, k, v, *own, *common, float(scale), bool(is_causal))[0]
     if filler is not None:
         out = torch.where(has_keys, out, filler.to(out.dtype))
-    if out.shape[3] != width:
+    if is_padded:
         out = out[..., :width]
     return out if len(axes) == 2 else out.reshape(*axes, queries, width)
 
@@ -105,12 +112,12 @@ def _check_tensor(name: str, tensor: Any) -> None:
 
 def _with_four_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor, Any]:
     """Batch, heads, length and head size. Also gives the result's shape, without its last two axes."""
-    given = q, k, v
-    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+    given, (a, b, c) = (q, k, v), (q.shape, k.shape, v.shape)
+    if a[-1] != b[-1] or b[-2] != c[-2]:
         raise _misfit(given, "give the query and key one head size, and the key and value one length")
-    is_usual = q.ndim == k.ndim == v.ndim == 4 and k.shape[:2] == v.shape[:2] and q.shape[0] == k.shape[0]
-    if is_usual and (enable_gqa or q.shape[1] == k.shape[1]):
-        return q, k, v, q.shape[:2]
+    is_usual = len(a) == len(b) == len(c) == 4 and a[0] == b[0] == c[0] and b[1] == c[1]
+    if is_usual and (enable_gqa or a[1] == b[1]):
+        return q, k, v, (a[0], a[1])
 
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (x[(None,) * (max(rank, 4) - x.ndim)] for x in given)

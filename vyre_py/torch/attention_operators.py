@@ -42,7 +42,7 @@ def _like(x: Tensor) -> Tensor:
 
 def _by_rows(x: Tensor) -> Tensor:
     """The kernels take any strides, but are quick only on contiguous rows."""
-    return x if x.stride(3) == 1 else x.contiguous()
+    return x if x.stride()[3] == 1 else x.contiguous()
 
 
 def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -53,6 +53,13 @@ def _compute_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Te
     out, lse = _fake_forward(q)
     attention.forward(_by_rows(q), _by_rows(k), _by_rows(v), out, lse, **_keywords(options))
     return out, lse
+
+
+def _infer(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, None]:
+    out = (
+        torch.empty_like(q) if q.is_contiguous() else _like(q)
+    )  # The first is quicker, and suits a decode step.
+    return attention.forward(_by_rows(q), _by_rows(k), _by_rows(v), out, **_keywords(options)), None
 
 
 def _fake_gradients(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -115,8 +122,9 @@ attend: Compute = define(
     Attention,
     lambda info, axes, *arguments: _vmap(attend, info.batch_size, axes, arguments),
     f"({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    _infer,
 )
-"""Gives the result and `lse`, for tensors of four axes."""
+"""Gives the result and, if a gradient may need it, `lse`. The tensors have four axes."""
 _gradients: Compute = define(
     "attention_gradients",
     _compute_gradients,

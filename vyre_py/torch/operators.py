@@ -32,9 +32,19 @@ _in_torch_func, _in_function_mode = _C._are_functorch_transforms_active, _C._is_
 
 
 def define(
-    name: str, compute: Compute, fake: Compute, derivatives: Any, batched: Any, schema: str = ""
+    name: str,
+    compute: Compute,
+    fake: Compute,
+    derivatives: Any,
+    batched: Any,
+    schema: str = "",
+    infer: Compute | None = None,
 ) -> Compute:
-    """Registers `vyre::name`, by default with `compute`'s schema. Returns the quickest way to call it."""
+    """Registers `vyre::name`, by default with `compute`'s schema. Returns the quickest way to call it.
+
+    Where nothing records the call, `infer` replaces `compute`. It may skip what only gradients need.
+    """
+    infer = infer or compute
     schema = schema or torch.library.infer_schema(compute, mutates_args=())
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.vyre, name).default
@@ -84,7 +94,7 @@ def define(
         try:
             if (needs_gradient and _C.is_grad_enabled()) or forward_ad._current_level >= 0:
                 return derivatives.apply(compute, *arguments)
-            return compute(*arguments)
+            return infer(*arguments)
         except LaunchError:
             pass  # The dispatcher resolves a negated view. Any other error comes again.
         return operator(*arguments)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from vyre_py import LaunchError
-from vyre_py.kernels.attention import gradients, hopper, portable
+from vyre_py.kernels.attention import gradients, plans
 from vyre_py.kernels.attention.problem import DTYPES, Options, describe, per_sequence
 from vyre_py.runtime import empty_like, untraced
 
@@ -42,17 +42,7 @@ def forward(
     an int32 array with one for each sequence. `lse`, if given, receives what `backward` needs.
     """
     options = Options(scale, causal, window, key_start, key_end, query_offset, first_position, page_table)
-    problem, spans = describe({"q": q, "k": k, "v": v, "out": out, "lse": lse}, options, device, stream)
-    shape = problem.batch, problem.heads, problem.queries, problem.head
-    if out is None:
-        out = empty_like(q, shape, DTYPES[problem.type], problem.device)
-    if 0 in shape:
-        return out
-    if hopper.is_fastest(problem):
-        hopper.launch(problem, q, k, v, out, lse, spans, stream)
-    else:
-        portable.launch(problem, q, k, v, out, lse, page_table, spans, stream)
-    return out
+    return plans.attend(q, k, v, out, lse, options, device, stream)
 
 
 @untraced

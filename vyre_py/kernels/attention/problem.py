@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -122,7 +122,7 @@ def describe(arrays: dict[str, Any], options: Options, device: str, stream: obje
     scale = head**-0.5 if options.scale is None else options.scale
     if not (isinstance(scale, Real) and 2**-100 < float(scale) < 2**100):
         raise LaunchError(f"`scale` is {scale!r}", "pass a finite number above 0, or None")
-    spans = _spans(options, batch, queries, keys, stream)
+    spans = spans_of(options, batch, queries, keys, stream)
     device = place(device, tuple(arrays.values()))
     problem = Problem(
         _TYPES[q.dtype],
@@ -137,7 +137,7 @@ def describe(arrays: dict[str, Any], options: Options, device: str, stream: obje
         is_paged,
         is_aligned,
         device,
-        bool(spans[3]) or spans[8] is not None,
+        has_dropped_keys(spans),
     )
     if not problem.target.has_tensor_cores:
         message = f"attention needs sm_80 or later, and this device is {problem.target.name}"
@@ -184,20 +184,24 @@ def per_sequence(batch: int, stream: object, name: str, value: Any, least: int, 
     return 0, value
 
 
-def _spans(options: Options, batch: int, queries: int, keys: int, stream: object) -> Spans:
-    split = partial(per_sequence, batch, stream)
-    start = split("key_start", options.key_start, 0, keys)
-    end = (keys, None) if options.key_end is None else split("key_end", options.key_end, 0, keys)
-    first = split("first_position", options.first_position, 0, _FAR)
-    window = (2 * _FAR, None) if options.window is None else split("window", options.window, 1, 2 * _FAR)
-    if not options.causal:
-        for name in ("window", "query_offset"):
-            if getattr(options, name) is not None:
-                raise LaunchError(f"`{name}` is given without `causal`", "pass causal=True, or leave it out")
-        offset: tuple[int, Any] = _FAR, None
-    elif options.query_offset is None:
-        offset = end[0] - queries, end[1]
+def spans_of(options: Options, batch: int, queries: int, keys: int, stream: object) -> Spans:
+    _, causal, window, start, end, offset, first, _ = options
+    start, starts = per_sequence(batch, stream, "key_start", start, 0, keys)
+    end, ends = (keys, None) if end is None else per_sequence(batch, stream, "key_end", end, 0, keys)
+    first, firsts = per_sequence(batch, stream, "first_position", first, 0, _FAR)
+    if not (causal or window is offset is None):
+        name = "query_offset" if window is None else "window"
+        raise LaunchError(f"`{name}` is given without `causal`", "pass causal=True, or leave it out")
+    if window is None:
+        window, windows = 2 * _FAR, None
     else:
-        offset = split("query_offset", options.query_offset, -MOST_EXTENT, MOST_EXTENT)
-    numbers, own = zip(start, end, offset, first, window, strict=True)
-    return numbers + own
+        window, windows = per_sequence(batch, stream, "window", window, 1, 2 * _FAR)
+    if offset is None:
+        offset, offsets = (end - queries, ends) if causal else (_FAR, None)
+    else:
+        offset, offsets = per_sequence(batch, stream, "query_offset", offset, -MOST_EXTENT, MOST_EXTENT)
+    return start, end, offset, first, window, starts, ends, offsets, firsts, windows
+
+
+def has_dropped_keys(spans: Spans) -> bool:
+    return bool(spans[3]) or spans[8] is not None
