@@ -69,11 +69,19 @@ def test_vyre_blocks_compile(page):
         assert ".entry" in vy.program_to_ptx_for_sm(vy.parse(block, page.name), None, "sm_90a")
 
 
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", read(page), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)", prose)
+    assert [file for file, _ in links if not (page.parent / file).exists()] == []
+    targets = [(page.parent / (file or page.name), anchor) for file, anchor in links if anchor]
+    assert [f"{file.name}#{anchor}" for file, anchor in targets if anchor not in anchors(file)] == []
 
 
 def index_row(op):
