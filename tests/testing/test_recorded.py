@@ -6,13 +6,10 @@ import numpy as np
 import pytest
 
 import vyre_py as vy
-from vyre_py.ir.ops import OPS
 from vyre_py.testing.compare import first_difference
 from vyre_py.testing.fuzzing import recording
-from vyre_py.testing.fuzzing.differential import describe, on_reference, operation_pairs
+from vyre_py.testing.fuzzing.differential import describe, on_reference
 from vyre_py.testing.fuzzing.grids import SUBJECTS
-
-MATH = {name for name, op in OPS.items() if op.group == "math"}
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +42,10 @@ def test_simulator_gives_what_the_gpu_gave(recorded):
 
 
 def test_reference_gives_what_the_gpu_gave(recorded):
-    """But for the math functions, whose last bits may change with their library."""
-    found, compared = [], 0
+    found = []
     for _, launches in recorded:
         descriptor = describe([launch.case for launch in launches])
         for launch in launches:
-            used = operation_pairs(descriptor.kernels[launch.case.kernel].function)
-            if MATH.isdisjoint(name for name, _ in used):
-                found += differences(launch, on_reference(descriptor, launch.case))
-                compared += 1
+            found += differences(launch, on_reference(descriptor, launch.case))
     assert found == []
-    assert compared > 1000
+    assert sum(len(launches) for _, launches in recorded) > 1000
