@@ -48,7 +48,7 @@ _CHOICES = """
     eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ equal isnan isinf isneginf isposinf isfinite
     any all nonzero neg __neg__ __pos__ abs __abs__ sign floor ceil round trunc max min amax amin argmax
     argmin maximum minimum clamp clamp_ clip clamp_min clamp_max relu relu_ relu6 hardtanh
-    logical_not logical_and logical_or
+    logical_not logical_and logical_or _nested_tensor_from_mask_left_aligned
 """
 # Dropout is outside the contract while it drops anything.
 EXACT = frozenset(f"{_QUERIES} {_NEW} {_MOVES} {_CHOICES} dropout".split())
