@@ -24,9 +24,9 @@ def on_the_reference(tiling=None):
 
 
 def assert_same_in_every_tiling(function, x):
-    """Small tilings, so that a short row has several warps, tiles and workgroups."""
+    """Also in a small tiling, in which a short row has several tiles."""
     expected = with_gradients(function, x)
-    for tiling in (None, rows.Tiling(64, 2), rows.Tiling(128, 1, cluster=2)):
+    for tiling in (None, rows.Tiling(64, 2)):
         with on_the_reference(tiling):
             assert_same_bits(with_gradients(function, x), expected)
 

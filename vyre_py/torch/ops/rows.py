@@ -22,11 +22,8 @@ class Tiling(NamedTuple):
     """The vectors that a thread holds."""
     resident: int = 1
     splits: bool = False
-    cluster: int = 1
 
 
-SHORT = Tiling(256, 4, 4, splits=True)
-LONG = Tiling(512, 4, 2)
 ON_CPU = Tiling(32, 2)
 
 
@@ -37,25 +34,31 @@ def launch(name: str, x: Tensor, out: torch.dtype, option: str, *arguments: Any)
     """
     width = x.shape[-1]
     rows = x.numel() // width
-    kernel, shift, rows_at_once, cluster = _plan(name, home(x), x.dtype, out, option, width)
-    kernel(rows, width, shift, x, *arguments, grid=-(-rows // rows_at_once) * cluster)
+    kernel, shift, rows_at_once = _plan(name, home(x), x.dtype, out, option, width)
+    kernel(rows, width, shift, x, *arguments, grid=-(-rows // rows_at_once))
 
 
 def _tiling(name: str, vectors: int) -> Tiling:
-    return SHORT if vectors <= SHORT.threads * SHORT.loads else LONG
+    """The longer the rows, the fewer at once, so that what a pass reads again is still in L2."""
+    if vectors <= 16:
+        return Tiling(256, 2, 6, splits=True)
+    if vectors <= 2048:
+        return Tiling(256, 4, 4, splits=vectors <= 1024)
+    loads = 4 if name == "softmax_gradient" else 8  # It holds two arrays.
+    return Tiling(512, loads, 2) if vectors <= 1024 * loads else Tiling(1024, loads)
 
 
 @lru_cache(maxsize=1024)
 def _plan(
     name: str, device: str, dtype: torch.dtype, out: torch.dtype, option: str, width: int
-) -> tuple[vy.Kernel, int, int, int]:
+) -> tuple[vy.Kernel, int, int]:
     lanes = min(lanes_for(device, dtype), lanes_for(device, out))
     tiling = ON_CPU if device.startswith("cpu") else _tiling(name, width // lanes)
     kernel = _kernel(name, device, dtype, out, option, lanes, tiling)
     if not tiling.splits:
-        return kernel, 0, 1, tiling.cluster
+        return kernel, 0, 1
     shift = max(_LEAST_SHIFT, (ceil_div(width // lanes, tiling.loads) - 1).bit_length())
-    return kernel, shift, tiling.threads >> shift, 1
+    return kernel, shift, tiling.threads >> shift
 
 
 @cache
