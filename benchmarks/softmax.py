@@ -1,9 +1,8 @@
 """Softmax, cross-entropy and sampling of `vyre_py.torch` beside PyTorch's, and the host's time for a call.
 
-Times are of CUDA graphs. With --inductor, PyTorch's also run under torch.compile, and the faster counts.
+Times are of CUDA graphs. For the headlines PyTorch's also run under torch.compile, and the faster counts.
 """
 
-import sys
 from functools import partial
 
 import torch
@@ -27,7 +26,7 @@ def compare(name, dtype, rows, width):
     argument = torch.randint(width, (rows,), device="cuda") if name == "cross_entropy" else -1
     ours, theirs = getattr(vt, name), getattr(functional, name)
     functions = {"vyre": ours, "PyTorch": theirs}
-    if "--inductor" in sys.argv and (rows, width) == (4096, VOCABULARY):
+    if is_headline := (rows, width) == (4096, VOCABULARY) and name != "softmax":
         functions["Inductor"] = torch.compile(lambda *arguments: theirs(*arguments), dynamic=False)
     dy = ours(x, argument)
     torch.testing.assert_close(dy, theirs(x.float(), argument).to(dtype), rtol=0.01, atol=1e-5)
@@ -39,7 +38,7 @@ def compare(name, dtype, rows, width):
         own = times.pop("vyre")
         label = f"{name}, {passes}, {rows} x {width} {str(dtype).removeprefix('torch.')}"
         print(f"{label:52} {own * 1e6:7.1f} us", *(f"{peer} {t / own:.2f}" for peer, t in times.items()))
-        if (rows, width, passes) == (4096, VOCABULARY, "both") and name != "softmax":
+        if is_headline and passes == "both":
             headline(f"{label} / PyTorch", min(times.values()) / own)
 
 

@@ -135,7 +135,8 @@ def test_compiled(device, backend):
     compiled = torch.compile(sample, fullgraph=True, dynamic=True, backend=backend)
     for position, shape in enumerate(((3, 10), (4, 21)), 5):
         x, seeds, options = normal(*shape), torch.arange(shape[0]), {"temperature": 0.9, "top_k": 7}
-        found = compiled(x.to(device), seeds.to(device), position, **options)
+        with torch.compiler.set_stance("default" if position == 5 else "fail_on_recompile"):
+            found = compiled(x.to(device), seeds.to(device), position, **options)
         assert found.tolist() == sample(x, seeds, position, **options).tolist()
 
 

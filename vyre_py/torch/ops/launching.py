@@ -35,13 +35,17 @@ def kernel(family: str, name: str, tensor: Tensor, /, **constants: Any) -> vy.Ke
 
 @cache
 def compiled(family: str, name: str, device: str, variants: bool, /, **constants: Any) -> vy.Kernel:
-    """As `kernel`, for a device. Without `variants`, one compilation serves every size and layout."""
+    """As `kernel`, for a device. Without `variants`, one compilation serves every size and layout.
+
+    `bounds=` among the constants is `DispatchConfig`'s.
+    """
     return _module(family, device, variants, **constants)[name]
 
 
 @cache
-def _module(family: str, device: str, variants: bool, /, **constants: Any) -> vy.Module:
-    path, config = Path(__file__).with_name(f"{family}.vyre"), vy.DispatchConfig(constants=constants)
+def _module(family: str, device: str, variants: bool, /, bounds: Any = "zero", **constants: Any) -> vy.Module:
+    path = Path(__file__).with_name(f"{family}.vyre")
+    config = vy.DispatchConfig(constants=constants, bounds=bounds)
     return vy.compile(path, config, device, step_limit=NO_STEP_LIMIT, variants=variants)
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import vyre_py as vy
-from vyre_py.kernels.launching import NO_STEP_LIMIT, ceil_div
-from vyre_py.torch.ops.launching import home, lanes_for, real_type
+from vyre_py.kernels.launching import ceil_div
+from vyre_py.torch.ops.launching import compiled, home, lanes_for, real_type
 
 _LEAST_SHIFT = 3
 
@@ -54,22 +53,15 @@ def _plan(
 ) -> tuple[vy.Kernel, int, int]:
     lanes = min(lanes_for(device, dtype), lanes_for(device, out))
     tiling = ON_CPU if device.startswith("cpu") else _tiling(name, width // lanes)
-    kernel = _kernel(name, device, dtype, out, option, lanes, tiling)
+    constants = {field.upper(): value for field, value in tiling._asdict().items()}
+    constants |= {option: True} if option else {}
+    kernel = compiled(
+        name, name, device, False, bounds="unchecked", T=dtype, Out=out, LANES=lanes, **constants
+    )
     if not tiling.splits:
         return kernel, 0, 1
     shift = max(_LEAST_SHIFT, (ceil_div(width // lanes, tiling.loads) - 1).bit_length())
     return kernel, shift, tiling.threads >> shift
-
-
-@cache
-def _kernel(
-    name: str, device: str, dtype: torch.dtype, out: torch.dtype, option: str, lanes: int, tiling: Tiling
-) -> vy.Kernel:
-    constants = {field.upper(): value for field, value in tiling._asdict().items()}
-    constants |= {"T": dtype, "Out": out, "LANES": lanes} | ({option: True} if option else {})
-    config = vy.DispatchConfig(constants=constants, bounds="unchecked")
-    path = Path(__file__).with_name(f"{name}.vyre")
-    return vy.compile(path, config, device, step_limit=NO_STEP_LIMIT)[name]
 
 
 def autocast_type(x: Tensor) -> torch.dtype:
