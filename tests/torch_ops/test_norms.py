@@ -31,11 +31,11 @@ def case(centred, rows, width, dtype=F32, parameters=F32):
 
 # More rows than slots; teams within a subgroup, and above; rows longer than the registers hold.
 CASES = [
-    (False, 8500, 24, F32, F32),
+    (False, 34000, 24, F32, F32),
     (True, 5, 24, F32, F32),
     (False, 3, 128, BF16, F32),
     (True, 3, 520, torch.float16, torch.float16),
-    (True, 134, 4099, F32, F32),
+    (True, 134, 8195, F32, F32),
     (False, 3, 6, torch.float64, torch.float64),
 ]
 
@@ -121,7 +121,10 @@ def test_refuses(arguments, words):
 @pytest.mark.parametrize(
     "shape",
     [(300, 768, dtype, dtype) for dtype in TYPES]
-    + [(rows, width, BF16, BF16) for rows, width in [(9001, 8), (9001, 128), (300, 5120), (140, 16384)]]
+    + [
+        (rows, width, BF16, BF16)
+        for rows, width in [(140000, 8), (9001, 64), (9001, 128), (4000, 384), (300, 5120), (140, 16384)]
+    ]
     + [(7, 1, F32, F32), (300, 1022, BF16, F32), (140, 20001, F32, BF16), (140, 40000, F32, F32)],
 )
 def test_a_gpu_gives_the_same_bits(centred, shape):

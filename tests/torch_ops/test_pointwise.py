@@ -49,6 +49,20 @@ def test_gates_match_pytorch_in_f64(name, dtype):
     assert_matches_f64(GATES[name], lambda gate, up: THEIRS[name](gate) * up, gate, up)
 
 
+@pytest.mark.parametrize("name", GATES)
+def test_the_quick_gates_on_every_f16(name):
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)
+    x = x[x.isfinite()]
+    exact = with_gradients(THEIRS[name], x.double())
+    for found, expected in zip(
+        with_gradients(lambda x: GATES[name](x, torch.ones_like(x)), x), exact, strict=True
+    ):
+        # Half a unit in the last place, and a tenth more.
+        torch.testing.assert_close(
+            found.double(), expected, rtol=0.6 * 2**-10, atol=1e-5 if expected is exact[1] else 4e-8
+        )
+
+
 def test_layouts_change_no_bit():
     both = normal(2, 3, 80, dtype=torch.bfloat16)
     gate, up = both.chunk(2, -1)

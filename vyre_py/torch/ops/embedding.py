@@ -23,7 +23,7 @@ from vyre_py.torch.ops.launching import (
     refuse,
 )
 
-_THREADS, _FREQUENT, _COLUMNS = 256, 128, 32
+_THREADS, _PIECES, _FREQUENT, _COLUMNS = 256, 4, 128, 32
 _NO_PADDING = -1
 
 
@@ -76,10 +76,10 @@ def _compute_gradient(dy: Tensor, tokens: Tensor, rows: int, padding: int) -> Te
     lanes = lanes_for(device, dy.dtype, width)
     sizes = {"WIDTH": width, "LANES": lanes, "THREADS": _THREADS, "FREQUENT": _FREQUENT, "COLUMNS": _COLUMNS}
     rare, frequent = (
-        compiled("embedding", name, device, False, T=dy.dtype, **sizes)
+        compiled("embedding", name, device, False, T=dy.dtype, PIECES=_PIECES, **sizes)
         for name in ("rare_rows", "frequent_rows")
     )
-    rare(padding, starts, positions, dy, dw, grid=ceil_div(dw.numel(), lanes * _THREADS))
+    rare(padding, starts, positions, dy, dw, grid=ceil_div(dw.numel(), lanes * _PIECES * _THREADS))
     if len(tokens) > _FREQUENT:
         grid = ceil_div(len(tokens), _FREQUENT) * ceil_div(width, _COLUMNS)
         frequent(padding, starts, positions, tokens, dy, dw, grid=grid)

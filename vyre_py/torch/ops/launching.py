@@ -60,11 +60,6 @@ def lanes_for(device: str, dtype: torch.dtype, width: int = 0) -> int:
     return 1 if device.startswith("cpu") else math.gcd(width, ALIGNMENT // dtype.itemsize)
 
 
-def teams_in_workgroup(team: int) -> int:
-    """As teams.vyre has it."""
-    return 1 if team > 32 else 128 // team
-
-
 def real_type(dtype: torch.dtype) -> torch.dtype:
     """The type of the arithmetic."""
     return dtype if dtype is torch.float64 else torch.float32

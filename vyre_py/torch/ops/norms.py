@@ -25,16 +25,12 @@ from vyre_py.torch.ops.launching import (
     no_jvp,
     packed,
     real_type,
-    teams_in_workgroup,
 )
 
 _LARGEST_TEAM = 1024
-_MOST_LOADS = 4
-_FORWARD_LOADS, _BACKWARD_LOADS = 4, 2
-_SLOTS, _COLUMNS_AT_ONCE = 132, 8192
-"""The backward pass has that many columns in hand on each of an H100's multiprocessors, on every device."""
-_TUNE: dict[str, Any] = {}
-_TUNE_BACK: dict[str, Any] = {}
+_MULTIPROCESSORS = 132
+"""An H100's. The order of a parameter's gradient depends on this, so it holds on every device."""
+_FOLD = 128
 
 
 def rms_norm(
@@ -80,11 +76,12 @@ def _normalized(name: str, x: Tensor, shape: Any, weight: Any, bias: Any, eps: f
 
 
 def _layout(device: str, dtype: torch.dtype, width: int, loads: int) -> dict[str, Any]:
-    """How a row is shared out, in about `loads` loads a thread. The span alone decides the order of sums."""
+    """How a row is shared out, for up to `loads` loads a thread. The span alone decides the order of sums."""
     whole = 1 << (width - 1).bit_length()
-    span = min(whole, max(whole // loads, 64), _LARGEST_TEAM * math.gcd(width, 4))
+    span = max(whole // loads, min(whole // 2, 64), min(whole, 16))
+    span = min(span, _LARGEST_TEAM * math.gcd(width, 4))
     lanes = max(lanes_for(device, dtype, width), span // _LARGEST_TEAM)
-    held = min(ceil_div(width, span), _MOST_LOADS)
+    held = min(ceil_div(width, span), loads)
     return {"T": dtype, "WIDTH": width, "LANES": lanes, "TEAM": span // lanes, "LOADS": held}
 
 
@@ -93,10 +90,18 @@ def _forward_plan(
     device: str, dtype: torch.dtype, width: int, weight: Any, bias: Any, centred: bool
 ) -> tuple[Kernel, int]:
     """The kernel, and the elements that a workgroup takes."""
-    layout = _layout(device, dtype, width, _FORWARD_LOADS)
-    kind = {"W": weight or bias or dtype, "WEIGHTED": bool(weight), "BIASED": bool(bias), "CENTRED": centred}
-    kernel = compiled("norms", "norm", device, False, **layout, **kind, **_TUNE)
-    return kernel, width * teams_in_workgroup(layout["TEAM"])
+    # A multiprocessor needs several rows at once. So a wide one has few threads, and loads its weights late.
+    is_wide = width > (2048 if centred else 4096)
+    constants = _layout(device, dtype, width, 8 if is_wide else 4)
+    team = constants["TEAM"]
+    constants |= {"EARLY": not is_wide, "RESIDENT": 2 if team == 256 else 1, "CENTRED": centred}
+    constants |= {"W": weight or bias or dtype, "WEIGHTED": bool(weight), "BIASED": bool(bias)}
+    return compiled("norms", "norm", device, False, **constants), width * _teams_in_workgroup(team)
+
+
+def _teams_in_workgroup(team: int) -> int:
+    """As teams.vyre has it."""
+    return 1 if team > 32 else 128 // team
 
 
 def _compute_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
@@ -118,15 +123,27 @@ def _backward_plan(
     device: str, dtype: torch.dtype, width: int, weight: Any, centred: bool, sums: int
 ) -> tuple[Kernel, int, int]:
     """The kernel, its slots, and how many of them a workgroup takes."""
-    layout = _layout(device, dtype, width, _BACKWARD_LOADS)
-    slots = _SLOTS * min(max(_COLUMNS_AT_ONCE >> (width - 1).bit_length(), 1), 64)
-    teams = teams_in_workgroup(layout["TEAM"])
-    kind = {"W": weight or dtype, "WEIGHTED": bool(weight), "CENTRED": centred, "SUMS": sums, "SLOTS": slots}
-    resident = min(ceil_div(slots, _SLOTS * teams), max(1024 // (teams * layout["TEAM"]), 1))
-    kernel = compiled(
-        "norm_gradients", "gradients", device, False, **layout, **kind, RESIDENT=resident, **_TUNE_BACK
+    constants = _layout(device, dtype, width, 4 if width <= 16384 else 2)
+    team, teams = constants["TEAM"], _teams_in_workgroup(constants["TEAM"])
+    # As many rows as a multiprocessor's registers hold, and all at once, so that no workgroup comes late.
+    at_once = ceil_div(
+        9216 if constants["LOADS"] == 3 else 8192, constants["LOADS"] * team * constants["LANES"]
     )
-    return kernel, slots, teams
+    constants |= {
+        "SLOTS": _MULTIPROCESSORS * at_once,
+        "RESIDENT": min(ceil_div(at_once, teams), 1024 // (teams * team)),
+    }
+    constants |= {"W": weight or dtype, "WEIGHTED": bool(weight), "CENTRED": centred, "SUMS": sums}
+    constants["PREFETCHES"] = dtype.itemsize == 2 and width <= 8192  # Otherwise it was measured to be slower.
+    return compiled("norm_gradients", "gradients", device, False, **constants), constants["SLOTS"], teams
+
+
+def _column_sums(device: str, x: Tensor, sums: Tensor, lanes: int) -> Tensor:
+    """`x` is flat, and zeros fill up its last row."""
+    width = sums.numel()
+    kernel = compiled("column_sums", "column_sums", device, False, Real=x.dtype, T=sums.dtype, LANES=lanes)
+    kernel(ceil_div(x.numel(), width), width, x, sums, grid=width // lanes)
+    return sums
 
 
 def _fake_gradients(
@@ -145,13 +162,14 @@ def _compute_gradients(
     weight, weight_type = (None, None) if weight is None else (packed(weight), weight.dtype)
     kernel, slots, teams = _backward_plan(device, x.dtype, width, weight_type, centred, sums)
     rows = x.numel() // width
-    slots = min(slots, rows)
-    partial = x.new_empty(slots * sums * width, dtype=real)
-    kernel(rows, eps, packed(dy), packed(x), dx, partial, weight, grid=ceil_div(slots, teams))
+    used = min(slots, rows)
+    partial = x.new_empty(used * sums * width, dtype=real)
+    kernel(rows, eps, packed(dy), packed(x), dx, partial, weight, grid=ceil_div(used, teams))
     if sums:
         lanes = 1 if device.startswith("cpu") else math.gcd(width, 8)
-        add = compiled("column_sums", "column_sums", device, False, Real=real, T=dtype, LANES=lanes)
-        add(slots, sums * width, partial, totals, grid=sums * width // lanes)
+        if width <= _FOLD // 2:  # So few columns would leave the GPU idle. Take many slots as one row first.
+            partial = _column_sums(device, partial, partial.new_empty(_FOLD * sums * width), lanes)
+        _column_sums(device, partial, totals, lanes)
     return dx, totals
 
 

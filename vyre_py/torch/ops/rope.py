@@ -139,7 +139,7 @@ def _compute_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, transposed: bo
     batch, heads, length, size = q.shape
     if size:
         kernel, team = _plan(launching.home(q), q.dtype, cos.dtype, size, transposed)
-        grid = batch * length, -(-(heads + k.shape[1]) * team // _THREADS)
+        grid = batch * length * -(-(heads + k.shape[1]) * team // _THREADS)
         kernel(q, k, cos, sin, new_q, new_k, grid=grid)
     return new_q, new_k
 
