@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
+# Without bytecode files, each process that a test starts would compile the package again.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

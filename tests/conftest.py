@@ -1,8 +1,21 @@
+import gc
 import os
 
 import pytest
 
 from vyre_py.runtime import gpu_unavailable_reason
+
+
+def pytest_configure(config):
+    # With PyTorch loaded, a full collection takes a second, and by default compiling sets off many.
+    gc.set_threshold(100_000, 10, 10)
+    if config.getoption("numprocesses", None):
+        # Each core has a worker already, so a library's own threads would only spin.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -11,10 +24,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(request, tmp_path_factory):
     """Keeps the tests, and the processes that they start, out of the user's cache."""
+    own = tmp_path_factory.getbasetemp()
+    # The workers of a run share one, so that each kernel is compiled once.
+    run = own.parent if hasattr(request.config, "workerinput") else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VYRE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("VYRE_CACHE", str(run / "cache"))
         yield
 
 
