@@ -14,7 +14,7 @@ from vyre_py.gate.targets import find_target
 from vyre_py.ir.limits import LARGE_KERNEL_OPERATIONS
 from vyre_py.kernels import gemm
 from vyre_py.kernels.gemm import launch, programs, tilings
-from vyre_py.runtime import assemble
+from vyre_py.runtime import assemble, compile_to_ptx
 
 BF16 = ml_dtypes.bfloat16
 TIERS = [(np.float32, False), (BF16, True)]
@@ -190,7 +190,7 @@ def test_kernels_assemble_without_spills(sm):
         variants = [variant_for(tiling, function) for function in np.roll(list(LAYOUTS), -target.sm)]
         variant = next(filter(tiling.suits, variants))
         config = programs.configuration(tiling, variant)
-        ptx = vy.program_to_ptx_for_sm(programs.program(tiling.family), config, sm)
+        ptx = compile_to_ptx(programs.program(tiling.family), config, sm)
         used = assemble(ptx, sm).kernels["gemm"]
         assert (used.stack_bytes, used.spill_store_bytes) == (0, 0), tiling
         assert used.shared_bytes <= tiling.shared_bytes() <= target.max_shared_bytes, tiling
