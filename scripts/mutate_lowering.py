@@ -126,8 +126,10 @@ EDITS = {
         ("a.low > b.high else", "a.low >= b.high else", RANGES),
     ],
     "mir.ranges:wrapped": [("facts.within(type.min, type.max)", "facts.high <= type.max", RANGES)],
-    "mir.fold:_exact": [("not count.within(0, type.bits - 1)", "not count.within(0, type.bits)", FOLDING)],
-    "mir.fold:never_wraps": [("exact.within(type.min, type.max)", "exact.high <= type.max", FOLDING)],
+    "mir.fold:_outcome": [
+        ("not b.within(0, type.bits - 1)", "not b.within(0, type.bits)", FOLDING),
+        ("exact.within(type.min, type.max)", "exact.high <= type.max", FOLDING),
+    ],
     "mir.fold:_binary": [
         (" and name in _COMMUTING", "", FOLDING),
         ('(name, type) == ("and", BOOL)', 'name == "and"', FOLDING),
@@ -341,6 +343,8 @@ def edit_mutants():
 
 def run_tests(mutant, output):
     mutant.apply()
+    for remembering in (fold._outcome, ranges.wrapped):  # What they have kept is of the code before.
+        remembering.cache_clear()
     os.dup2(output.fileno(), 1)
     options = ["-x", "-q", "-rf", "--tb=no", "--assert=plain", "-p", "no:cacheprovider", "-m", "not gpu"]
     sys.exit(int(pytest.main([*options, "-k", SELECTED, *mutant.tests])))

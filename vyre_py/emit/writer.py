@@ -128,6 +128,8 @@ class FunctionWriter:
         return self.types.get(value) or LLVM_TYPES[value.type]
 
     def typed(self, *values: Value) -> str:
+        if len(values) == 1:
+            return f"{self.type(values[0])} {self.name(values[0])}"
         return ", ".join([f"{self.type(value)} {self.name(value)}" for value in values])
 
     def shaped(self, scalar: str, like: Value) -> str:

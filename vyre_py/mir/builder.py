@@ -83,10 +83,11 @@ class Builder:
             if facts and facts.low == facts.high and len(types) == 1:
                 return (constant(types[0], facts.low),)
         instruction = Instruction(op, args, (), data, self.span)
-        results: Sequence[Value] = [self.new_value(type, None, instruction) for type in types]
-        instruction.results = results
-        if facts:
-            results[0].facts = facts
+        made: list[Value] = []
+        for type in types:
+            made.append(self.new_value(type, None if made else facts, instruction))
+        results: Sequence[Value] = made
+        instruction.results = made
         for rule in () if final else self._rules(op):
             if (replaced := rule(self, instruction)) is not None:
                 results = (replaced,) if isinstance(replaced, Value) else replaced
@@ -104,7 +105,9 @@ class Builder:
 
     def op(self, name: str, first: Value, *others: Value | float) -> Value:
         """An operation of the language with one result. A number takes the type of `first`."""
-        args = [first, *[x if isinstance(x, Value) else constant(first.type, x) for x in others]]
+        args = [first]
+        for other in others:
+            args.append(other if isinstance(other, Value) else constant(first.type, other))
         return self.emit(name, args, _result_types(name, first.type))[0]
 
     def select(self, condition: Value, chosen: Value, otherwise: Value) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from vyre_py.ir.numbers import from_bits, to_bits, wrap
@@ -21,11 +21,13 @@ _IDENTITIES = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul":
 _COMMUTING = ("add", "or", "xor", "mul", "and")
 
 
-def _exact(name: str, type: ValueType, a: Value, b: Value) -> Facts | None:
-    count = b.facts
-    if name in ("shl", "shr") and not count.within(0, type.bits - 1):
-        count = Facts(0, type.bits - 1) if b.known is None else ranges.exactly(b.known % type.bits)
-    return ranges.EXACT_RESULT[name](a.facts, count)
+@lru_cache(maxsize=4096)  # Unrolled code asks about the same few ranges again and again.
+def _outcome(name: str, type: ValueType, a: Facts, b: Facts, known: int | None) -> tuple[Facts | None, bool]:
+    """The facts of a result, and whether it never wraps. `known` is the second operand, if it is constant."""
+    if name in ("shl", "shr") and not b.within(0, type.bits - 1):
+        b = Facts(0, type.bits - 1) if known is None else ranges.exactly(known % type.bits)
+    exact = ranges.EXACT_RESULT[name](a, b)
+    return (ranges.wrapped(type, exact), exact.within(type.min, type.max)) if exact else (None, False)
 
 
 def never_wraps(instruction: Instruction) -> bool:
@@ -33,8 +35,8 @@ def never_wraps(instruction: Instruction) -> bool:
     type = instruction.result.type
     if instruction.op not in _MAY_WRAP or not type.is_integer:
         return False
-    exact = _exact(instruction.op, type, instruction.args[0], instruction.args[1])
-    return exact is not None and exact.within(type.min, type.max)
+    a, b = instruction.args
+    return _outcome(instruction.op, type, a.facts, b.facts, b.known)[1]
 
 
 def _binary(name: str, type: ValueType, args: Sequence[Value], _: None) -> Value | Facts | None:
@@ -48,8 +50,7 @@ def _binary(name: str, type: ValueType, args: Sequence[Value], _: None) -> Value
             return a
         if b is TRUE and name == "or":
             return TRUE
-    exact = _exact(name, type, a, b)
-    return exact and ranges.wrapped(type, exact)
+    return _outcome(name, type, a.facts, b.facts, b.known)[0]
 
 
 def _compare(name: str, _: ValueType, args: Sequence[Value], __: None) -> Value | None:

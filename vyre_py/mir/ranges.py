@@ -7,7 +7,7 @@ a short LLVM pipeline do.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from vyre_py.gate.targets import MAX_GRID
@@ -64,6 +64,7 @@ def either(*choices: Facts) -> Facts:
     return Facts(min(lows), max(highs), min(multiples))
 
 
+@lru_cache(maxsize=4096)
 def wrapped(type: ValueType, facts: Facts) -> Facts:
     """The facts of an exact result once it is cut to the bits of `type`."""
     if facts.low == facts.high:

@@ -37,13 +37,16 @@ class Rewriter(Builder):
 
     def values(self, old: Sequence[Value]) -> list[Value]:
         """The copies of some values. Constants need none, and where nothing is reachable none is used."""
-        return [self.copies.get(value, value) for value in old]
+        return list(map(self.copies.get, old, old))
 
     def types(self, old: Sequence[Value]) -> list[ValueType]:
         return [value.type for value in old]
 
     def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
-        self.copies.update(zip(old, new, strict=True))
+        if len(old) == len(new) == 1:
+            self.copies[old[0]] = new[0]
+        else:
+            self.copies.update(zip(old, new, strict=True))
 
     def copy(self, body: Sequence[Instruction] | None) -> None:
         for old in body or ():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
 
 from vyre_py.errors import CompilerBug
 from vyre_py.ir.ops import LIBRARY_OPS, OPS, role_type
@@ -14,6 +16,7 @@ _OPERATIONS = {
     name: op for name, op in (OPS | LIBRARY_OPS).items() if op.group not in ("atomic", "workgroup")
 }
 _WITH_BODIES = ("block", "if", "loop", "for")
+_type_of = attrgetter("type")
 
 
 def verify(function: Function) -> None:
@@ -24,8 +27,8 @@ def verify(function: Function) -> None:
         verify(callee)
 
 
-def _types(values: Sequence[Value]) -> list[ValueType]:
-    return [value.type for value in values]
+def _types(values: Sequence[Value]) -> tuple[ValueType, ...]:
+    return tuple(map(_type_of, values))
 
 
 class _Verifier:
@@ -46,9 +49,8 @@ class _Verifier:
 
     def _use(self, values: Sequence[Value], user: Instruction | None) -> None:
         for value in values:
-            self._require(
-                value.constant is not None or value in self._visible, "uses a value out of scope", user
-            )
+            if value.constant is None and value not in self._visible:
+                self._require(False, "uses a value out of scope", user)
 
     def body(
         self,
@@ -74,8 +76,8 @@ class _Verifier:
                 self.body(instruction.body, instruction.parameters, instruction)
                 self._visible.remove(instruction)
             self._define(instruction.results)
-            is_their_source = all(result.source is instruction for result in instruction.results)
-            self._require(is_their_source, "is not the source of its results", instruction)
+            for result in instruction.results:
+                self._require(result.source is instruction, "is not the source of its results", instruction)
         self._use(results, None)
         if owner and owner.op != "if":
             self._require(body and body[-1].op in ("exit", "next", "loop"), "can run off its end", owner)
@@ -98,13 +100,13 @@ class _Verifier:
             variable = _types(instruction.parameters[:1])
             fits = args == variable * 3 + results and _types(instruction.parameters[1:]) == results
         elif op in ("if", "assert"):
-            fits = args[:1] == [BOOL]
+            fits = args[:1] == (BOOL,)
         elif op in ("bitcast", "pack"):
             fits = len(results) == 1 and sum(arg.size for arg in args) == results[0].size
         elif op == "convert":
             fits = len(args) == len(results) == 1 and args[0].lanes == results[0].lanes
         elif op in ("read", "write", "atomic"):
-            fits = args[:2] == [U64, BOOL] and (op != "read" or args[2:] == results)
+            fits = args[:2] == (U64, BOOL) and (op != "read" or args[2:] == results)
         elif op == "call":
             fits = (args, results) == (
                 _types(instruction.data.function.parameters),
@@ -115,12 +117,13 @@ class _Verifier:
         self._require(fits, "has the wrong types", instruction)
 
 
-def _fits_its_row(name: str, args: list[ValueType], results: list[ValueType]) -> bool:
+@lru_cache(maxsize=4096)
+def _fits_its_row(name: str, args: tuple[ValueType, ...], results: tuple[ValueType, ...]) -> bool:
     op = _OPERATIONS[name]
     if len(args) != len(op.operands):
         return False
     type = args[op.operands.index("T")]
-    return results == list(op.result_types(type)) and all(
+    return results == tuple(op.result_types(type)) and all(
         arg.element is BOOL
         if role == "C"
         else arg.is_integer

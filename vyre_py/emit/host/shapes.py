@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from vyre_py.emit.host.instructions import Gang
@@ -52,9 +53,15 @@ def _lanes(shape: Shape) -> list[int]:
     return [shape.residue + step for step in shape.steps]
 
 
-def _binary(op: str, x: Shape, y: Shape, right: Value) -> Shape | None:
-    """For integers, not both uniform."""
-    type, known, modulus = right.type, right.known, min(x.modulus, y.modulus)
+@lru_cache(maxsize=4096)
+def _constant(type: ValueType, value: int, width: int) -> Shape:
+    return _shape(type, 1 << 64, [value] * width)
+
+
+@lru_cache(maxsize=4096)
+def _binary(op: str, x: Shape, y: Shape, type: ValueType, known: int | None) -> Shape | None:
+    """For integers, not both uniform. `type` and `known` are the second one's."""
+    modulus = min(x.modulus, y.modulus)
     if op in ("add", "sub"):
         return _shape(type, modulus, list(map(getattr(operator, op), _lanes(x), _lanes(y))))
     if op in ("mul", "shl") and known is not None:
@@ -114,7 +121,7 @@ class Shapes:
         if not value.type.is_integer:
             return self._uniform
         if value.known is not None:
-            return _shape(value.type, 1 << 64, [value.known] * self._width)
+            return _constant(value.type, value.known, self._width)
         return self._uniform._replace(modulus=min(value.facts.multiple, 1 << value.type.bits - 1))
 
     def is_uniform(self, value: Value) -> bool:
@@ -180,7 +187,7 @@ class Shapes:
                 shape = _shape(type, x.modulus, _lanes(x))
         elif len(args) == 2 and given[0] and given[1] and args[0].type.is_integer and data is None:
             if op in ("mul", "and") and args[0].known is not None:
-                shape = _binary(op, given[1], given[0], args[0])
+                shape = _binary(op, given[1], given[0], args[0].type, args[0].known)
             else:
-                shape = _binary(op, given[0], given[1], args[1])
+                shape = _binary(op, given[0], given[1], args[1].type, args[1].known)
         self._shapes.update(dict.fromkeys(instruction.results, shape))

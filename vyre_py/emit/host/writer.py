@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 from vyre_py.emit.host.instructions import Ambient, Leave
 from vyre_py.emit.module import ModuleWriter
 from vyre_py.emit.writer import LLVM_TYPES, FunctionWriter, spell
 from vyre_py.ir.numbers import round_up
+from vyre_py.ir.types import ValueType
 from vyre_py.mir.nodes import Function, Instruction, Value, constant, walk
 
 FINISHED, HALTED = -1, -2
@@ -27,10 +29,13 @@ def _crossing_values(function: Function) -> set[Value]:
         nonlocal era
         for instruction in body:
             crossing.update([arg for arg in instruction.args if eras.get(arg, era) != era])
-            inside = walk(instruction.body or ()) if instruction.op == "loop" else [instruction]
-            era += any(step.data is Leave.SUSPEND for step in inside)
-            eras.update(dict.fromkeys(instruction.parameters, era))
-            visit(instruction.body or ())
+            if instruction.op == "loop":
+                era += any(step.data is Leave.SUSPEND for step in walk(instruction.body or ()))
+            else:
+                era += instruction.data is Leave.SUSPEND
+            if instruction.body is not None:
+                eras.update(dict.fromkeys(instruction.parameters, era))
+                visit(instruction.body)
             if not isinstance(instruction.data, Ambient):
                 eras.update(dict.fromkeys(instruction.results, era))
 
@@ -48,6 +53,11 @@ def _may_mix_bits(value: Value) -> bool:
     return made.op in ("or", "xor") or (made.op == "add" and any(arg.made_by("and") for arg in made.args))
 
 
+@cache
+def _vector_type(type: ValueType) -> str:
+    return f"<{type.lanes} x {LLVM_TYPES[type.element]}>" if type.lanes > 1 else LLVM_TYPES[type]
+
+
 class _VectorWriter(FunctionWriter):
     def scalar_type(self, value: Value) -> str:
         return LLVM_TYPES[value.type.element]
@@ -56,7 +66,7 @@ class _VectorWriter(FunctionWriter):
         return f"<{like.type.lanes} x {scalar}>" if like.type.lanes > 1 else scalar
 
     def type(self, value: Value) -> str:
-        return self.shaped(self.scalar_type(value), value)
+        return _vector_type(value.type)
 
     def name(self, value: Value) -> str:
         if value.constant is None:

@@ -236,7 +236,7 @@ def fused(format: Format, mode: str, a: Array, b: Array, c: Array) -> Array:
         total = product + z
         bits: Array = total.astype(np.float32).view(np.uint32)
         on_tie = total.view(np.uint64).astype(np.uint32) << 3 == 1 << 31
-        if not on_tie.any() and not ((bits << 1) - 1 < 1 << 24).any():
+        if not np.count_nonzero(on_tie) and not np.count_nonzero((bits << 1) - 1 < 1 << 24):
             return bits
     return round_sum(format, product, z, mode)
 
