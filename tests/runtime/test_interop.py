@@ -235,3 +235,16 @@ def test_a_repeated_launch_is_not_mistaken_for_another(gpu, library, monkeypatch
         expected[part] = value
         fill(value, y[part])
         assert floats(*y.read()).tobytes() == expected.tobytes()
+
+
+def test_known_shapes_at_other_addresses_are_checked_anew(gpu, library):
+    text = "kernel copy(x: in f32[n] contiguous align(32), y: out f32[n]) workgroup(4) {"
+    copy = kernel(text + " y[global_id.x] = x[global_id.x]; }", "cuda")
+    both = library.make(gpu, floats(*range(24)))
+    for start in 0, 0, 8:
+        copy(both[start : start + 4], both[16:20])
+        assert both.read()[16:20] == list(range(start, start + 4))
+    with pytest.raises(LaunchError, match="aligned"):
+        copy(both[4:8], both[16:20])
+    with pytest.raises(LaunchError, match="overlap"):
+        copy(both[16:20], both[16:20])

@@ -22,6 +22,7 @@ from vyre_py.ptx.entries import RawParameter
 from vyre_py.runtime.arrays.description import ABSENT, HOST, ArrayInfo
 from vyre_py.runtime.arrays.device_array import DeviceArray
 from vyre_py.runtime.arrays.libraries import StridedView
+from vyre_py.runtime.arrays.strides import VECTOR_BYTES
 from vyre_py.runtime.cuda import driver, streams
 from vyre_py.runtime.cuda.launch_block import CONFIG, LaunchBlock, attributes
 from vyre_py.runtime.cuda.tensor_maps import driver_map
@@ -58,17 +59,28 @@ def fast_path(arguments, grid, block, shared, stream):
             return False
         {choose_stream}
         # A loop meets the same numbers again. A block in `checked` is never written, so threads share it.
-        numbers = {numbers}, x, y, z, handle
+        numbers = {addresses}, {sizes}, x, y, z, handle
         memory = known = checked.get(numbers)
         if known is None:
-            {views}
-            if x is None:
-                x, y, z = {covering}
-            if not (x > 0 < y * z and {rules}):
+            # A model meets the same shapes again, at other addresses. Only their alignment picks a variant.
+            sizes = {sizes}, x, y, z, {alignments}
+            plan = planned.get(sizes)
+            if plan is None:
+                {views}
+                if x is None:
+                    x, y, z = {covering}
+                if not (x > 0 < y * z and {size_rules}):
+                    return False
+                variant = {variant}
+                function, factor = functions[variant]
+                idle = idle_blocks[variant]
+                if len(planned) >= {kept}:
+                    planned.clear()
+                planned[sizes] = {derived}x, y, z, function, factor, idle
+            else:
+                {derived}x, y, z, function, factor, idle = plan
+            if not ({address_rules}):
                 return False
-            variant = {variant}
-            function, factor = functions[variant]
-            idle = idle_blocks[variant]
             memory = idle.pop() if idle else new_block(function)
             # Only a wide variant has the last parameter. The driver reads no more than a kernel has.
             pack(memory.data, 0, -(-x // factor), y, z, {block}, {shared}, handle, {attributes}, {fields}, x)
@@ -223,6 +235,7 @@ def generate(
     used = set(re.findall(r"\w+", " ".join([*rules, spec.variant, *(field.source for field in spec.fields)])))
     matches, reads, views, packed_as = [_shape_matches(launch)], [], [], {}
     numbers: list[str] = []
+    derived: list[str] = []
     arrays: dict[int, str] = {}
     names: dict[str, Any] = dict(FUNCTIONS)
     for k, (parameter, value, given) in enumerate(
@@ -257,6 +270,7 @@ def generate(
                 matches.append(inline.is_contiguous.format(a=a))
                 wanted |= {f"size{k}": inline.size} if f"size{k}" in used else {}
             views += [f"size{k} = view{k}.size"] * (f"shape{k}" in wanted)
+            derived += [f"view{k}", f"size{k}"] * (f"shape{k}" in wanted)
             reads += [f"{name} = {read.format(a=a)}" for name, read in wanted.items()]
             numbers += wanted
             rules.append(f"address{k} and " + inline.once.format(a=a))
@@ -270,7 +284,8 @@ def generate(
             names |= {f"a{k}_type{i}": kind for i, kind in enumerate(types)}
             matches.append(_scalar_matches(k, types))
             if f"number{k}" in used:  # A product of NumPy scalars would wrap.
-                rules.insert(0, f"(number{k} := int(a{k})) is not None")
+                views.append(f"number{k} = int(a{k})")
+                derived.append(f"number{k}")
             is_real = any(issubclass(kind, (float, np.floating)) for kind in types)
             numbers.append(f"a{k} or str(a{k})" if is_real else f"a{k}")  # 0.0 and -0.0 are equal.
             packed_as[f"bits{k}"] = f"a{k}", str(_struct_code(parameter, type(given)))
@@ -283,19 +298,24 @@ def generate(
         marks.append(f"mark{i}(({''.join(f'{arrays[k]}, ' for k in positions)}))")
     sources, codes = zip(*(packed_as.get(field.source, field) for field in spec.fields), strict=True)
     current_stream = next((array.stream for array in launch.buffers if array.stream), None)
+    addresses = [name for name in numbers if name.startswith("address")]
     padded = f"*arguments, *[None] * ({len(arguments)} - len(arguments))"
     source = _TEMPLATE.format(
         arguments=padded if len(arguments) - 1 in spec.optional else "arguments",
         names=", ".join(f"a{k}" for k in range(len(arguments))),
         matches=" and ".join(matches),
         reads="; ".join(reads),
-        numbers=", ".join(numbers),
+        addresses=", ".join(addresses),
+        sizes=", ".join(name for name in numbers if name not in addresses) or "0",
+        alignments=", ".join(f"{name} % {VECTOR_BYTES}" for name in addresses),
+        derived="".join(f"{name}, " for name in derived),
         kept=_BLOCKS_KEPT,
         forget=_MISSES_TO_FORGET,
         views="; ".join(views),
         covering=spec.covering_grid or "0, 0, 0",
         variant=spec.variant,
-        rules=" and ".join(rules),
+        size_rules=" and ".join(rule for rule in rules if "address" not in rule),
+        address_rules=" and ".join(rule for rule in rules if "address" in rule),
         choose_stream=_LIBRARY_STREAM if current_stream else _OWN_STREAM,
         block=", ".join(map(str, launch.block)),
         shared=launch.shared,
@@ -315,6 +335,7 @@ def generate(
         "current_stream": current_stream,
         "gpu": gpu,
         "checked": {},
+        "planned": {},
         "functions": functions,
         "idle_blocks": defaultdict(list),
         "misses": itertools.count(1),

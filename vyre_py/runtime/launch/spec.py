@@ -53,10 +53,17 @@ def _optional_layout(has_elements: bool, layout: Layout | None = None) -> Layout
     return (layout or Layout())._replace(is_empty=False if has_elements else None)
 
 
+@cache
+def _tensor_layout(layout: Layout) -> Layout:
+    """A tensor's strides are in its map, and would seldom be worth a variant."""
+    return layout._replace(contiguous=1)
+
+
 FUNCTIONS = {
     "ABSENT_LAYOUT": Layout(is_empty=True),
     "Fit": Fit,
     "optional_layout": _optional_layout,
+    "tensor_layout": _tensor_layout,
     "shown": shown,
     "geometry": geometry,
     "overlap": overlap,
@@ -290,8 +297,7 @@ def _enforce(rules: Sequence[Rule], names: dict[str, Any]) -> None:
 
 def _layout(k: int, parameter: Parameter) -> str:
     if parameter.is_tensor:
-        # Its strides are in its map, and would seldom be worth a variant.
-        return f"view{k}.layouts[1]._replace(contiguous=1)"
+        return f"tensor_layout(view{k}.layouts[1])"
     layout = f"view{k}.layouts[not address{k} % {VECTOR_BYTES}]" if parameter.shape else ""
     if parameter.optional:
         return f"ABSENT_LAYOUT if absent{k} else optional_layout(size{k} > 0, {layout})"
