@@ -6,16 +6,17 @@ PyTorch function that is called, and passes it, replaces it or refuses it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
 
 from vyre_py import LaunchError
-from vyre_py.torch.dense import Linear
+from vyre_py.torch.dense import Linear, linear
 from vyre_py.torch.invariant.guard import guarded, unguarded
 
 _EXACT_LAYERS = (
@@ -45,6 +46,21 @@ _EXACT_LAYERS = (
     *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder, nn.TransformerDecoderLayer),
 )
 _EXACT_FORWARDS = {layer.forward for layer in _EXACT_LAYERS}
+
+
+def _linear(self: nn.Module, input: Tensor) -> Tensor:
+    """What the guard would make of the layer, in less time."""
+    weight, bias = self.weight, self.bias  # A parametrization computes here, under the guard.
+    with DisableTorchFunction():
+        return linear(input, weight, bias, any_width=True)
+
+
+def _own_linear(self: Linear, input: Tensor) -> Tensor:
+    options = {"tensor_cores": self.tensor_cores, "out_dtype": self.out_dtype}
+    return linear(input, self.weight, self.bias, any_width=True, **options)
+
+
+_REPLACEMENTS = {nn.Linear.forward: _linear, Linear.forward: _own_linear}
 
 
 def make_invariant(model: nn.Module, *, trusted: Iterable[type[nn.Module]] = ()) -> nn.Module:
@@ -78,9 +94,6 @@ def make_invariant(model: nn.Module, *, trusted: Iterable[type[nn.Module]] = ())
     libraries = {library for module in checked if (library := _library(type(module)))}
     for library in libraries:
         library.prepare(checked)
-    for module in checked:
-        if isinstance(module, Linear):
-            module.any_width = True
     for module in modules.values():
         if type(module).forward is not nn.Module.forward:
             module.__class__ = _converted(_original(module), module in is_trusted)
@@ -122,8 +135,10 @@ def _problem(module: nn.Module) -> str | None:
 @cache
 def _converted(kind: type[nn.Module], is_trusted: bool) -> type[nn.Module]:
     """A subclass under the same name, since libraries save that name and look things up by it."""
-    library = None if is_trusted else _library(kind)
-    forward: Callable[..., Any] = library.replacement(kind.forward) if library else kind.forward
+    forward = kind.forward
+    if not is_trusted:
+        library = _library(kind)
+        forward = library.replacement(forward) if library else _REPLACEMENTS.get(forward, forward)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return _unpickled, (kind, is_trusted), self.__getstate__()
