@@ -56,7 +56,9 @@ def test_python_blocks_run(page, with_gpu, tmp_path, monkeypatch):
             # In a file, for what reads its caller's source.
             script = tmp_path / f"block_{number}.py"
             script.write_text(block, encoding="utf-8")
-            for package in re.findall(r"^(?:import|from) (torch|triton|numba)\b", block, re.MULTILINE):
+            for package in re.findall(
+                r"^(?:import|from) (torch|transformers|triton|numba)\b", block, re.MULTILINE
+            ):
                 pytest.importorskip(package)
             exec(compile(block, str(script), "exec"), vars(module))
             for name in re.findall(r"^def (test_\w+)", block, re.MULTILINE):

@@ -238,7 +238,7 @@ def test_a_repeated_launch_is_not_mistaken_for_another(gpu, library, monkeypatch
 
 
 def test_known_shapes_at_other_addresses_are_checked_anew(gpu, library):
-    text = "kernel copy(x: in f32[n] contiguous align(32), y: out f32[n]) workgroup(4) {"
+    text = "kernel copy(x: in f32[n] align(32), y: out f32[n]) workgroup(4) {"
     copy = kernel(text + " y[global_id.x] = x[global_id.x]; }", "cuda")
     both = library.make(gpu, floats(*range(24)))
     for start in 0, 0, 8:

@@ -56,7 +56,7 @@ def _linear(self: nn.Module, input: Tensor) -> Tensor:
 
 
 def _own_linear(self: Linear, input: Tensor) -> Tensor:
-    options = {"tensor_cores": self.tensor_cores, "out_dtype": self.out_dtype}
+    options: dict[str, Any] = {"tensor_cores": self.tensor_cores, "out_dtype": self.out_dtype}
     return linear(input, self.weight, self.bias, any_width=True, **options)
 
 
