@@ -79,12 +79,14 @@ class Pointer(NamedTuple):
     storage: t.Storage
     in_range: bool = True
     displacement: int | None = None
+    counts_bytes: bool = False
+    """Whether both count bytes instead."""
 
     def write(self, w: Any, instruction: Instruction) -> None:
         (offset,), storage = instruction.args, self.storage
         w.module.has_rolled_private_access |= storage.space == "private" and offset.known is None
         pointer = w.types[instruction.result] = _POINTER_TYPES[storage.space]
-        element = LLVM_TYPES[as_stored(storage.type.element)]
+        element = "i8" if self.counts_bytes else LLVM_TYPES[as_stored(storage.type.element)]
         step = f"getelementptr {'inbounds ' * self.in_range}{element}, {pointer}"
         w.define(instruction, f"{step} {w.base(storage)}, {w.typed(offset)}")
         if self.displacement:

@@ -41,10 +41,21 @@ def own_pointer(b: GpuRewriter, storage: t.Storage, offset: Value, in_range: boo
     if not terms or abs(fixed) > _MOST_DISPLACEMENT:
         return b.emit("target_value", (offset,), (U64,), Pointer(storage, in_range))[0]
     # With the constant kept apart, the accesses of an unrolled loop share one address register.
+    # A tile's rows also differ by their swizzle, which on bytes is one instruction for a row, not two.
+    # Tiles of narrower elements are read as fragments, and gain nothing.
+    unit = U32.size if storage.type.layout == "tile" and storage.type.element.size == U32.size else 1
     varying = constant(U32, 0)
     for value, times in terms:
-        varying = b.op("add", varying, b.op("mul", b.convert(value, U32), wrap(U32, times)))
-    return b.emit("target_value", (varying,), (U64,), Pointer(storage, False, fixed))[0]
+        term = _shifted(b, value, unit) if unit > 1 else b.convert(value, U32)
+        varying = b.op("add", varying, b.op("mul", term, wrap(U32, times)))
+    return b.emit("target_value", (varying,), (U64,), Pointer(storage, False, fixed * unit, unit > 1))[0]
+
+
+def _shifted(b: GpuRewriter, value: Value, power_of_two: int) -> Value:
+    """Their product as a `u32`, with any exclusive or done last."""
+    if mixed := value.made_by("xor"):
+        return b.op("xor", *[_shifted(b, arg, power_of_two) for arg in mixed.args])
+    return b.op("mul", b.convert(value, U32), power_of_two)
 
 
 def _linear_form(b: GpuRewriter, value: Value) -> _Linear:
@@ -76,12 +87,12 @@ def _scaled(form: _Linear, factor: int) -> _Linear:
 
 
 def _divide_apart(b: GpuRewriter, division: Instruction) -> Value | None:
-    """Keeps a constant apart in `(x + 5) / 4` and `(x + 5) % 4`, if 4 divides `x`."""
+    """Keeps a constant apart in `(x + 5) / 4` and `(x + 5) % 4`, if 4 divides `x`; or in `(x + 8) / 4`."""
     (total, divisor), addition = division.args, division.args[0].made_by("add")
     if not (divisor.known and addition and total.type.kind == "unsigned" and never_wraps(addition)):
         return None
     varying, fixed = addition.args
-    if fixed.known is None or varying.facts.multiple % divisor.known:
+    if fixed.known is None or (varying.facts.multiple % divisor.known and fixed.known % divisor.known):
         return None
     return b.op("add", b.op(division.op, varying, divisor), b.op(division.op, fixed, divisor))
 
