@@ -172,6 +172,22 @@ def test_the_signature_and_the_ptx_have_the_cluster():
     assert (y == np.arange(256)[::-1]).all()
 
 
+@pytest.mark.parametrize(
+    ("body", "meets_at_end"),
+    [
+        ("STORE cluster_barrier();", False),
+        ("cluster_barrier(); STORE", True),
+        ("STORE if workgroup_id.y == 1 { cluster_barrier(); }", True),
+        ("STORE if workgroup_id.y == 1 { return; } cluster_barrier();", True),
+    ],
+)
+def test_no_barrier_is_added_where_the_kernels_own_follows_every_remote_access(body, meets_at_end):
+    body = body.replace("STORE", "cluster_store(1 - cluster_rank, box, local_id.x, 7u32);")
+    head = "kernel k(y: in u32[]) workgroup(128) cluster(2) { shared box: u32[128];"
+    # One more is at the start.
+    assert ptx_of(f"{head} {body} }}").count("barrier.cluster.wait") == 2 + meets_at_end
+
+
 def test_only_ordinary_accesses_make_arrivals_wide():
     """The simulator's checks take the scope of a phase barrier on trust."""
     tiles_alone = "\n".join(line for line in MULTICAST.split("\n") if "store(y" not in line)

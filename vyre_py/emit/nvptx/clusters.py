@@ -15,12 +15,24 @@ from vyre_py.mir.passes.clusters import CLUSTER_ACCESSES
 from vyre_py.mir.rewriter import Rules
 
 _ARRIVALS = frozenset({"cluster_arrive", "tile_multicast"})
+_REMOTE = frozenset({*_ARRIVALS, *CLUSTER_ACCESSES})
 _TILE_OPERATIONS = frozenset({"tile_load", "tile_multicast", "tile_store", "mma_async"})
 
 
 def reaches_others(kernel: CheckedKernel) -> bool:
     """Whether its workgroups must start together and end together, so that each one's memory is there."""
-    return kernel.signature.cluster > 1 and not kernel.intrinsics.isdisjoint({*_ARRIVALS, *CLUSTER_ACCESSES})
+    return kernel.signature.cluster > 1 and not kernel.intrinsics.isdisjoint(_REMOTE)
+
+
+def must_meet_at_end(kernel: CheckedKernel, function: Function) -> bool:
+    """Not if a `cluster_barrier()` of its own follows every access to another workgroup.
+
+    A multicast may land later than that.
+    """
+    if not reaches_others(kernel) or "tile_multicast" in kernel.intrinsics:
+        return reaches_others(kernel)
+    barriers = [k for k, step in enumerate(function.body) if step.op == "cluster_barrier"]
+    return not barriers or any(step.op in _REMOTE for step in walk(function.body[barriers[-1] :]))
 
 
 def plain_accesses(function: Function) -> dict[t.Storage, Effect]:

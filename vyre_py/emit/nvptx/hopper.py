@@ -21,7 +21,7 @@ from vyre_py.ir.intrinsics import (
 )
 from vyre_py.ir.signature import TensorMap
 from vyre_py.ir.types import BOOL, U16, U32, U64
-from vyre_py.mir.nodes import FALSE, TRUE, Instruction, Value
+from vyre_py.mir.nodes import FALSE, TRUE, Function, Instruction, Value
 from vyre_py.mir.opcodes import Reference
 from vyre_py.mir.passes.clusters import each_rank, in_rank
 from vyre_py.mir.passes.ids import read_id
@@ -71,9 +71,9 @@ def start_kernel(b: GpuRewriter) -> None:
         b.emit("barrier", data="workgroup")
 
 
-def end_kernel(b: GpuRewriter) -> None:
+def end_kernel(b: GpuRewriter, function: Function) -> None:
     """Shared memory stays until the stores have read it, and the rest of the cluster is done with it."""
-    if is_joint := clusters.reaches_others(b.kernel):
+    if is_joint := clusters.must_meet_at_end(b.kernel, function):
         clusters.arrive(b)
     if "tile_store" in b.kernel.intrinsics:
         _tile_store_wait(b, 0)

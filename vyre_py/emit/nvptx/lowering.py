@@ -76,5 +76,5 @@ def lower(function: Function, kernel: CheckedKernel, target: Target) -> Function
             b.exit(b.end)
         if b.is_reachable:
             reports.record_fault(b, *b.fault.results)
-    hopper.end_kernel(b)
+    hopper.end_kernel(b, function)
     return b.finish(function.name, parameters, ())
