@@ -1,8 +1,9 @@
 """Softmax, cross-entropy and sampling of `vyre_py.torch` beside PyTorch's, and the host's time for a call.
 
-Times are of CUDA graphs. For the headlines PyTorch's also run under torch.compile, and the faster counts.
+Times are of CUDA graphs. --all adds other shapes, and Inductor as a peer, which takes minutes to compile.
 """
 
+import sys
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 import vyre_py.torch as vt
 
+ALL = "--all" in sys.argv
 VOCABULARY = 128256
 SHAPES = [((1 << 27) // width, width) for width in (128, 1001, 4096, 32768)] + [(4096, VOCABULARY)]
 SHAPES += [(8, VOCABULARY)]
@@ -26,7 +28,8 @@ def compare(name, dtype, rows, width):
     argument = torch.randint(width, (rows,), device="cuda") if name == "cross_entropy" else -1
     ours, theirs = getattr(vt, name), getattr(functional, name)
     functions = {"vyre": ours, "PyTorch": theirs}
-    if is_headline := (rows, width) == (4096, VOCABULARY) and name != "softmax":
+    is_headline = (rows, width) == (4096, VOCABULARY) and name != "softmax"
+    if ALL and is_headline:
         functions["Inductor"] = torch.compile(lambda *arguments: theirs(*arguments), dynamic=False)
     dy = ours(x, argument)
     torch.testing.assert_close(dy, theirs(x.float(), argument).to(dtype), rtol=0.01, atol=1e-5)
@@ -39,7 +42,7 @@ def compare(name, dtype, rows, width):
         label = f"{name}, {passes}, {rows} x {width} {str(dtype).removeprefix('torch.')}"
         print(f"{label:52} {own * 1e6:7.1f} us", *(f"{peer} {t / own:.2f}" for peer, t in times.items()))
         if is_headline and passes == "both":
-            headline(f"{label} / PyTorch", min(times.values()) / own)
+            headline(f"{label} / {'' if ALL else 'eager '}PyTorch", min(times.values()) / own)
 
 
 def pytorch_sample(logits, top_k=None, top_p=1.0):
@@ -84,10 +87,10 @@ def calls():
 if __name__ == "__main__":
     print(card())
     calls()
-    for dtype in (torch.float32, torch.bfloat16):
-        for rows in (1, 32, 512):
+    for dtype in (torch.float32, torch.bfloat16) if ALL else (torch.float32,):
+        for rows in (1, 32, 512) if ALL else (1, 32):
             sampling(dtype, rows)
     for dtype in (torch.float32, torch.bfloat16):
-        for name in ("softmax", "log_softmax", "cross_entropy"):
-            for shape in SHAPES:
+        for name in ["softmax"] * ALL + ["log_softmax", "cross_entropy"]:
+            for shape in SHAPES if ALL else [(4096, VOCABULARY)]:
                 compare(name, dtype, *shape)
