@@ -164,6 +164,17 @@ def test_other_masks_are_refused(arguments, message):
         converted()(tokens(1, 4), **arguments)
 
 
+def test_a_layer_with_an_argument_that_is_not_known_is_refused(monkeypatch):
+    layer = transformers.models.qwen3.modeling_qwen3.Qwen3MLP
+
+    def forward(self, x, scale=1): ...
+
+    forward.__module__, forward.__qualname__ = layer.__module__, "Qwen3MLP.forward"
+    monkeypatch.setattr(layer, "forward", forward)
+    with pytest.raises(vy.LaunchError, match=r"layers.0.mlp` \(Qwen3MLP\) takes other arguments"):
+        converted("qwen3")
+
+
 def test_changing_the_attention_afterwards_is_refused():
     model = converted()
     model.set_attn_implementation("sdpa")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ from vyre_py.torch.ops.norms import rms_norm
 from vyre_py.torch.ops.pointwise import silu_gate
 from vyre_py.torch.ops.rope import rope, rope_tables
 
-_LEAST_VERSION = 5, 17
+_LEAST_VERSION, _NEWEST_TESTED = (5, 17), "5.27"
 _LLAMAS = "Llama", "Mistral", "Qwen2", "Qwen3"
 _MODEL_TYPES = *(name.lower() for name in _LLAMAS), "gpt2"
 _FIXED_ROPES = "default", "linear", "llama3", "yarn"
@@ -39,9 +40,17 @@ def problem(module: nn.Module, forward: Forward) -> str | None:
             )
         if getattr(config, "add_cross_attention", False) or not getattr(config, "is_causal", True):
             return "has attention that is not causal"
-    if replacement(forward) is _rotary_embedding and module.rope_type not in _FIXED_ROPES:
+    # A replacement that missed a new argument would be wrong in silence.
+    if (ours := replacement(forward)) in _REPLACEMENTS.values() and _parameters(ours) != _parameters(forward):
+        return f"takes other arguments in transformers {transformers.__version__}: install {_NEWEST_TESTED}"
+    if ours is _rotary_embedding and module.rope_type not in _FIXED_ROPES:
         return f"runs RoPE of the type {module.rope_type}, which depends on the longest sequence in the batch"
     return None
+
+
+def _parameters(forward: Forward) -> list[str]:
+    """Newer releases call `past_key_values` `cache`."""
+    return [name.replace("past_key_values", "cache") for name in inspect.signature(forward).parameters]
 
 
 def prepare(modules: list[nn.Module]) -> None:
@@ -105,7 +114,7 @@ def _attention(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Any = None,
-    past_key_values: Any = None,
+    cache: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """As the library's, with one kernel for RoPE. Submodules and the cache may be anyone's: guarded."""
@@ -117,8 +126,8 @@ def _attention(
         q, k = self.q_norm(q), self.k_norm(k)
     with DisableTorchFunction():
         q, k = rope(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
-    if past_key_values is not None:
-        k, v = past_key_values.update(k, v, self.layer_idx)
+    if (cache := kwargs.get("past_key_values", cache)) is not None:
+        k, v = cache.update(k, v, self.layer_idx)
     dropout = self.attention_dropout if self.training else 0.0
     out = hooks.attend(self, q, k, v, attention_mask, dropout, self.scaling)[0]
     return self.o_proj(out.flatten(2)), None

@@ -91,7 +91,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Spans):
         # With a window or a cache, such a mask does not say at which position a key stands.
-        message = "attention does not support a mask of four axes"
+        message = "attention does not support a mask of four axes, or a paged cache"
         raise LaunchError(message, "pass an `attention_mask` of [batch, length], with 0 for padding")
     with DisableTorchFunction():
         out = attention(query, key, value, None, dropout, True, scaling, True, **attention_mask.keywords)
@@ -110,7 +110,7 @@ def with_positions(forward: Forward) -> Forward:
         mask: Any = kwargs.get("attention_mask")
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if kwargs.get("position_ids") is None and tokens is not None and getattr(mask, "ndim", 0) == 2:
-            cache = kwargs.get("past_key_values")
+            cache = kwargs.get("past_key_values", kwargs.get("cache"))
             slots = torch.arange(tokens.shape[1], device=mask.device) + (
                 0 if cache is None else cache.get_seq_length()
             )
