@@ -172,6 +172,16 @@ def test_the_reference_finds_no_fault_in_a_kernel_that_reuses_its_stages(results
     assert_same_bits(found, expected[: len(found)])
 
 
+def test_the_reference_finds_no_race_where_subgroups_transpose_tiles_for_each_other():
+    """Five steps of k, so that each stage is reused."""
+    tiling = tilings.Tiling("hopper_plain", 128, 64, 32, 128, (8, 8), 3, 1, 1, 0)
+    constants = programs.configuration(tiling, variant_for(tiling, "forward")).constants
+    kernel = programs.compiled(tiling.family, {**constants, "UNROLLED": 2}, "reference")["gemm"]
+    x, w, y = whole((1, 3, 132), "f", 1), whole((1, 132, 4), "f", 2), np.empty((1, 3, 4), "f")
+    kernel(1024, False, x, w, w[0, 0], y, grid=1)
+    np.testing.assert_array_equal(y, x @ w)
+
+
 @pytest.mark.parametrize("device", ["sim:sm_90a", GPU])
 @pytest.mark.parametrize("tiling", tilings.TILINGS, ids=tiling_name)
 def test_every_kernel_of_a_tier_gives_the_same_bits(results_on_the_reference, tiling, device):
