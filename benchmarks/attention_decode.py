@@ -2,21 +2,23 @@
 
 A CUDA graph goes through several caches, as a model's layers do, so that none stays in the L2 cache. Each
 backend is also given the heads of a group as the queries of one head, and its better time counts.
-Bounds checks are on.
+Bounds checks are on. The last table has the host's time for an eager call.
 """
 
+import itertools
 import warnings
 from functools import partial
 
 import torch
-from timing import card, gpu_times, headline, replay_of
+from timing import card, gpu_times, headline, host_times, replay_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+import vyre_py.torch
 from vyre_py.kernels import attention
 
 HEADS, KEY_HEADS = 32, 8
-SHAPES = [(32, 2048), (1, 16384), (1, 1024), (8, 5000), (128, 512)]
+SHAPES = [(32, 2048), (1, 16384), (1, 2000), (1, 1024), (1, 128), (8, 5000), (128, 512)]
 BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -69,7 +71,29 @@ def compare(batch, keys, head):
     return times[best] / own
 
 
+def host_time(label, lengths):
+    """With transposed views, as a model has them. cuDNN is left out, since it plans anew for each length."""
+    q, k, v = (
+        torch.randn(1, length, heads, 64, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+        for length, heads in ((1, HEADS), (max(lengths), KEY_HEADS), (max(lengths), KEY_HEADS))
+    )
+    functions = {
+        "attention.forward": attention.forward,
+        "vyre_py.torch": partial(vyre_py.torch.scaled_dot_product_attention, enable_gqa=True),
+        "PyTorch": partial(scaled_dot_product_attention, enable_gqa=True),
+    }
+    # The contenders take the lengths in turn, so that none finds what another has just cached.
+    steps = itertools.cycle([(q, k[:, :, :length], v[:, :, :length]) for length in lengths])
+    calls = {name: lambda function=function: function(*next(steps)) for name, function in functions.items()}
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), torch.no_grad():
+        times = host_times(calls, calls=20, rounds=15)
+    print(f"{label:32}", *(f"{name} {time * 1e6:5.1f} us" for name, time in times.items()), sep="  ")
+
+
 if __name__ == "__main__":
     print(card())
     ratios = {(head, *shape): compare(*shape, head) for head in (128, 64) for shape in SHAPES}
     headline("decode attention, 32 x 2,048 / PyTorch's fastest", ratios[128, 32, 2048])
+    host_time("500 keys at every call", [500])
+    host_time("one more key at each call", range(100, 1000))
+    host_time("the same, in two segments", range(1100, 2000))

@@ -86,7 +86,11 @@ def use(monkeypatch):
     usual = portable.choose
 
     def use(**changes):
-        monkeypatch.setattr(portable, "choose", lambda problem: usual(problem)._replace(**changes))
+        # A large batch gets a kernel that can take several segments in turn.
+        like = {"batch": 1024} if changes.get("is_split") is False else {}
+        monkeypatch.setattr(
+            portable, "choose", lambda given: usual(given._replace(**like))._replace(**changes)
+        )
         portable.plan.cache_clear()
 
     yield use
@@ -213,6 +217,14 @@ def test_pages_and_a_small_head_on_the_reference(queries):
     found = attention.forward(q, *pools, page_table=table, key_end=30, device="reference", **options)
     wide = (np.pad(x, [(0, 0)] * 3 + [(0, 16)]) for x in (q, k, v))
     assert_same_bits(found, attention.forward(*wide, device="cpu", **options)[..., :8])
+
+
+def test_a_cluster_that_shares_a_segment_has_no_race_and_the_same_bits(use):
+    q, k, v = draw(1, 3, 1, 1, 200, 24)
+    options = {"causal": True, "window": 150, "first_position": 70}
+    expected = attention.forward(q, k, v, device="cpu", **options)
+    use(file="decode_spread", slices=4)
+    assert_same_bits(attention.forward(q, k, v, device="reference", **options), expected)
 
 
 @pytest.mark.parametrize("head", [128, 256])

@@ -452,6 +452,7 @@ class StandIn:
         if "CLUSTER_DIMENSION" in given:
             size = given.pop("CLUSTER_DIMENSION").clusterDim
             cluster = size.x, size.y, size.z
+        given.pop("PROGRAMMATIC_STREAM_SERIALIZATION", None)  # An early start changes no result.
         assert (given, extra) == ({}, 0)
         gx, gy, gz = config.gridDimX, config.gridDimY, config.gridDimZ
         bx, by, bz = config.blockDimX, config.blockDimY, config.blockDimZ

@@ -1,8 +1,8 @@
-"""Launches the two kernels that use `mma`: one for many queries, and one for decoding."""
+"""Launches the kernels that use `mma`: one for many queries, and two for decoding."""
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import vyre_py as vy
@@ -13,6 +13,7 @@ from vyre_py.kernels.launching import ceil_div
 _SEGMENT = 1024
 """As in softmax.vyre."""
 _MOST_DECODE_ROWS = 32
+_MOST_SPREAD_ROWS = 8
 _MOST_SCRATCH_BYTES = 256 << 20
 _MOST_GRID_Y = 65535
 _COMBINED_COLUMNS = 512
@@ -30,10 +31,12 @@ class Tiling(NamedTuple):
     resident: int
     is_split: bool
     """Whether each segment has a workgroup of its own."""
+    slices: int = 1
+    """The workgroups of a cluster, which share one segment."""
 
     @property
     def rows(self) -> int:
-        return 16 if self.file == "decode" else 16 * self.subgroups
+        return 16 * self.subgroups if self.file == "portable" else 16
 
 
 class Plan(NamedTuple):
@@ -84,9 +87,22 @@ def choose(problem: Problem) -> Tiling:
     segments, workgroups = _segments(problem), _workgroups(problem, tiling)
     size = 4 * problem.batch * problem.heads * problem.queries * segments * (problem.head + 4)
     fits = 1 < segments <= _MOST_GRID_Y and size <= _MOST_SCRATCH_BYTES
-    return tiling._replace(
-        is_split=fits and not problem.is_cpu and 2 * workgroups < 3 * problem.multiprocessors
-    )
+    is_split = fits and not problem.is_cpu and 2 * workgroups < 3 * problem.multiprocessors
+    if is_decode(problem) and problem.head <= 128 and problem.is_hopper_gpu:
+        tiling = _decode_on_hopper(problem, workgroups * (segments if is_split else 1)) or tiling
+    return tiling._replace(is_split=is_split)
+
+
+def _decode_on_hopper(problem: Problem, workgroups: int) -> Tiling | None:
+    """For too few workgroups to fill the GPU, and for more than it holds at once."""
+    is_narrow = problem.head <= 64
+    slices = 4 if is_narrow else 8
+    can_spread = problem.queries == 1 and problem.group <= _MOST_SPREAD_ROWS and problem.is_aligned
+    if can_spread and workgroups * slices <= problem.multiprocessors:
+        return Tiling("decode_spread", 8, 128, 2, 2, False, slices)
+    if workgroups > 2 * problem.multiprocessors:
+        return Tiling("decode", 4, 64, 4, 4, False) if is_narrow else Tiling("decode", 4, 64, 3, 3, False)
+    return None
 
 
 def constants(problem: Problem, page: int, tiling: Tiling) -> dict[str, Any]:
@@ -101,21 +117,27 @@ def constants(problem: Problem, page: int, tiling: Tiling) -> dict[str, Any]:
         "STAGES": tiling.stages,
         "RESIDENT": tiling.resident,
         "UNROLLED": not problem.is_cpu,
+        "SLICES": tiling.slices,
     }
 
 
 @lru_cache(maxsize=4096)
 def plan(problem: Problem, page: int) -> Plan:
-    tiling, device = choose(problem), problem.device
-    attention = programs.kernel(tiling.file, "attention", device, False, **constants(problem, page, tiling))
+    tiling = choose(problem)
+    # A variant for the arrays' layout shortens the prologue, which counts only in a short kernel.
+    kernel = partial(programs.kernel, device=problem.device, variants=is_decode(problem))
+    attention = kernel(tiling.file, "attention", **constants(problem, page, tiling))
     if not tiling.is_split:
         return Plan(attention, problem.gain, (_workgroups(problem, tiling), 1), None)
-    combine = programs.kernel("combine", "combine", device, False, T=problem.type, HEAD=problem.head)
-    return Plan(attention, problem.gain, (_workgroups(problem, tiling), _segments(problem)), combine)
+    segments = _segments(problem)
+    at_once = 4 if segments <= 8 else 16
+    combine = kernel("combine", "combine", T=problem.type, HEAD=problem.head, AT_ONCE=at_once)
+    return Plan(attention, problem.gain, (_workgroups(problem, tiling), segments), combine)
 
 
 def _workgroups(problem: Problem, tiling: Tiling) -> int:
-    return problem.batch * problem.key_heads * ceil_div(problem.queries * problem.group, tiling.rows)
+    tiles = ceil_div(problem.queries * problem.group, tiling.rows)
+    return problem.batch * problem.key_heads * tiles * tiling.slices
 
 
 def _segments(problem: Problem) -> int:
