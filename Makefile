@@ -8,8 +8,9 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 # Without bytecode files, each process that a test starts would compile the package again.
+# Work stealing keeps neighbouring tests, which share kernels and fixtures, in one worker.
 test: $(VENV)/installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -81,5 +81,7 @@ def test_compiling_keeps_only_what_llvmlite_cannot_free(body, most):
         gc.collect()
         return mallinfo().bytes_in_use
 
+    gc.freeze()  # Or each collection would walk all that other tests have imported.
     totals = [in_use_after(40) for _ in range(4)]
+    gc.unfreeze()
     assert min(after - before for before, after in itertools.pairwise(totals)) < 40 * most

@@ -52,10 +52,16 @@ def integers(texts):
     return np.array([int(text) for text in texts], np.uint64)
 
 
+def real_runs():
+    """Compiling for "cpu" is slow, so it gets each case once: both AIRs, whole and in chunks."""
+    once = [(0, None), (1, 64), (2, 100), (3, None)]
+    for run in [*once, (0, 30), (1, None), (2, None), (3, 48)]:
+        yield from ((device, *run) for device in ["reference", "sim"] + ["cpu"] * (run in once))
+        yield pytest.param("cuda", *run, marks=pytest.mark.gpu)
+
+
 @needs_real
-@pytest.mark.parametrize(
-    ("case_number", "chunk"), [*((case, None) for case in range(4)), (0, 30), (1, 64), (2, 100), (3, 48)]
-)
+@pytest.mark.parametrize(("device", "case_number", "chunk"), list(real_runs()))
 def test_real_expressions_give_the_provers_values(case_number, chunk, device):
     case = json.loads((REAL / "cexp_eval.json").read_text())["cases"][case_number]
     arrays = {"zi": integers(case["zi"])}
