@@ -8,7 +8,7 @@ from vyre_py.runtime import gpu_unavailable_reason
 
 def pytest_configure(config):
     # With PyTorch loaded, a full collection takes a second, and by default compiling sets off many.
-    gc.set_threshold(100_000, 10, 10)
+    gc.set_threshold(2000, 20, 100)
     if config.getoption("numprocesses", None):
         # Each core has a worker already, so a library's own threads would only spin.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
