@@ -139,7 +139,7 @@ TILINGS = (
     Tiling("plain", 32, 32, 32, 128, (4, 2), 2, 4, 26.0, 32, takes_any_alignment=True),
     Tiling("plain", 16, 32, 128, 256, (2, 2), 2, 1, 12.8, 32, takes_any_alignment=True),
     Tiling("plain", 1, 16, 256, 128, (1, 1), 2, 2, 1.26, 32),
-    Tiling("hopper_plain", 128, 128, 32, 256, (8, 8), 3, 2, 57.5, 50),
+    Tiling("hopper_plain", 128, 128, 32, 256, (8, 8), 3, 2, 57.5, 80),
     Tiling("hopper_plain", 64, 128, 32, 128, (8, 8), 3, 3, 55.5, 110),
     Tiling("hopper_plain", 96, 64, 32, 128, (12, 4), 3, 3, 51.8, 101),
     Tiling("hopper_plain", 64, 64, 32, 128, (4, 8), 3, 4, 48.7, 64),
