@@ -184,6 +184,35 @@ def test_an_operator_that_is_not_exact_is_named_with_its_module(formula, named):
     assert randn(2, 4).cumsum(0).shape == (2, 4)  # The guard has ended.
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_unless_it_is_trusted():
+    model = nn.Sequential(Apply(torch.jit.CompilationUnit("def f(x):\n return x.tanh()\n").f))
+    for _ in range(2):
+        with pytest.raises(vy.LaunchError, match=r"in `0` \(Apply\): aten.tanh.*TorchScript"):
+            make_invariant(model)(randn(4))
+    assert torch.equal(make_invariant(model, trusted=[Apply])(randn(4)), randn(4).tanh())
+
+
+def test_a_submodule_may_be_compiled_and_a_graph_may_break():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return graph
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+    model = make_invariant(nn.Sequential(Apply(lambda x: x / 3), Apply(broken)))
+    x, expected = randn(64), copy.deepcopy(model)(randn(64))
+    assert torch.equal(torch.compile(copy.deepcopy(model), backend="eager")(x), expected)
+    torch.compiler.reset()
+    model[0].compile(backend=backend, fullgraph=True)
+    assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
+    assert len(graphs) == 1 and any("vyre.arithmetic" in target for target in graphs[0])
+
+
 def test_an_operator_is_refused_whenever_it_first_runs():
     model = make_invariant(Apply(lambda x: x.cumsum(0) if len(x) > 1 else x))
     model(randn(1))

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from traceback import walk_stack, walk_tb
+from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
+from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_compiling, set_stance
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vyre_py import LaunchError
 from vyre_py.torch.invariant.arithmetic import CASTS, kept_rounded
@@ -61,19 +68,54 @@ def _replaced(name: str, args: Any, kwargs: Any) -> Any:
         raise
 
 
+class _Audit(TorchDispatchMode):  # type: ignore[misc]
+    """Notes an operator that did not come through the guard. TorchScript would swallow an error's text."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.error: LaunchError | None = None
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The guard takes itself off while it runs a function.
+        is_unseen = _is_torch_function_mode_enabled() and isinstance(_get_current_function_mode(), Guard)
+        with DisableTorchFunction():
+            result = operator(*args, **kwargs or {})
+            if is_unseen and not (self.error or operator.is_view) and _has_floats((result,)):
+                error = inexact(f"{operator}, from TorchScript or a C++ extension,")
+                self.error = _located(error, self.model, walk_stack(None))
+        return result
+
+
+_audited: WeakSet[nn.Module] = WeakSet()
+_stance_lock = threading.RLock()
+
+
 def guarded(forward: Forward) -> Forward:
     """Every module can start the guard: it may be called alone, as checkpointing does in a backward pass."""
 
     def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if isinstance(_get_current_function_mode(), Guard):
             return forward(self, *args, **kwargs)
-        try:
-            with Guard():
-                return forward(self, *args, **kwargs)
-        except LaunchError as error:
-            raise LaunchError(f"in {_failed_module(self, error)}: {error.message}", error.fix) from error
+        if is_compiling() or self in _audited or get_eval_frame_callback() is not None:
+            return _start(forward, self, args, kwargs)
+        # The audit is slow, so it sees the first call only. Dynamo would not compile a submodule under it.
+        with _stance_lock, set_stance("force_eager"), _Audit(self) as audit:
+            result = _start(forward, self, args, kwargs)
+        if audit.error:
+            raise audit.error
+        _audited.add(self)
+        return result
 
     return run
+
+
+def _start(forward: Forward, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    try:
+        with Guard():
+            return forward(model, *args, **kwargs)
+    except LaunchError as error:
+        raise _located(error, model, reversed(list(walk_tb(error.__traceback__)))) from error
 
 
 def unguarded(forward: Forward) -> Forward:
@@ -84,12 +126,10 @@ def unguarded(forward: Forward) -> Forward:
     return run
 
 
-def _failed_module(model: nn.Module, error: LaunchError) -> str:
-    """The innermost module in the traceback."""
+def _located(error: LaunchError, model: nn.Module, frames: Iterable[tuple[FrameType, int]]) -> LaunchError:
+    """The error, with the first of the model's modules in these frames."""
     names = {id(module): name for name, module in model.named_modules()}
-    found, frames = model, error.__traceback__
-    while frames is not None:
-        if id(caller := frames.tb_frame.f_locals.get("self")) in names:
-            found = caller
-        frames = frames.tb_next
-    return f"`{names[id(found)] or 'the model'}` ({type(found).__name__})"
+    callers = (frame.f_locals.get("self") for frame, _ in frames)
+    module = next((caller for caller in callers if id(caller) in names), model)
+    place = f"`{names[id(module)] or 'the model'}` ({type(module).__name__})"
+    return LaunchError(f"in {place}: {error.message}", error.fix)
