@@ -1,6 +1,6 @@
 """Runs every speed benchmark, and draws their headline ratios as docs/performance.svg.
 
-It needs a Hopper GPU, PyTorch, Triton, CuPy and numba-cuda.
+It needs a Hopper GPU, PyTorch, transformers, Triton, CuPy and numba-cuda.
 """
 
 import argparse
@@ -17,6 +17,7 @@ SCRIPTS = [
     "row_kernels",
     "rms_norm",
     "norms",
+    "softmax",
     "primitives",
     "gemm",
     "gemm_fp8",
@@ -24,6 +25,8 @@ SCRIPTS = [
     "attention",
     "attention_backward",
     "attention_decode",
+    "model",
+    "model_replay",
     "../examples/train_twice",
 ]
 SCRIPTS += ["compile_latency", "launch", "linear", "air", "cpu", "fault_checks", "simulator_checks"]
