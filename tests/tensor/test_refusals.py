@@ -13,11 +13,12 @@ from vyre_py.ir.intrinsics import INTRINSICS
 from vyre_py.reference.translation.intrinsics import MEANINGS
 
 PARAMETERS = """n: u32, f: f32, x: in f16[] tensor(n, 64), y: out f16[] tensor(n, 64),
-    flat: in f16[], both: inout f16[], wide: in f32[] tensor(8, n)"""
+    flat: in f16[], both: inout f16[], wide: in f32[] tensor(8, n), sums: inout f32[] tensor(8, n)"""
 DECLARATIONS = {
     "s": "shared s: f16[16][16];",
     "t": "shared t: tile(f16, 64, 64);",
     "ts": "shared ts: tile(f16, 64, 64)[2];",
+    "tf": "shared tf: tile(f32, 8, 32);",
     "b": "shared b: phase_barrier(1);",
     "bs": "shared bs: phase_barrier(1)[2];",
     "acc": "var acc: accumulator(64, 64);",
@@ -37,6 +38,7 @@ CALLS = {
     "mma": "c = mma(h, h, c);",
     "tile_load": "tile_load(t, x, 0, 0, b);",
     "tile_store": "tile_store(y, 0, 0, t);",
+    "tile_add": "tile_add(sums, 0, 0, tf);",
     "tile_store_wait": "tile_store_wait(0);",
     "arrive": "arrive(b);",
     "wait": "wait(b, 1);",
@@ -192,6 +194,9 @@ def test_the_threads_of_a_builtins_scope_must_agree(name):
         ("tile_load(t, wide, 0, 0, b);", "type-mismatch"),
         ("tile_load(t, x, i32(n), 0, b);", "type-mismatch"),
         ("tile_store(x, 0, 0, t);", "access"),
+        ("tile_add(y, 0, 0, t);", "access"),
+        ("tile_add(sums, 0, 0, t);", "type-mismatch"),
+        ("tile_add(both, 0, 0, t);", "type-mismatch"),
         ("tile_store(both, 0, 0, t);", "bad-attribute"),
         ("shared u: tile(f16, 64, 128); mma_async(acc, t, u);", "type-mismatch"),
         ("shared u: tile(f16, 64, 128); mma_async(acc, u, t);", "type-mismatch"),

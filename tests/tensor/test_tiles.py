@@ -72,6 +72,22 @@ def test_a_stored_tile_holds_the_ordinary_stores_and_is_clipped(hopper, type, ro
         assert_same_bits(y, block_of(block_of(x, -row, -col, 30, 136), 0, 0, 31, 136))
 
 
+ADD = STORE.replace("y: out", "y: inout").replace("tile_store(", "tile_add(")
+
+
+def test_an_added_tile_rounds_as_plus_does_and_is_clipped(hopper):
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal(shape, np.float32) for shape in ((8, 32), (31, 136)))
+    x[:2] *= 2.0**-127  # The sums of these rows are subnormal, or have a subnormal term.
+    y[25:27] *= 2.0**-127
+    x[2, :4], y[27, 120:124] = [-0.0, 0.0, np.inf, 3e38], [-0.0, -0.0, 1, 3e38]
+    expected = y.copy()
+    with np.errstate(over="ignore"):
+        expected[25:30, 120:] += x[:5, :16]
+    run(hopper, ADD, 25, 120, x, y, T="f32", COLS=32)
+    assert_same_bits(y, expected)
+
+
 @pytest.mark.parametrize("bounds", ["zero", "unchecked"])
 @pytest.mark.parametrize("type", ["f16", "f32"])
 def test_copies_and_fragments_work_on_tiles(hopper, type, bounds):
@@ -349,3 +365,27 @@ def test_the_loading_thread_fences_off_the_reads_that_it_has_waited_for():
     steps = " ".join(re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|cp\.async\.bulk", ptx))
     assert steps.count("fence.proxy.async cp.async.bulk") == steps.count("cp.async.bulk") > 0
     assert "mbarrier.try_wait fence.proxy.async" in steps
+
+
+def test_a_product_may_leave_out_the_end_of_the_last_panel(hopper):
+    text = """
+    kernel k(a: in bf16[64, 64] tensor, b: in bf16[64, 128] tensor, c: out f32[64, 80]) workgroup(128) {
+        shared left: tile(bf16, 64, 64);
+        shared right: tile(bf16, 64, 128);
+        shared landed: phase_barrier(2);
+        if local_id.x == 0 { tile_load(left, a, 0, 0, landed); tile_load(right, b, 0, 0, landed); }
+        wait(landed, 1);
+        var sums: accumulator(64, 80);
+        mma_async(sums, left, right);
+        mma_wait(0);
+        unroll for j in 0..5 {
+            unroll for e in 0..8 {
+                let row = subgroup_id * 16 + lane_id / 4 + e / 2 % 2 * 8;
+                c[row, 16 * j + lane_id % 4 * 2 + e % 2 + e / 4 * 8] = sums[j][e];
+            }
+        }
+    }"""
+    a, b = (np.random.default_rng(n).integers(-3, 4, (64, n)).astype(vy.bf16.dtype) for n in (64, 128))
+    c = np.zeros((64, 80), np.float32)
+    run(hopper, text, a, b, c)
+    assert np.array_equal(c, a.astype("f") @ b[:, :80].astype("f"))

@@ -43,7 +43,9 @@ def test_every_intrinsic_is_generated():
     found = {node.intrinsic.name for node in nodes if isinstance(node, t.Special)}
     of_clusters = {name for name in INTRINSICS if name.startswith("cluster_")} | {"tile_multicast"}
     of_dependent_launch = {"grid_dependency_wait", "launch_dependents"}
-    assert set(INTRINSICS) - found == {"arrive", "set_registers"} | of_clusters | of_dependent_launch
+    assert (
+        set(INTRINSICS) - found == {"arrive", "set_registers", "tile_add"} | of_clusters | of_dependent_launch
+    )
     products = [node for node in nodes if isinstance(node, t.Special) and node.intrinsic.name == "mma"]
     factors = {node.args[0].type.element.name for node in products}
     assert factors == {"f16", "bf16", "f32", "i8", "u8", "f8e4m3", "f8e5m2"}

@@ -12,7 +12,7 @@ from vyre_py.gate.products import check_async_product, check_mma, unmarked
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
 from vyre_py.ir.intrinsics import DEPTH_BYTES, FRAGMENT, FRAGMENT_LANES, INTRINSICS, Operand
-from vyre_py.ir.types import BOOL, LANE_COUNTS, U64, ValueType
+from vyre_py.ir.types import BOOL, F32, LANE_COUNTS, U64, ValueType
 
 _COPY_BYTES = (4, 8, 16)
 _REGISTER_COUNTS = range(24, 257, 8)
@@ -58,6 +58,9 @@ def check_intrinsic(checker: Expressions, node: n.Call) -> t.Special:
         check_async_product(special, ["tf32" in found for found in marks[1:3]])
         return special
     element = _element(special)
+    if node.name == "tile_add" and element is not F32:
+        fix = "use an f32 tensor; or load the block, add in registers, and use tile_store"
+        raise refuse("type-mismatch", f"`tile_add` adds f32, not {element}", fix, node.span)
     if rest:
         special.count = _count(checker, node, element)
     if intrinsic.result == "value":
@@ -116,7 +119,7 @@ def _memory(checker: Expressions, call: n.Call, args: Sequence[n.Expr], operand:
 def _element(special: t.Special) -> ValueType:
     """The one type of what it copies."""
     pairs = zip(special.intrinsic.operands, special.args, strict=False)
-    data = [arg for row, arg in pairs if isinstance(arg, t.Reference) and row.access in ("in", "out")]
+    data = [arg for row, arg in pairs if isinstance(arg, t.Reference) and row.access]
     first, *others = [arg.storage.type.element for arg in data] or [BOOL]
     for other in others:
         if other is not first or first is BOOL:

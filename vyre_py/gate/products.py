@@ -9,7 +9,8 @@ from vyre_py.gate.expressions import Expressions
 from vyre_py.gate.findings import refuse, require_arguments
 from vyre_py.ir import nodes as n
 from vyre_py.ir import typed as t
-from vyre_py.ir.intrinsics import DEPTH_BYTES, FRAGMENT, FRAGMENT_LANES
+from vyre_py.ir.intrinsics import DEPTH_BYTES, FRAGMENT, FRAGMENT_LANES, PANEL_BYTES
+from vyre_py.ir.numbers import round_up
 from vyre_py.ir.types import BF16, BOOL, F16, F32, FP8, I8, I32, U8, MemoryType, ValueType
 
 _FAMILIES = ((F16,), (BF16,), (F32,), FP8, (I8, U8))
@@ -102,7 +103,9 @@ def check_async_product(special: t.Special, is_tf32: Sequence[bool]) -> None:
         )
         fix = f"keep `a` as a tile of 64 x K and `b` as one of {width} x K, and multiply `a` by transposed(b)"
         raise refuse("type-mismatch", message, fix, special.span)
-    if (rows, cols) != (64, width) or depth != b_depth or depth % FRAGMENT:
+    # A tile's rows are whole panels, so a product may leave out the end of the last one.
+    spanned = width if special.transposed[2] else round_up(width, PANEL_BYTES // right.element.size)
+    if (rows, cols) != (64, spanned) or depth != b_depth or depth % FRAGMENT:
         message = f"{rows} x {depth} times {b_depth} x {cols} does not give 64 x {width}"
         fix = f"multiply 64 x K by K x {width}, K a multiple of 16; transposed(tile) swaps a tile's axes"
         raise refuse("type-mismatch", message, fix, special.span)

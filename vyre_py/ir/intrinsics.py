@@ -118,6 +118,7 @@ _CORNER = (Operand("coordinate"), Operand("coordinate"))
 _READ_TILE = Operand("tile", "in")
 _READ_TENSOR = Operand("tensor", "in", "input", can_fault=False)
 _WRITTEN_TENSOR = Operand("tensor", "out", "buffer", can_fault=False)
+_UPDATED_TENSOR = _WRITTEN_TENSOR._replace(access="inout")
 _BARRIER = Operand("phase_barrier")
 _RANK = Operand("rank")
 
@@ -145,6 +146,7 @@ _TABLE = (
         (Operand("tile", "out"), _READ_TENSOR, *_CORNER, _BARRIER),
     ),
     Intrinsic("tile_store", "tensor, row, col, tile", "sm_90a", (_WRITTEN_TENSOR, *_CORNER, _READ_TILE)),
+    Intrinsic("tile_add", "tensor, row, col, tile", "sm_90a", (_UPDATED_TENSOR, *_CORNER, _READ_TILE)),
     Intrinsic("tile_store_wait", "stores", "sm_90a"),
     Intrinsic("arrive", "barrier", "sm_90a", (_BARRIER,)),
     Intrinsic("wait", "barrier, phases", "sm_90a", (_BARRIER, Operand("integer"))),

@@ -37,7 +37,7 @@ _KNOWN_WORDS |= {f"{name}_" for name in _OPERATORS_LOCALS}
 _KNOWN_WORDS -= {
     *("log1p", "expm1", "log10", "hypot", "cbrt", "erfc", "lgamma", "asinh", "acosh", "atanh", "sigmoid"),
     *("workgroup_add", "workgroup_min", "workgroup_max", "workgroup_scan_add", "grid_barrier", "vector_sum"),
-    *("tf32", "tile_multicast", "cluster_rank"),
+    *("tf32", "tile_add", "tile_multicast", "cluster_rank"),
     *(name for name in CALLABLES if name.startswith(("fast_", "cluster_"))),
     *(name for name, type in VALUE_TYPES.items() if type.is_fp8),
 }

@@ -36,7 +36,7 @@ def cost(instruction: Instruction, width: int) -> int:
         return _OF_AN_ATOMIC * width
     if op == "zero" and data.space == "private":
         return int(math.prod(data.type.shape))
-    if op in ("tile_load", "tile_store"):
+    if op in ("tile_load", "tile_store", "tile_add"):
         (tile,) = [place.storage.type for place in data.places if place.storage.type.layout == "tile"]
         return int(math.prod(tile.shape[-2:]) * tile.element.size // _BYTES_IN_A_VECTOR)
     return _OF_A_COLLECTIVE if Effect.COLLECTIVE in OPCODES[op].effects else 1

@@ -30,7 +30,7 @@ class Llvm(NamedTuple):
     """LLVM instructions, one on a line. An effect takes uniform arguments, and happens once for a gang.
 
     {0}, {1}, ... are the arguments with their types, and {type} is the result's. {last} is the value of
-    the last line, and {before} that of the line before it.
+    the last line, {before} that of the line before it, and {steps[0]}, ... those of the lines from the first.
     """
 
     text: str
@@ -38,9 +38,10 @@ class Llvm(NamedTuple):
     def write(self, w: Any, instruction: Instruction) -> None:
         args, results = [w.typed(arg) for arg in instruction.args], instruction.results
         *steps, final = self.text.split("\n")
-        names = {"type": w.type(results[0]) if results else "void"}
+        names: dict[str, Any] = {"type": w.type(results[0]) if results else "void", "steps": []}
         for step in steps:
             names.update(before=names.get("last"), last=w.assign(step.format(*args, **names)))
+            names["steps"].append(names["last"])
         if results:
             w.define(instruction, final.format(*args, **names))
         else:

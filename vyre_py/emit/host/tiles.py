@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from vyre_py.emit.host.instructions import Llvm, element_at
 from vyre_py.emit.host.rewriter import HostRewriter
 from vyre_py.ir.intrinsics import WARP
-from vyre_py.ir.types import U64
+from vyre_py.ir.types import F32, U64
 from vyre_py.mir.fragments import copy_now
 from vyre_py.mir.nodes import Instruction, Value, constant
 from vyre_py.mir.opcodes import Reference
@@ -18,6 +18,11 @@ from vyre_py.mir.views import ZERO, View, operands_of, stride_of
 _COPY = Llvm(
     "inttoptr {0} to ptr\ninttoptr {1} to ptr\n"
     "call void @llvm.memcpy(ptr {before}, ptr {last}, {2}, i1 false)"
+)
+_ADD_FOUR = Llvm(
+    "inttoptr {1} to ptr\nload <4 x float>, ptr {last}, align 4\n"
+    "inttoptr {0} to ptr\nload <4 x float>, ptr {last}, align 4\n"
+    "fadd <4 x float> {last}, {steps[1]}\nstore <4 x float> {last}, ptr {steps[2]}, align 4"
 )
 CLEAR = Llvm("inttoptr {0} to ptr\ncall void @llvm.memset(ptr {last}, i8 0, {1}, i1 false)")
 
@@ -70,10 +75,17 @@ def _matrix(b: HostRewriter, tensor: Reference) -> tuple[Value, Value, Value, Va
     return view.offset, b.select(view.in_range, view.extents[0], ZERO), view.extents[1], stride
 
 
-def _copy_tile(
-    b: HostRewriter, tile: View, tensor: Reference, corner: Sequence[Value], is_load: bool
-) -> None:
+def _add_row(b: HostRewriter, target: Value, source: Value, count: Value) -> None:
+    """Of f32, in the pieces of 16 bytes that a written tensor's rows are made of."""
+    with b.block() as done, b.loop([ZERO]) as (at,):
+        b.exit_unless(b.op("lt", at, count), done)
+        b.emit("target_effect", [element_at(b, row, at, F32) for row in (target, source)], data=_ADD_FOUR)
+        b.next([b.op("add", at, 4)])
+
+
+def _copy_tile(b: HostRewriter, tile: View, tensor: Reference, corner: Sequence[Value], op: str) -> None:
     """Row by row, as far as the tensor goes."""
+    is_load = op not in ("tile_store", "tile_add")
     storage, (height, width), type = tensor.place.storage, tile.shape, tile.element
     offset, rows, cols, stride = _matrix(b, tensor)
     top, left = (b.op("min", b.convert(at, U64), end) for at, end in zip(corner, (rows, cols), strict=True))
@@ -86,7 +98,10 @@ def _copy_tile(
         inside = element_at(b, start, b.op("mul", row, width), type)
         outside = b.address(storage, b.op("add", b.op("mul", b.op("add", top, row), stride), first))
         ends = (inside, outside) if is_load else (outside, inside)
-        b.emit("target_effect", (*ends, b.op("mul", across, type.size)), data=_COPY)
+        if op == "tile_add":
+            _add_row(b, *ends, across)
+        else:
+            b.emit("target_effect", (*ends, b.op("mul", across, type.size)), data=_COPY)
         b.next([b.op("add", row, 1)])
 
 
@@ -94,14 +109,14 @@ def _tile_load(b: HostRewriter, load: Instruction) -> Sequence[Value]:
     """Or a multicast, whose first operand is its ranks."""
     *ranks, tile, tensor, (row,), (col,), barrier = operands_of(load)
     for _ in each_rank(b, ranks[0][0]) if ranks else [None]:
-        _copy_tile(b, b.memory.view(tile), tensor, (row, col), is_load=True)
+        _copy_tile(b, b.memory.view(tile), tensor, (row, col), load.op)
         b.arrive(_counter(b, barrier))
     return ()
 
 
 def _tile_store(b: HostRewriter, store: Instruction) -> Sequence[Value]:
     tensor, (row,), (col,), tile = operands_of(store)
-    _copy_tile(b, b.memory.view(tile), tensor, (row, col), is_load=False)
+    _copy_tile(b, b.memory.view(tile), tensor, (row, col), store.op)
     return ()
 
 
@@ -123,6 +138,7 @@ RULES: Rules = {
     "cluster_arrive": _cluster_arrive,
     **CLUSTER_ACCESSES,
     "tile_store": _tile_store,
+    "tile_add": _tile_store,
     "arrive": _arrive,
     "wait": _wait,
     "mma_wait": lambda b, _: b.meet(WARP),

@@ -16,7 +16,7 @@ from vyre_py.mir.rewriter import Rules
 
 _ARRIVALS = frozenset({"cluster_arrive", "tile_multicast"})
 _REMOTE = frozenset({*_ARRIVALS, *CLUSTER_ACCESSES})
-_TILE_OPERATIONS = frozenset({"tile_load", "tile_multicast", "tile_store", "mma_async"})
+_TILE_OPERATIONS = frozenset({"tile_load", "tile_multicast", "tile_store", "tile_add", "mma_async"})
 
 
 def reaches_others(kernel: CheckedKernel) -> bool:

@@ -75,7 +75,7 @@ def end_kernel(b: GpuRewriter, function: Function) -> None:
     """Shared memory stays until the stores have read it, and the rest of the cluster is done with it."""
     if is_joint := clusters.must_meet_at_end(b.kernel, function):
         clusters.arrive(b)
-    if "tile_store" in b.kernel.intrinsics:
+    if not b.kernel.intrinsics.isdisjoint({"tile_store", "tile_add"}):
         _tile_store_wait(b, 0)
     if is_joint:
         clusters.wait(b)
@@ -136,11 +136,11 @@ def _panels(b: GpuRewriter, tile: View, tensor: Reference, row: Value, col: Valu
     ]
 
 
-def _copy_text(tensor: Reference) -> tuple[str, str, int]:
+def _copy_text(tensor: Reference, opcode: str = "cp") -> tuple[str, str, int]:
     """A copy's opcode, and its place in the tensor in terms of `_panels`' values; and how many those are."""
     rank = len(tensor.indices) + 2
     coordinates = ", ".join(f"${2 + axis}" for axis in range(rank))
-    return f"cp.async.bulk.tensor.{rank}d", f"[$1, {{{coordinates}}}]", 2 + rank
+    return f"{opcode}.async.bulk.tensor.{rank}d", f"[$1, {{{coordinates}}}]", 2 + rank
 
 
 def _tile_load(b: GpuRewriter, load: Instruction) -> Sequence[Value]:
@@ -169,9 +169,10 @@ def _tile_load(b: GpuRewriter, load: Instruction) -> Sequence[Value]:
 
 def _tile_store(b: GpuRewriter, store: Instruction) -> Sequence[Value]:
     tensor, (row,), (col,), source = operands_of(store)
-    opcode, place, _ = _copy_text(tensor)
+    adds = store.op == "tile_add"
+    opcode, place, _ = _copy_text(tensor, "cp.reduce" if adds else "cp")
     for panel in _panels(b, b.memory.view(source), tensor, row, col):
-        asm(b, f"{opcode}.global.shared::cta.bulk_group {place}, [$0];", *panel)
+        asm(b, f"{opcode}.global.shared::cta{'.add' * adds}.bulk_group {place}, [$0];", *panel)
     return asm(b, "cp.async.bulk.commit_group;")
 
 
@@ -264,6 +265,7 @@ RULES: Rules = {
     "tile_load": _tile_load,
     "tile_multicast": _tile_load,
     "tile_store": _tile_store,
+    "tile_add": _tile_store,
     "tile_store_wait": lambda b, wait: _tile_store_wait(b, wait.data.node.count),
     "arrive": lambda b, arrive: _signal(b, b.memory.view(*operands_of(arrive))),
     "cluster_arrive": _cluster_arrive,

@@ -14,7 +14,7 @@ from vyre_py.reference.kernel.faults import Act, Order, element_name, hazard
 from vyre_py.reference.values import Array
 
 _BARRIERS = "warpgroup_barrier(), barrier(), or an arrive and its wait"
-_WAITS = {"mma_async": "mma_wait", "tile_store": "tile_store_wait"}
+_WAITS = {"mma_async": "mma_wait", "tile_store": "tile_store_wait", "tile_add": "tile_store_wait"}
 
 
 @attrs.define(eq=False)

@@ -80,6 +80,7 @@ class _Transfer(NamedTuple):
     """The part of the tile that lies in the tensor."""
     tensor: Region
     tensor_elements: Array
+    adds: bool = False
 
 
 class TileCopies:
@@ -166,7 +167,7 @@ class TileCopies:
                 detector.use_block(site, thread, transfer.tile.elements()[transfer.inside])
                 written = transfer.tensor_elements.ravel()
                 detector.start_write(tensor.site, np.full(len(written), thread), written)
-            self._stores[thread].append((transfer, reading))
+            self._stores[thread].append((transfer._replace(adds=node.intrinsic.name == "tile_add"), reading))
 
     def wait_for_stores(self, node: t.Special) -> None:
         for thread in sorted(self._stores.keys() & self._batch.active.tolist()):
@@ -189,8 +190,12 @@ class TileCopies:
                 self._write(transfer)
 
     def _write(self, transfer: _Transfer) -> None:
-        _, tile, inside, tensor, elements = transfer
-        self._batch.memory[tensor][elements] = tile.bits(self._batch)[inside]
+        _, tile, inside, tensor, elements, adds = transfer
+        memory, bits = self._batch.memory[tensor], tile.bits(self._batch)[inside]
+        if adds:
+            with np.errstate(all="ignore"):
+                bits = (memory[elements].view(np.float32) + bits.view(np.float32)).view(bits.dtype)
+        memory[elements] = bits
 
 
 class _Mma(NamedTuple):
@@ -261,7 +266,7 @@ class AsyncMmas:
         )
         held = _held(batch, Tile(product.site.region, 0), first)
         before = _as_matrix(held if product.accumulates else np.zeros_like(held))
-        rounding = rounding_of(batch.card, 8 * a.itemsize, is_warpgroup=True)
+        rounding, b = rounding_of(batch.card, 8 * a.itemsize, is_warpgroup=True), b[:, : before.shape[1]]
         after = tensor_core.multiply(a[None], b[None], before[None], rounding)[0]
         blocks = after.reshape(_ROWS, -1, FRAGMENT).swapaxes(0, 1).reshape(-1, FRAGMENT, FRAGMENT)
         held[:] = tensor_core.to_fragments(blocks).reshape(held.shape)

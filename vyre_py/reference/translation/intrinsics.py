@@ -189,6 +189,7 @@ MEANINGS: dict[str, Callable[..., int | None]] = {
     "mma": _mma,
     "tile_load": partial(_call, TileCopies, TileCopies.load),
     "tile_store": partial(_call, TileCopies, TileCopies.store),
+    "tile_add": partial(_call, TileCopies, TileCopies.store),
     "tile_store_wait": partial(_call, TileCopies, TileCopies.wait_for_stores),
     "arrive": partial(_arrive, PhaseBarriers.arrive),
     "wait": _wait,

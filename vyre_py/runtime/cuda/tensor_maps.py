@@ -67,20 +67,23 @@ class MapLayout(NamedTuple):
         return ctypes.string_at(made.getPtr(), TENSOR_MAP_BYTES)
 
 
-def _of_tensor(address: int, shape: _Axes, strides: _Axes, box_rows: int) -> MapLayout:
-    """For vyre's own tensors. Their copies move bits, so the size of the type is all that counts."""
+def _of_tensor(address: int, shape: _Axes, strides: _Axes, box_rows: int, holds_sums: bool) -> MapLayout:
+    """For vyre's own tensors. Copies move bits, so only `tile_add` needs more of the type than its size."""
     size = strides[-1]
     # An axis of one element may have any stride.
     outer = [stride * (extent > 1) for extent, stride in zip(shape[:-1], strides, strict=False)]
     box = (PANEL_BYTES // size, box_rows, *[1] * (len(shape) - 2))
-    return MapLayout(address, f"uint{8 * size}", size, shape[::-1], tuple(outer[::-1]), box, PANEL_BYTES)
+    element = "float32" if holds_sums else f"uint{8 * size}"
+    return MapLayout(address, element, size, shape[::-1], tuple(outer[::-1]), box, PANEL_BYTES)
 
 
 @lru_cache(maxsize=_KEPT_MAPS)
-def driver_map(gpu: driver.Gpu, address: int, shape: _Axes, strides: _Axes, box_rows: int) -> bytes:
+def driver_map(
+    gpu: driver.Gpu, address: int, shape: _Axes, strides: _Axes, box_rows: int, holds_sums: bool
+) -> bytes:
     """A map owns nothing and is passed by value, so one may outlive its array, or be dropped while in use."""
-    return _of_tensor(address, shape, strides, box_rows).for_driver(gpu)
+    return _of_tensor(address, shape, strides, box_rows, holds_sums).for_driver(gpu)
 
 
-def simulator_map(address: int, shape: _Axes, strides: _Axes, box_rows: int) -> bytes:
-    return _of_tensor(address, shape, strides, box_rows).for_simulator()
+def simulator_map(address: int, shape: _Axes, strides: _Axes, box_rows: int, holds_sums: bool) -> bytes:
+    return _of_tensor(address, shape, strides, box_rows, holds_sums).for_simulator()

@@ -29,6 +29,7 @@ from vyre_py.gate.targets import MAX_GRID
 from vyre_py.ir.intrinsics import MAX_TENSOR_EXTENT, TENSOR_ALIGNMENT
 from vyre_py.ir.signature import Layout, Parameter, Signature
 from vyre_py.ir.structs import scalars_of
+from vyre_py.ir.types import F32
 from vyre_py.ir.widening import LEAST_THREADS, LEAST_WORKGROUPS, MOST_SMALL_THREADS, Fit, may_widen
 from vyre_py.ptx.entries import TENSOR_MAP_BYTES, Entry, Extent, RawParameter
 from vyre_py.runtime.arrays.description import ABSENT, HOST, ArrayInfo
@@ -40,7 +41,7 @@ _MAX_TENSOR_STRIDE = 1 << 40
 
 Value = bytes | ArrayInfo
 """An argument of the right kind: a scalar's bytes, or an array."""
-MapEncoder = Callable[[int, Ints, Ints, int], bytes]
+MapEncoder = Callable[[int, Ints, Ints, int, bool], bytes]
 """Makes a map from an address, the tensor's shape and its strides in bytes, and the box's rows."""
 Layouts = tuple[Layout, ...]
 """One for each of `LaunchSpec.varied`."""
@@ -233,7 +234,9 @@ class LaunchSpec:
                 fields.append(Field(f"bits{k}", f"{parameter.type.size}s"))
         fields += [Field("status", "Q")] * len(signature.hidden)
         for wanted in signature.tensor_maps:
-            source = f"tensor_map(address{wanted.buffer}, {_axes(wanted.buffer, signature)}, {wanted.rows})"
+            k, tensor = wanted.buffer, signature.parameters[wanted.buffer]
+            holds_sums = tensor.access == "inout" and tensor.type is F32
+            source = f"tensor_map(address{k}, {_axes(k, signature)}, {wanted.rows}, {holds_sums})"
             fields.append(Field(source, f"{TENSOR_MAP_BYTES}s"))
         return fields
 

@@ -126,7 +126,13 @@ def _may_be_subnormal(bits: Array) -> bool:
 
 
 def perform(
-    name: str, type: Type, piece: access.Piece, index: Array, operands: list[Array], wanted: bool
+    name: str,
+    type: Type,
+    piece: access.Piece,
+    index: Array,
+    operands: list[Array],
+    wanted: bool,
+    flushes: bool = True,
 ) -> Array:
     elements, dtype = piece.elements, type.dtype
     scan: _Scan
@@ -137,6 +143,7 @@ def perform(
         scan = partial(_scan_in_turn, pairwise(half) if type.bits == 32 else half)
     elif (
         type.name == "f32"
+        and flushes
         and piece.space == "global"
         and (_may_be_subnormal(operands[0]) or _may_be_subnormal(elements[index]))
     ):

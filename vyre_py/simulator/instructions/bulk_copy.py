@@ -33,6 +33,8 @@ _COMMITS = counter()
 class Reduction(NamedTuple):
     name: str
     type: Type
+    flushes: bool = True
+    """Whether an f32 sum in global memory takes subnormals as zeros."""
 
 
 @attrs.define(eq=False)
@@ -75,7 +77,8 @@ class Copy:
         self.read()
         for piece in self.targets:
             if self.reduction:
-                atomics.perform(*self.reduction, piece, piece.first, [self.data[piece.where]], wanted=False)
+                name, type, flushes = self.reduction
+                atomics.perform(name, type, piece, piece.first, [self.data[piece.where]], False, flushes)
             else:
                 piece.elements[piece.first] = self.data[piece.where]
         if checks := checks_of(self.issuer):

@@ -100,7 +100,7 @@ def _reduction(thread: Threads, name: str, tensor: TensorMap) -> Reduction:
     if type.name not in allowed and (type.kind == "f" or f"b{type.bits}" not in allowed):
         message = f"reduces with .{name} through a tensor map of {tensor.element}"
         raise thread.fault("tensor-map", message, f"use a map of {' or '.join(allowed)}")
-    return Reduction(name, type)
+    return Reduction(name, type, tensor.element.endswith(".ftz"))
 
 
 def _box_copy(
