@@ -30,7 +30,7 @@ def kernels():
 def stack_bytes(kernel):
     sm, tiling, variant = kernel
     ptx = vy.program_to_ptx_for_sm(
-        programs.program(tiling.family), programs.configuration(tiling, variant), sm
+        programs.program(programs.source_of(tiling, variant)), programs.configuration(tiling, variant), sm
     )
     return assemble(ptx, sm).kernels["gemm"].stack_bytes
 

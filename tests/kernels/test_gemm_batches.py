@@ -119,3 +119,15 @@ X, W = np.zeros((2, 3, 4, 8), "f"), np.zeros((2, 3, 8, 8), "f")
 def test_refusals(call, words):
     with pytest.raises(vy.LaunchError, match=words):
         call()
+
+
+@pytest.mark.parametrize("device", ["sim:sm_90a", GPU])
+def test_factors_whose_rows_are_not_aligned_are_copied_without_their_gaps(device):
+    x, w, bias = whole((2, 70, 67), BF16, 1), whole((1, 67, 69), BF16, 2), whole(69, BF16, 3)
+    out, options = padded(np.zeros((2, 70, 69), BF16), 2), {"tensor_cores": True, "device": device}
+    gemm.forward(padded(x, 2), padded(w, 2), bias, out, **options)
+    assert_same_bits(out.copy(), (exact(x, w) + bias.astype("f")).astype(BF16))
+    dy = whole((70, 8), BF16, 4)
+    dw = gemm.backward_dw(dy, padded(x[0], 2), padded(np.ones((8, 67), "f"), 2), **options)
+    assert_same_bits(dw.copy(), 1 + exact(dy.T, x[0]))
+    assert not has_written_gaps(out) and not has_written_gaps(dw)

@@ -1,10 +1,12 @@
 """What only a GPU can show of the GEMM: every batch size, huge arrays, streams, threads and graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from vyre_py.kernels import gemm
+from vyre_py.kernels.gemm import launch
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -58,15 +60,39 @@ def test_an_address_that_is_not_aligned_changes_nothing(tensor_cores):
     assert torch.equal(gemm.forward(*shifted[:2], out=shifted[2], tensor_cores=tensor_cores), expected)
 
 
-def test_scratch_is_safe_across_threads_and_streams():
-    w = normal(8192, 64, type=torch.float32)
-    inputs = [normal(32, 8192, type=torch.float32) for _ in range(4)]
-    expected = [gemm.forward(x, w) for x in inputs]
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1000, 1001, 1003), (3000, 136, 5001), (9000, 200, 203), (2100, 2120, 4200), (5, 4099, 72)],
+)
+def test_the_kernels_chosen_give_the_bits_of_mma_on_the_arrays_as_they_are(m, k, n):
+    """With padded factors, split sums, and several tiles for each workgroup, of few iterations or many."""
+    x, w, dy = (normal(*shape, type=torch.bfloat16) for shape in ((m, k), (k, n), (m, n)))
+    bias, dw = normal(n, type=torch.bfloat16), normal(k, n, type=torch.float32)
+
+    def products():
+        launch.forget_plans()
+        return [
+            gemm.forward(x, w, bias, tensor_cores=True),
+            gemm.backward_dx(dy, w, tensor_cores=True),
+            gemm.backward_dw(x, dy, dw.clone(), tensor_cores=True),
+            gemm.backward_dw(x, dy, torch.empty_like(w), accumulate=False, tensor_cores=True),
+        ]
+
+    with mock.patch.multiple(launch, _families=lambda *_: ["mma"], _is_worth_padding=lambda *_: False):
+        expected = products()
+    assert all(map(torch.equal, products(), expected))
+
+
+@pytest.mark.parametrize(("type", "k", "n"), [(torch.float32, 8192, 64), (torch.bfloat16, 8191, 63)])
+def test_scratch_is_safe_across_threads_and_streams(type, k, n):
+    w = normal(k, n, type=type)
+    inputs = [normal(32, k, type=type) for _ in range(4)]
+    expected = [gemm.forward(x, w, tensor_cores=True) for x in inputs]
     torch.cuda.synchronize()
 
     def work(x, wanted):
         with torch.cuda.stream(torch.cuda.Stream()):
-            results = [gemm.forward(x, w) for _ in range(50)]
+            results = [gemm.forward(x, w, tensor_cores=True) for _ in range(50)]
             return all(torch.equal(result, wanted) for result in results)
 
     with ThreadPoolExecutor(4) as pool:
@@ -74,11 +100,14 @@ def test_scratch_is_safe_across_threads_and_streams():
 
 
 @pytest.mark.parametrize("tensor_cores", [False, True])
-def test_a_split_product_replays_in_a_graph(tensor_cores):
-    x, w = normal(32, 8192, type=torch.float16), normal(8192, 72, type=torch.float16)
+@pytest.mark.parametrize(("k", "n"), [(8192, 72), (8191, 71)])
+@pytest.mark.parametrize("names_stream", [False, True])
+def test_a_split_product_replays_in_a_graph(tensor_cores, k, n, names_stream):
+    x, w = normal(32, k, type=torch.float16), normal(k, n, type=torch.float16)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = gemm.forward(x, w, tensor_cores=tensor_cores)
+        stream = torch.cuda.current_stream() if names_stream else None
+        y = gemm.forward(x, w, tensor_cores=tensor_cores, stream=stream)
     for _ in range(2):
         x.normal_()
         graph.replay()

@@ -21,10 +21,15 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def scratch(
-    shape: tuple[int, ...], device: Any, arrays: tuple[Any, ...], stream: object, is_torch: bool
+    shape: tuple[int, ...],
+    device: Any,
+    arrays: tuple[Any, ...],
+    stream: object,
+    is_torch: bool,
+    dtype: str = "float32",
 ) -> tuple[AbstractContextManager[Any], object]:
-    """An f32 array that lives in the order of the arrays' stream, and the `stream` for every launch on it."""
+    """An array that lives in the order of the arrays' stream, and the `stream` for every launch on it."""
     if is_torch and stream is None:  # PyTorch's allocator has that order too, and is far cheaper.
-        return nullcontext(empty_like(arrays[0], shape, "float32", device.name)), None
+        return nullcontext(empty_like(arrays[0], shape, dtype, device.name)), None
     stream = stream_of(arrays, device, stream)
-    return vy.DeviceArray.empty(shape, "f32", device.name, stream=stream), stream
+    return vy.DeviceArray.empty(shape, dtype, device.name, stream=stream), stream

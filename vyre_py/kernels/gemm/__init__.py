@@ -65,13 +65,17 @@ def backward_dw(
     dy: Any,
     dw: Any,
     *,
+    accumulate: bool = True,
     tensor_cores: bool = False,
     any_width: bool = False,
     device: str = "auto",
     stream: object = None,
 ) -> Any:
-    """`dW[K,N] += X[M,K]^T @ dY[M,N]`, in f32. Returns `dw`."""
-    return multiply(_backward_dw, (tensor_cores, any_width), x, dy, None, dw, device, stream)
+    """`dW[K,N] += X[M,K]^T @ dY[M,N]`, in f32. Returns `dw`.
+
+    With `accumulate=False` the sum replaces what `dw` holds, and `dw` may also have X's type.
+    """
+    return multiply(_backward_dw, (accumulate, tensor_cores, any_width), x, dy, None, dw, device, stream)
 
 
 @untraced
@@ -140,19 +144,26 @@ def _backward_dx(
 
 
 def _backward_dw(
-    x: Any, dy: Any, _bias: None, dw: Any, stream: object, tensor_cores: bool, any_width: bool
+    x: Any,
+    dy: Any,
+    _bias: None,
+    dw: Any,
+    stream: object,
+    accumulate: bool,
+    tensor_cores: bool,
+    any_width: bool,
 ) -> Operands:
     a, b = _factors("x", x, "dy", dy, stream)
     c, rows, cols = arrays.inspect("dw", dw, stream), a.shape[-1], b.shape[-1]
     require_shape(b, (*a.shape[:-1], cols), f"`x` has {math.prod(a.shape[:-1])} rows")
     batch = a.shape[: min(max(len(c.shape), 2), len(a.shape)) - 2]
     require_shape(c, (*batch, rows, cols), "it is x's columns by dy's")
-    require_type(c, "f32")
+    require_type(c, "f32", "f32" if accumulate else a.type)
     left, right = a.matrices(len(batch)), b.matrices(len(batch))
     length, tensor_cores = math.prod(a.shape[len(batch) : -1]), tensor_cores and a.type != "f32"
     segment = order.whole(length) if any_width else order.batch_segment(length, rows, cols, tensor_cores)
     along_k = left.is_transposed, right.is_transposed
-    product = Product(rows, length, cols, *along_k, True, segment, tensor_cores, math.prod(batch))
+    product = Product(rows, length, cols, *along_k, bool(accumulate), segment, tensor_cores, math.prod(batch))
     return Operands(
         product, a, b, None, c, c.shape, (left, right, c.matrices(len(batch), may_transpose=False))
     )

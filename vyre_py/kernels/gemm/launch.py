@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import vyre_py as vy
 from vyre_py.kernels.gemm import programs, tilings
 from vyre_py.kernels.gemm.arrays import ALIGNMENT, DTYPES, Array, Ints, Matrices, kind
+from vyre_py.kernels.gemm.padding import Launcher, padded
 from vyre_py.kernels.gemm.tilings import BYTES, Machine, Tiling, Variant
 from vyre_py.kernels.launching import ceil_div, round_up, scratch
 from vyre_py.kernels.placement import place
@@ -16,6 +18,9 @@ from vyre_py.runtime import StridedView, device_of, empty_like, find_device
 
 _MOST_PLANS = 4096
 _MOST_TENSOR_EXTENT = 2**30
+_MOST_UNPADDED_TERMS = 64
+_MOST_UNPADDED_RESULTS = 2**14
+"""Up to both, fetching element by element takes less time than one more launch."""
 
 
 class Product(NamedTuple):
@@ -37,10 +42,6 @@ class Product(NamedTuple):
     def c_shape(self) -> Ints:
         """Of what the product's kernel writes: the result, or the scratch for all the segments."""
         return self.segments * self.batches, self.m, self.n
-
-
-Launcher = Callable[[bool, Any, Any, Any, Any, object], None]
-"""Takes `has_bias`, a, b, bias, c and the stream. The matrices have three axes."""
 
 
 class Operands(NamedTuple):
@@ -110,21 +111,27 @@ def _plan(operands: Operands, device: str) -> Plan:
         return lambda a, b, bias, c, stream: empty_like(a, shape, dtype, device) if c is None else c
     is_split, out_type = product.segments > 1, (c or a).type
     c_is_aligned = views[2].is_aligned(c.address if c else 0)
+    is_torch = all(array.library == "torch" for array in (a, b, c or a))
+    pads = _is_worth_padding(product, tilings.machine(device))
+    a_view, b_view = (
+        None if view.is_aligned(x.address) else view for view, x in zip(views, (a, b), strict=False)
+    )
     variant = Variant(
         a.type,
         (bias or a).type,
         "f32" if is_split else out_type,
         product.a_along_k,
         product.b_along_k,
-        views[0].is_aligned(a.address),
-        views[1].is_aligned(b.address),
+        pads or not a_view,
+        pads or not b_view,
         Matrices.packed(product.c_shape, BYTES["f32"]).is_aligned(0) if is_split else c_is_aligned,
         product.accumulate and not is_split,
         product.batches > 1,
     )
     launch = planned(product, variant, device)
+    if pads and (a_view or b_view):
+        launch = padded(launch, a_view, b_view, a.type, device, is_torch)
     if is_split:
-        is_torch = all(array.library == "torch" for array in (a, b, c or a))
         launch = _split(product, launch, out_type, c_is_aligned, device, is_torch)
     (a_shape, a_strides, _), (b_shape, b_strides, _), (c_shape, c_strides, _) = views
     bias_shape, bias_strides = (product.n if bias else 0,), ((bias or a).itemsize,)
@@ -144,6 +151,12 @@ def _plan(operands: Operands, device: str) -> Plan:
         return c
 
     return run
+
+
+def _is_worth_padding(product: Product, machine: Machine) -> bool:
+    """Whether factors that are not aligned should be copied first."""
+    is_small = product.k <= _MOST_UNPADDED_TERMS and math.prod(product.c_shape) <= _MOST_UNPADDED_RESULTS
+    return product.tensor_cores and product.k > 0 and not is_small and not machine.is_cpu
 
 
 def _split(
@@ -179,10 +192,11 @@ def choose_tiling(product: Product, variant: Variant, machine: Machine) -> Tilin
 
 def _families(product: Product, variant: Variant, machine: Machine) -> list[str]:
     target = machine.target
-    is_aligned = variant.a_is_aligned and variant.b_is_aligned and variant.c_is_aligned
+    is_aligned = variant.a_is_aligned and variant.b_is_aligned
     fits = product.k > 0 and max(product.k, *product.c_shape) <= _MOST_TENSOR_EXTENT
     has_tensors = target.has_hopper_instructions and is_aligned and fits
     if not product.tensor_cores:
+        has_tensors &= variant.c_is_aligned
         # A CPU cannot run threads that wait on phase barriers as the lanes of one instruction.
         return ["hopper_plain" if has_tensors and variant.type == "f32" and not machine.is_cpu else "plain"]
     if not target.has_tensor_cores:
@@ -196,7 +210,9 @@ def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machi
     tiles = ceil_div(product.m, tiling.rows) * ceil_div(product.n, tiling.cols) * product.batches
     grid: int | tuple[int, int] = (tiles, product.segments) if product.segments > 1 else tiles
     if tiling.family == "hopper":
-        grid = min(tiles * product.segments, machine.multiprocessors * tiling.resident)
+        # The fewest workgroups that need no more waves. Tiles that run together then share more inputs.
+        jobs = tiles * product.segments
+        grid = ceil_div(jobs, ceil_div(jobs, machine.multiprocessors * tiling.resident))
 
     def launch(has_bias: bool, a: Any, b: Any, bias: Any, c: Any, stream: object) -> None:
         kernel(segment_length, has_bias, a, b, bias, c, grid=grid, stream=stream)

@@ -9,7 +9,7 @@ from typing import Any
 
 import vyre_py as vy
 from vyre_py.kernels.gemm.arrays import ALIGNMENT
-from vyre_py.kernels.gemm.tilings import BYTES, Tiling, Variant
+from vyre_py.kernels.gemm.tilings import BYTES, PANEL_BYTES, Tiling, Variant
 from vyre_py.kernels.launching import NO_STEP_LIMIT
 
 LANES = 4
@@ -57,12 +57,22 @@ def configuration(tiling: Tiling, variant: Variant) -> vy.DispatchConfig:
     }
     if tiling.own:
         constants |= {"OWN_ROWS": tiling.own[0], "OWN_COLS": tiling.own[1]}
+    if tiling.family == "hopper":
+        panels = tiling.cols * BYTES[variant.out_type] // PANEL_BYTES
+        # Adding to unaligned rows takes the registers of one panel.
+        held = tiling.held - (variant.accumulate and not variant.c_is_aligned)
+        constants |= {"BUFFERS": tiling.buffers, "HELD": max(min(held, panels), 0)}
     return vy.DispatchConfig(constants=constants)
+
+
+def source_of(tiling: Tiling, variant: Variant) -> str:
+    """The name of its `.vyre` file."""
+    return "hopper_unaligned" if tiling.family == "hopper" and not variant.c_is_aligned else tiling.family
 
 
 @cache
 def product_kernel(tiling: Tiling, variant: Variant, device: str) -> vy.Kernel:
-    return compiled(tiling.family, configuration(tiling, variant).constants, device)["gemm"]
+    return compiled(source_of(tiling, variant), configuration(tiling, variant).constants, device)["gemm"]
 
 
 @cache
@@ -71,3 +81,8 @@ def elementwise_kernel(
 ) -> vy.Kernel:
     constants = {"FROM": source, "TO": target, "ACCUMULATE": accumulate, "VECTOR": LANES if is_aligned else 1}
     return compiled("elementwise", constants, device)[name]
+
+
+@cache
+def padding_kernel(factors: int, type: str, device: str) -> vy.Kernel:
+    return compiled("pad", {"T": type}, device)["pad_one" if factors == 1 else "pad_two"]

@@ -80,6 +80,10 @@ class Tiling(NamedTuple):
     """Fetching element by element takes registers, which the large tiles do not have to spare."""
     ahead: int = 0
     """The steps of k for which b is prefetched while the previous kernel ends."""
+    buffers: int = 2
+    """In "hopper", the panels of shared memory through which each warp's results leave."""
+    held: int = 0
+    """And the most panels that wait in registers, to leave during the next tile."""
 
     @property
     def is_plain(self) -> bool:
@@ -89,14 +93,19 @@ class Tiling(NamedTuple):
     def uses_copy_engine(self) -> bool:
         return self.family.startswith("hopper")
 
+    @property
+    def pads_columns(self) -> bool:
+        """Whether its tiles of b can be wider than `cols`, to have rows of whole panels."""
+        return self.family == "mma" or (self.family == "hopper" and self.cols > PANEL_BYTES)
+
     def shared_bytes(self) -> int:
         """At most."""
         size = 4 if self.is_plain else 2
         if self.family == "plain":
             across = self.rows + self.cols + 2 * _PLAIN_PADDING
         else:
-            across = self.rows + max(self.cols, PANEL_BYTES // size if self.family == "mma" else 0)
-        leaving = self.rows * (128 if self.rows > 128 else 256) if self.family == "hopper" else 0
+            across = self.rows + round_up(self.cols, PANEL_BYTES // size if self.pads_columns else 1)
+        leaving = self.rows * self.buffers * PANEL_BYTES if self.family == "hopper" else 0
         return self.stages * self.depth * across * size + leaving + _BARRIER_BYTES * self.uses_copy_engine
 
     def runs_on(self, target: Target) -> bool:
@@ -110,11 +119,11 @@ class Tiling(NamedTuple):
             return False
         if self.family == "hopper_slim" and not variant.a_along_k:
             return False
-        # The rows of a swizzled tile are whole panels; "mma" pads those of b.
+        # The rows of a swizzled tile are whole panels.
         panel = PANEL_BYTES // BYTES[variant.type]
         a_fits = (self.depth if variant.a_along_k else self.rows) % panel == 0
         b_fits = (self.depth if variant.b_along_k else self.cols) % panel == 0
-        return self.family == "plain" or (a_fits and (b_fits or self.family == "mma"))
+        return self.family == "plain" or (a_fits and (b_fits or self.pads_columns))
 
     def cost(self, m: int, length: int, n: int, segments: int, multiprocessors: int) -> float:
         """A time, in no particular unit, for the multiprocessor that gets the most tiles."""
@@ -152,22 +161,24 @@ TILINGS = (
     Tiling("mma", 64, 64, 64, 128, (32, 32), 4, 2, 261, 256, takes_any_alignment=True),
     Tiling("mma", 16, 64, 256, 256, (16, 16), 4, 1, 95, 256),
     Tiling("mma", 16, 32, 128, 128, (16, 16), 4, 1, 42.8, 256, takes_any_alignment=True),
-    Tiling("hopper", 192, 192, 64, 512, None, 4, 1, 815, 455),
-    Tiling("hopper", 128, 256, 64, 384, None, 4, 1, 893, 562),
-    Tiling("hopper", 128, 192, 64, 384, None, 4, 1, 896, 722),
-    Tiling("hopper", 128, 128, 64, 384, None, 6, 1, 813, 860),
-    Tiling("hopper", 64, 192, 64, 256, None, 6, 1, 620, 874),
-    Tiling("hopper", 64, 128, 64, 256, None, 8, 1, 547, 842),
-    Tiling("hopper", 64, 64, 64, 256, None, 8, 1, 367, 370),
-    Tiling("hopper", 64, 64, 128, 256, None, 6, 1, 388, 526, ahead=512),
-    Tiling("hopper", 64, 64, 32, 256, None, 4, 3, 215, 149, band=1),
-    Tiling("hopper", 64, 32, 256, 256, None, 4, 1, 253, 307, ahead=1024),
-    Tiling("hopper_slim", 32, 64, 256, 256, (32, 16), 4, 1, 261, 610, ahead=512),
-    Tiling("hopper_slim", 32, 32, 256, 256, (16, 16), 6, 1, 152, 789, ahead=1024),
-    Tiling("hopper_slim", 16, 64, 128, 256, (16, 16), 5, 1, 133, 462),
-    Tiling("hopper_slim", 16, 64, 256, 256, (16, 16), 5, 1, 131, 415, ahead=512),
-    Tiling("hopper_slim", 16, 32, 256, 128, (16, 16), 8, 1, 93.6, 877, ahead=1024),
-    Tiling("hopper_slim", 16, 16, 256, 128, (16, 16), 6, 1, 83.2, 1444),
+    Tiling("hopper", 192, 192, 64, 512, None, 4, 1, 816, 225, buffers=1, held=2),
+    Tiling("hopper", 128, 256, 64, 384, None, 4, 1, 816, 211, held=5),
+    Tiling("hopper", 128, 224, 64, 384, None, 4, 1, 807, 232, held=5),
+    Tiling("hopper", 128, 192, 64, 384, None, 4, 1, 819, 229, buffers=4, held=6),
+    Tiling("hopper", 128, 160, 64, 384, None, 4, 1, 772, 301, buffers=4, held=5),
+    Tiling("hopper", 128, 128, 64, 384, None, 6, 1, 797, 310, held=4),
+    Tiling("hopper", 64, 192, 64, 256, None, 6, 1, 599, 309, buffers=4, held=6),
+    Tiling("hopper", 64, 160, 64, 256, None, 6, 1, 565, 236, buffers=4, held=5),
+    Tiling("hopper", 64, 128, 64, 256, None, 8, 1, 525, 247, buffers=4, held=4),
+    Tiling("hopper", 64, 64, 128, 256, None, 6, 1, 450, 179, ahead=512),
+    Tiling("hopper", 64, 64, 32, 256, None, 4, 3, 325, 0, band=1),
+    Tiling("hopper", 64, 32, 256, 256, None, 4, 1, 302, 590, ahead=1024),
+    Tiling("hopper_slim", 32, 64, 256, 256, (32, 16), 4, 1, 301, 587, ahead=512),
+    Tiling("hopper_slim", 32, 32, 256, 256, (16, 16), 6, 1, 175, 857, ahead=1024),
+    Tiling("hopper_slim", 16, 64, 128, 256, (16, 16), 5, 1, 177, 1063),
+    Tiling("hopper_slim", 16, 64, 256, 256, (16, 16), 5, 1, 175, 991, ahead=512),
+    Tiling("hopper_slim", 16, 32, 256, 128, (16, 16), 8, 1, 110, 1196, ahead=1024),
+    Tiling("hopper_slim", 16, 16, 256, 128, (16, 16), 6, 1, 90, 1699),
 )
 
 
