@@ -64,17 +64,23 @@ def _fake_product(
     return x.new_empty(shape, dtype=torch.float32 if gives_f32 else x.dtype)
 
 
-def _compute_batch_sum(x: Tensor, y: Tensor, tensor_cores: bool, any_width: bool = False) -> Tensor:
+def _compute_batch_sum(
+    x: Tensor, y: Tensor, tensor_cores: bool, any_width: bool = False, rounds: bool = False
+) -> Tensor:
     if x.dtype is torch.float64:
         return _dgemm(x.contiguous().mT, y.contiguous(), None, (*x.shape[:-2], x.shape[-1]))
     x, y = (each if each.is_contiguous() else _in_place_or_copied(each, False) for each in (x, y))
-    total = x.new_zeros(*x.shape[:-2], x.shape[-1], y.shape[-1], dtype=torch.float32)
-    return gemm.backward_dw(x, y, total, tensor_cores=tensor_cores, any_width=any_width, device=home(x))
+    total = _fake_batch_sum(x, y, tensor_cores, any_width, rounds)
+    return gemm.backward_dw(
+        x, y, total, accumulate=False, tensor_cores=tensor_cores, any_width=any_width, device=home(x)
+    )
 
 
-def _fake_batch_sum(x: Tensor, y: Tensor, tensor_cores: bool, any_width: bool = False) -> Tensor:
+def _fake_batch_sum(
+    x: Tensor, y: Tensor, tensor_cores: bool, any_width: bool = False, rounds: bool = False
+) -> Tensor:
     shape = (*x.shape[:-2], x.shape[-1], y.shape[-1])
-    return x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
+    return x.new_empty(shape, dtype=x.dtype if rounds else torch.promote_types(x.dtype, torch.float32))
 
 
 def _in_place_or_copied(view: Tensor, as_rows: bool) -> Tensor:
@@ -143,12 +149,11 @@ class Product(Derivatives):  # type: ignore[misc]
             rows = _rows(dy, ctx.rank)
             if w is not None:
                 dx = product(dy, w, None, not transposed, *flags)
-            # Autograd rounds these two to the types of their parameters.
             if x is not None:
                 left, right = (rows, _rows(x, ctx.rank))[:: 1 if transposed else -1]
-                dw = batch_sum(left, right, *flags)
+                dw = batch_sum(left, right, flags[0], any(flags[1:]), True)
             if ctx.needs_input_grad[3]:
-                # Eight columns of ones make aligned rows, which the fast kernels need.
+                # Eight columns of ones make aligned rows, which the fast kernels need. Autograd rounds it.
                 dbias = batch_sum(rows.new_ones((rows.shape[0], 8)), rows, *flags)[0]
         return None, dx, dw, dbias, None, None, None, None
 
@@ -167,7 +172,7 @@ class BatchSum(Derivatives):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, compute: Compute, x: Tensor, y: Tensor, *flags: bool) -> Tensor:
         _save(ctx, x, y)
-        ctx.dtype, ctx.flags = x.dtype, flags
+        ctx.dtype, ctx.flags, ctx.rounds = x.dtype, flags[:2], any(flags[2:])
         return compute(x, y, *flags)
 
     @staticmethod
@@ -178,13 +183,14 @@ class BatchSum(Derivatives):  # type: ignore[misc]
             narrow = gradient.to(ctx.dtype)
             dx = None if y is None else product(y, narrow, None, True, *ctx.flags)
             dy = None if x is None else product(x, narrow, None, False, *ctx.flags)
-        return None, dx, dy, None, None
+        return None, dx, dy, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, dx: Tensor | None, dy: Tensor | None, *_flags: None) -> Tensor:
         with saved_primals(ctx) as (x, y):
             by_x = None if dx is None else batch_sum(dx, y, *ctx.flags)
-            return _total(by_x, None if dy is None else batch_sum(x, dy, *ctx.flags))
+            total = _total(by_x, None if dy is None else batch_sum(x, dy, *ctx.flags))
+            return total.to(ctx.dtype) if ctx.rounds else total
 
 
 def _vmap_product(info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -204,4 +210,4 @@ product = define("product", _compute_product, _fake_product, Product, _vmap_prod
 Or both are batches of matrices, with no bias. `gives_f32` leaves the sums of bf16 or f16 unrounded.
 """
 batch_sum = define("batch_sum", _compute_batch_sum, _fake_batch_sum, BatchSum, _vmap_batch_sum)
-"""`x.mT @ y`, in f32 or wider, for two matrices or two batches of them."""
+"""`x.mT @ y`, for two matrices or two batches of them. It is f32 or wider, or with `rounds` of x's type."""
