@@ -8,6 +8,7 @@ It needs PyTorch and transformers. docs/models.md describes the record.
 
 import argparse
 import hashlib
+import inspect
 import json
 import os
 import sys
@@ -16,7 +17,7 @@ from unittest.mock import patch
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import vyre_py as vy
 from vyre_py.runtime import device_of, find_device
@@ -69,11 +70,12 @@ def generate(model, prompts, count, seed=0, temperature=1.0, top_k=None, top_p=1
     padded = torch.tensor(
         [[-1] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device
     )
-    tokens, mask, cache = padded.clamp(min=0), padded >= 0, None
+    tokens, mask = padded.clamp(min=0), padded >= 0
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = {keyword: DynamicCache(config=model.config)}
     seeds = seed + torch.arange(len(prompts), device=model.device)
     for _ in tqdm(range(count), "generating", unit="token"):
-        out = model(tokens, attention_mask=mask, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        logits, cache = out.logits[:, -1], out.past_key_values
+        logits = model(tokens, attention_mask=mask, use_cache=True, logits_to_keep=1, **cache).logits[:, -1]
         tokens = sample(logits, seeds, mask.sum(1), **sampling)[:, None]
         mask = torch.nn.functional.pad(mask, (0, 1), value=True)
         for record, token, row in zip(records, tokens[:, 0].tolist(), logits.cpu(), strict=True):

@@ -141,13 +141,18 @@ def test_state_is_kept_and_saved_as_a_stock_model(tmp_path):
     assert len(model(ids, output_hidden_states=True).hidden_states) == 3
 
 
+def test_a_hook_on_the_activation_runs():
+    model, seen = converted(), []
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *arguments: seen.append(arguments[2].shape))
+    model(tokens(1, 12))
+    assert seen == [(1, 12, 96)]
+
+
 def test_a_module_added_later_is_checked():
     model = converted()
     attention = model.model.layers[1].self_attn
-    attention.q_proj = torch.nn.Sequential(attention.q_proj, torch.nn.Softplus())
-    with pytest.raises(
-        vy.LaunchError, match=r"`model.layers.1.self_attn.q_proj.1` \(Softplus\): softplus is"
-    ):
+    attention.q_proj = torch.nn.Sequential(attention.q_proj, torch.nn.Mish())
+    with pytest.raises(vy.LaunchError, match=r"`model.layers.1.self_attn.q_proj.1` \(Mish\): mish is"):
         model(tokens(1, 12))
 
 
@@ -157,6 +162,7 @@ def test_a_module_added_later_is_checked():
         ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "padding between"),
         ({"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, "four axes"),
         ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed sequences"),
+        ({"is_causal": False}, "not causal"),
     ],
 )
 def test_other_masks_are_refused(arguments, message):

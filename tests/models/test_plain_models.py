@@ -9,6 +9,8 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.nn.utils import parametrize  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import vyre_py as vy  # noqa: E402
 import vyre_py.torch as vt  # noqa: E402
@@ -38,6 +40,16 @@ def updated(x):
     return y.sub_(x, alpha=0.3)
 
 
+def pairs(x):
+    return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+
+
+def routed(x):
+    top = x.topk(3)
+    chosen = torch.zeros_like(x).scatter_(-1, top.indices, top.values)
+    return chosen.index_add_(0, torch.tensor([2, 0], device=x.device), x[:2].sort(descending=True).values)
+
+
 FORMULAS = {
     "scalars": lambda x: (1 - x) / 3 + 0.1 * x - 2 / (x.abs() + 1),
     "integers": lambda x: x * (torch.arange(64, device=x.device) / 7).to(x.dtype) + (x > 0).long().cumsum(-1),
@@ -56,6 +68,12 @@ FORMULAS = {
     "normalize": lambda x: functional.normalize(x, dim=-1) + functional.rms_norm(x, (64,)),
     "softmax": lambda x: x.softmax(-1) + functional.log_softmax(x, dim=-1),
     "products": lambda x: (x @ x[0].T) @ x[None] + (x @ x[0, 0])[..., None] + (x[0, :, 0] @ x)[:, None],
+    "einsum": lambda x: torch.einsum("...qd,kd->k...q", x, x[0]) + torch.einsum("bqd, bkd -> kbq", [x, x]),
+    "complex": lambda x: torch.view_as_real(pairs(x) * torch.polar(x[..., :32].abs(), x[..., 32:])),
+    "experts": routed,
+    "smooth": lambda x: functional.softplus(x, 2) + functional.logsigmoid(x) + x.logsumexp(-1, True),
+    "lengths": lambda x: x.norm(dim=-1) + torch.linalg.norm(x, dim=2) + x.sum(axis=2, keepdims=False),
+    "losses": lambda x: nn.MSELoss()(x, x.flip(0)) + nn.BCEWithLogitsLoss(reduction="none")(x, x.sigmoid()),
     "attention": lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True),
 }
 
@@ -77,6 +95,7 @@ def test_a_replacement_computes_what_pytorch_does(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_replacement_has_the_same_bits_on_the_cpu_and_a_gpu(name, dtype):
+    dtype = torch.float32 if name == "complex" else dtype
     model, x = make_invariant(Apply(FORMULAS[name])), randn(3, 50, 64, dtype=dtype)
     assert torch.equal(model(x.cuda()).cpu(), model(x))
 
@@ -85,10 +104,17 @@ def test_a_replacement_has_the_same_bits_on_the_cpu_and_a_gpu(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_inductor_skips_no_rounding(dtype):
     def formula(x):
+        narrow, stored = x.bfloat16().clone(), torch.empty_like(x, dtype=torch.bfloat16)
+        narrow += x.float()
+        stored[:] = x.float() * 3
+        x = (narrow.float() + stored.float() + x.bfloat16().clamp(max=0.1).float()).to(x.dtype)
         return FORMULAS["scalars"](updated(x)).half().float() * x + FORMULAS["norm"](x + x * x)
 
     model, x = make_invariant(Apply(formula)), randn(3, 50, 64, dtype=dtype).cuda()
     assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
+    outer = make_invariant(nn.Sequential(Apply(formula)))
+    outer[0].compile()
+    assert all(torch.equal(outer(x), model(x)) for _ in range(3))
 
 
 def test_a_scalar_is_not_rounded_to_16_bits_and_divides_exactly():
@@ -168,6 +194,9 @@ def test_layers_that_are_not_exact_are_all_named_and_nothing_is_converted():
     [
         (lambda x: x.cumsum(0), "cumsum"),
         (lambda x: torch.einsum("ij,kj", x, x), "einsum"),
+        (lambda x: pairs(x).exp(), "exp of complex"),
+        (lambda x: x.round(decimals=2), "this form of round"),
+        (lambda x: torch.ops.aten.softmax(x, 0), "softmax"),
         (lambda x: x + torch.randn(4), "randn"),
         (lambda x: x[torch.randperm(2)], "randperm"),
         (lambda x: x * torch.linspace(0, 1, 4), "linspace"),
@@ -202,11 +231,11 @@ def test_a_submodule_may_be_compiled_and_a_graph_may_break():
 
     def broken(x):
         torch._dynamo.graph_break()
-        return x.tanh()
+        return x.tanh() / 3
 
     model = make_invariant(nn.Sequential(Apply(lambda x: x / 3), Apply(broken)))
     x, expected = randn(64), copy.deepcopy(model)(randn(64))
-    assert torch.equal(torch.compile(copy.deepcopy(model), backend="eager")(x), expected)
+    assert torch.equal(torch.compile(copy.deepcopy(model), backend="aot_eager")(x), expected)
     torch.compiler.reset()
     model[0].compile(backend=backend, fullgraph=True)
     assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
@@ -218,6 +247,42 @@ def test_an_operator_is_refused_whenever_it_first_runs():
     model(randn(1))
     with pytest.raises(vy.LaunchError, match="cumsum"):
         model(randn(2))
+
+
+def test_the_hooks_of_the_model_itself_are_checked():
+    model = make_invariant(nn.ReLU())
+    model.register_forward_hook(lambda module, arguments, y: y.cumsum(0))
+    with pytest.raises(vy.LaunchError, match="cumsum"):
+        model(randn(2))
+
+
+def test_a_checkpointed_function_has_the_same_gradients():
+    def formula(x):
+        return x.tanh().exp()
+
+    x = randn(64).requires_grad_()
+    models = Apply(formula), Apply(lambda x: checkpoint(formula, x, use_reentrant=False))
+    plain, recomputed = (torch.autograd.grad(make_invariant(model)(x).sum(), x)[0] for model in models)
+    assert torch.equal(plain, recomputed)
+
+
+def test_equal_elements_are_sorted_in_order():
+    keys = torch.arange(200) % 2
+    assert make_invariant(Apply(torch.argsort))(keys).tolist() == [*range(0, 200, 2), *range(1, 200, 2)]
+    assert make_invariant(Apply(lambda x: x.topk(3).indices))(keys.float()).tolist() == [1, 3, 5]
+
+
+def test_a_deviation_does_not_overflow_on_the_way():
+    assert make_invariant(Apply(torch.std))(torch.tensor([-300.0, 0, 300]).half()) == 300
+
+
+def test_parametrizations_come_and_go():
+    layer, x = nn.Linear(64, 64), randn(3, 64)
+    for _ in range(2):
+        parametrize.register_parametrization(layer, "weight", nn.Tanh())
+        expected = make_invariant(layer)(x)
+        assert torch.equal(parametrize.remove_parametrizations(layer, "weight")(x), expected)
+    assert type(type(layer)(2, 2)) is nn.Linear
 
 
 def test_a_bias_in_16_bit_attention_is_refused():
@@ -232,3 +297,5 @@ def test_what_cannot_be_converted():
     for model, message in (patched, "of its own"), (nn.LazyLinear(2), "lazy"), (len, "given a builtin"):
         with pytest.raises(vy.LaunchError, match=message):
             make_invariant(model)
+    with pytest.raises(vy.LaunchError, match="whole model is trusted"):
+        make_invariant(nn.ReLU(), trusted=[nn.ReLU])

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from vyre_py import LaunchError
 from vyre_py.torch.dense import Linear, linear
-from vyre_py.torch.invariant.guard import guarded, unguarded
+from vyre_py.torch.invariant.calls import guard_recomputation, guarded, unguarded
 
 _EXACT_LAYERS = (
     *(
@@ -42,7 +43,8 @@ _EXACT_LAYERS = (
         nn.GLU,
         nn.Dropout,
     ),
-    *(nn.Softmax, nn.LogSoftmax, nn.CrossEntropyLoss, nn.MultiheadAttention, nn.Transformer),
+    *(nn.Softmax, nn.LogSoftmax, nn.Softplus, nn.LogSigmoid),
+    *(nn.CrossEntropyLoss, nn.MSELoss, nn.BCEWithLogitsLoss, nn.MultiheadAttention, nn.Transformer),
     *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder, nn.TransformerDecoderLayer),
 )
 _EXACT_FORWARDS = {layer.forward for layer in _EXACT_LAYERS}
@@ -74,6 +76,9 @@ def make_invariant(model: nn.Module, *, trusted: Iterable[type[nn.Module]] = ())
     trusted = (trusted,) if isinstance(trusted, type) else tuple(trusted)
     if not all(isinstance(kind, type) for kind in trusted):
         raise LaunchError("`trusted` holds something that is no class", "pass classes, as in [nn.Conv2d]")
+    if isinstance(model, trusted):
+        fix = "trust a submodule that holds only the operator, or compute that outside the model"
+        raise LaunchError("the whole model is trusted, so nothing would be converted", fix)
     modules = dict(model.named_modules())
     is_trusted = {
         module: True
@@ -94,14 +99,20 @@ def make_invariant(model: nn.Module, *, trusted: Iterable[type[nn.Module]] = ())
     libraries = {library for module in checked if (library := _library(type(module)))}
     for library in libraries:
         library.prepare(checked)
+    guard_recomputation()
     for module in modules.values():
         if type(module).forward is not nn.Module.forward:
-            module.__class__ = _converted(_original(module), module in is_trusted)
+            kind = _converted(_original(module), module in is_trusted, module is model)
+            if is_parametrized(module):  # It has a class to itself, which must stay on top.
+                type(module).__bases__ = (kind,)
+            else:
+                module.__class__ = kind
     return model
 
 
 def _original(module: nn.Module) -> Any:
-    return vars(type(module)).get("_unconverted", type(module))
+    kind = type_before_parametrizations(module)
+    return vars(kind).get("_unconverted", kind)
 
 
 def _library(kind: type[nn.Module]) -> ModuleType | None:
@@ -133,25 +144,36 @@ def _problem(module: nn.Module) -> str | None:
 
 
 @cache
-def _converted(kind: type[nn.Module], is_trusted: bool) -> type[nn.Module]:
+def _converted(kind: Any, is_trusted: bool, is_root: bool) -> Any:
     """A subclass under the same name, since libraries save that name and look things up by it."""
     forward = kind.forward
     if not is_trusted:
         library = _library(kind)
         forward = library.replacement(forward) if library else _REPLACEMENTS.get(forward, forward)
 
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        # `type(model)(config)` would be converted only at the top.
+        return kind(*args, **kwargs) if cls is converted and (args or kwargs) else object.__new__(cls)
+
     def reduce(self: nn.Module, protocol: int) -> Any:
-        return _unpickled, (kind, is_trusted), self.__getstate__()
+        if type(self) is not converted:
+            return kind.__reduce_ex__(self, protocol)
+        return _unpickled, (kind, is_trusted, is_root), self.__getstate__()
 
     members = {
         "forward": wraps(kind.forward, updated=())((unguarded if is_trusted else guarded)(forward)),
+        "__new__": new,
         "__reduce_ex__": reduce,
         "_unconverted": kind,
         **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
     }
-    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[misc, no-any-return]
+    if is_root:  # The hooks of any other module run in its parent's `forward`.
+        members["__call__"] = guarded(kind.__call__)
+    converted = type(kind)(kind.__name__, (kind,), members)
+    return converted
 
 
-def _unpickled(kind: Any, is_trusted: bool) -> nn.Module:
+def _unpickled(kind: Any, is_trusted: bool, is_root: bool) -> nn.Module:
     """Users' pickles name this function, so it stays here with these arguments."""
-    return object.__new__(_converted(kind, is_trusted))
+    guard_recomputation()
+    return object.__new__(_converted(kind, is_trusted, is_root))

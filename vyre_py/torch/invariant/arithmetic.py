@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-CASTS = frozenset(["to", "type", "type_as", "float", "double", "half", "bfloat16"])
 _OPERATIONS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
@@ -35,22 +34,38 @@ def binary(name: str, a: Any, b: Any) -> Tensor:
 
 def result_type(a: Any, b: Any) -> torch.dtype:
     """`torch.result_type`, which Dynamo cannot trace. Where both are integers, the result is a float."""
-    floats = [x for x in (a, b) if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())]
+    floats = [x for x in (a, b) if isinstance(x, Tensor) and x.is_floating_point()]
     floats = [x for x in floats if x.ndim] or floats
     return torch.promote_types(floats[0].dtype, floats[-1].dtype) if floats else torch.get_default_dtype()
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return kept_rounded(x.to(dtype), x)
+    return call_cast(Tensor.to, x, dtype)
 
 
-def kept_rounded(result: Any, source: Tensor) -> Any:
-    """The result of a cast, which a compiler must not skip."""
+def call_cast(function: Any, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = function(source, *args, **kwargs)
     if is_compiling() and isinstance(result, Tensor) and result.is_floating_point():
         is_widened = source.is_floating_point() and source.dtype.itemsize < result.dtype.itemsize
         if result.dtype != source.dtype and not is_widened:
             return _opaque_copy(result)
     return result
+
+
+def call_clamp(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Its result may be a bound, which is rounded to the tensor's type."""
+    result = function(*args, **kwargs)
+    if is_compiling() and result.is_floating_point() and result.dtype.itemsize == 2:
+        return result.copy_(_opaque_copy(result)) if args and result is args[0] else _opaque_copy(result)
+    return result
+
+
+def call_store(function: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling() and target.is_floating_point():
+        args = tuple(
+            cast(x, target.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args
+        )
+    return function(target, *args, **kwargs)
 
 
 @torch.library.custom_op("vyre::arithmetic", mutates_args=())  # type: ignore[untyped-decorator]

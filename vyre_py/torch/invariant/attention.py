@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from vyre_py import LaunchError
 from vyre_py.torch.attention import scaled_dot_product_attention
 from vyre_py.torch.invariant.arithmetic import binary, cast
 from vyre_py.torch.invariant.products import linear, matmul
+from vyre_py.torch.invariant.refusals import require
 from vyre_py.torch.operators import autocast
 from vyre_py.torch.ops.softmax import softmax
 
@@ -50,14 +50,6 @@ def attention(
     if enable_gqa:
         key, value = (_repeated(x, query.shape[-3]) for x in (key, value))
     return _written_out(query, key, value, masks, dropout_p, scale)[0]
-
-
-def require(holds: Tensor, message: str, fix: str) -> None:
-    """That every element is true. A graph cannot raise an error, so there the device asserts it."""
-    if is_compiling() or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(holds.all(), message)
-    elif not holds.is_meta and not holds.all():
-        raise LaunchError(message, fix)
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import inspect
-import threading
-from collections.abc import Callable, Iterable
-from traceback import walk_stack, walk_tb
-from types import FrameType
+from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
-from weakref import WeakSet
 
-from torch import Tensor, nn
-from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.compiler import is_compiling, set_stance
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from vyre_py import LaunchError
-from vyre_py.torch.invariant.arithmetic import CASTS, kept_rounded
-from vyre_py.torch.invariant.functions import EXACT, RANDOM, REPLACEMENTS, inexact
+from vyre_py.torch.invariant.functions import (
+    COMPLEX_REPLACEMENTS,
+    EXACT,
+    RANDOM,
+    REPLACEMENTS,
+    ROUNDING,
+    SORTS,
+)
+from vyre_py.torch.invariant.refusals import inexact
 
 Forward = Callable[..., Any]
+_OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_UNSET = frozenset(["out", "dtype", "size_average", "reduce", "weight", "pos_weight"])
 
 
 class Guard(TorchFunctionMode):  # type: ignore[misc]
@@ -29,107 +34,67 @@ class Guard(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
+        if isinstance(function, _OPERATORS) or function is torch.embedding:  # Their names say nothing.
+            if kind_of((*args, *kwargs.values())) and not _is_vyres(function) and not _in_compiled_graph():
+                raise inexact(name)
+            return function(*args, **kwargs)
         if name in EXACT:
             return function(*args, **kwargs)
-        if name in CASTS:
-            return kept_rounded(function(*args, **kwargs), args[0])
-        if name in RANDOM:
-            raise inexact(name)
-        if not _has_floats((*args, *kwargs.values())):  # Integers are exact everywhere.
+        if name in ROUNDING:
+            return ROUNDING[name](function, *args, **kwargs)
+        kind = kind_of((*args, *kwargs.values()))
+        if not kind and name not in SORTS and name not in RANDOM:  # Integers are exact everywhere.
             result = function(*args, **kwargs)
-            if not _has_floats((result,)):
+            if not kind_of((result,)):
                 return result
-        if name in REPLACEMENTS:
-            return _replaced(name, args, kwargs)
-        if getattr(function, "namespace", None) == "vyre":
+        replacements = COMPLEX_REPLACEMENTS if kind is complex else REPLACEMENTS
+        if name in replacements:
+            return _replaced(name, replacements[name], args, kwargs)
+        if _in_compiled_graph():
             return function(*args, **kwargs)
-        raise inexact(name)
+        raise inexact(f"{name} of complex numbers" if kind is complex else name)
 
 
-def _has_floats(values: Any) -> bool:
+def _is_vyres(operator: Any) -> bool:
+    return getattr(operator, "namespace", None) == "vyre"
+
+
+def kind_of(values: Any) -> type | None:
+    """`complex` or `float`, if there are such tensors."""
+    kind: type | None = None
+    own: type | None
     for value in values:
         if isinstance(value, Tensor):
-            if value.is_floating_point() or value.is_complex():
-                return True
-        elif isinstance(value, (list, tuple)) and _has_floats(value):
-            return True
-    return False
+            own = float if value.is_floating_point() else complex if value.is_complex() else None
+        else:
+            own = kind_of(value) if isinstance(value, (list, tuple)) else None
+        kind = kind if own is None or kind is complex else own
+    return kind
 
 
-def _replaced(name: str, args: Any, kwargs: Any) -> Any:
+def _in_compiled_graph() -> bool:
+    """Whether part of the model was compiled and is running. The guard saw its functions as it was traced."""
+    if is_compiling():
+        return False
+    packages = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(None))
+    return any(package == "torch._functorch._aot_autograd.runtime_wrappers" for package in packages)
+
+
+def _replaced(name: str, replacement: Forward, args: Any, kwargs: Any) -> Any:
+    if kwargs:  # PyTorch's wrappers pass every option on, and NumPy's spellings are allowed.
+        kwargs = {
+            _KEYWORDS.get(key, key): x for key, x in kwargs.items() if x is not None or key not in _UNSET
+        }
     try:
         with DisableTorchFunction():
-            return REPLACEMENTS[name](*args, **kwargs)
+            return replacement(*args, **kwargs)
     except TypeError:
         try:
-            inspect.signature(REPLACEMENTS[name]).bind(*args, **kwargs)
+            inspect.signature(replacement).bind(*args, **kwargs)
         except TypeError as misfit:
             raise inexact(f"this form of {name} ({misfit})") from None
         raise
 
 
-class _Audit(TorchDispatchMode):  # type: ignore[misc]
-    """Notes an operator that did not come through the guard. TorchScript would swallow an error's text."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.error: LaunchError | None = None
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # The guard takes itself off while it runs a function.
-        is_unseen = _is_torch_function_mode_enabled() and isinstance(_get_current_function_mode(), Guard)
-        with DisableTorchFunction():
-            result = operator(*args, **kwargs or {})
-            if is_unseen and not (self.error or operator.is_view) and _has_floats((result,)):
-                error = inexact(f"{operator}, from TorchScript or a C++ extension,")
-                self.error = _located(error, self.model, walk_stack(None))
-        return result
-
-
-_audited: WeakSet[nn.Module] = WeakSet()
-_stance_lock = threading.RLock()
-
-
-def guarded(forward: Forward) -> Forward:
-    """Every module can start the guard: it may be called alone, as checkpointing does in a backward pass."""
-
-    def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(_get_current_function_mode(), Guard):
-            return forward(self, *args, **kwargs)
-        if is_compiling() or self in _audited or get_eval_frame_callback() is not None:
-            return _start(forward, self, args, kwargs)
-        # The audit is slow, so it sees the first call only. Dynamo would not compile a submodule under it.
-        with _stance_lock, set_stance("force_eager"), _Audit(self) as audit:
-            result = _start(forward, self, args, kwargs)
-        if audit.error:
-            raise audit.error
-        _audited.add(self)
-        return result
-
-    return run
-
-
-def _start(forward: Forward, model: nn.Module, args: Any, kwargs: Any) -> Any:
-    try:
-        with Guard():
-            return forward(model, *args, **kwargs)
-    except LaunchError as error:
-        raise _located(error, model, reversed(list(walk_tb(error.__traceback__)))) from error
-
-
-def unguarded(forward: Forward) -> Forward:
-    def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with DisableTorchFunction():
-            return forward(self, *args, **kwargs)
-
-    return run
-
-
-def _located(error: LaunchError, model: nn.Module, frames: Iterable[tuple[FrameType, int]]) -> LaunchError:
-    """The error, with the first of the model's modules in these frames."""
-    names = {id(module): name for name, module in model.named_modules()}
-    callers = (frame.f_locals.get("self") for frame, _ in frames)
-    module = next((caller for caller in callers if id(caller) in names), model)
-    place = f"`{names[id(module)] or 'the model'}` ({type(module).__name__})"
-    return LaunchError(f"in {place}: {error.message}", error.fix)
+def is_guarded() -> bool:
+    return isinstance(_get_current_function_mode(), Guard)

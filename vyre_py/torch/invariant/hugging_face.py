@@ -38,7 +38,7 @@ def problem(module: nn.Module, forward: Forward) -> str | None:
             return (
                 f"is of the type {config.model_type}; those known to be exact are {', '.join(_MODEL_TYPES)}"
             )
-        if getattr(config, "add_cross_attention", False) or not getattr(config, "is_causal", True):
+        if not hooks.is_causal(config):
             return "has attention that is not causal"
     # A replacement that missed a new argument would be wrong in silence.
     if (ours := replacement(forward)) in _REPLACEMENTS.values() and _parameters(ours) != _parameters(forward):
@@ -102,8 +102,10 @@ def _rotary_embedding(self: nn.Module, x: Tensor, position_ids: Tensor) -> tuple
 
 def _mlp(self: nn.Module, x: Tensor) -> Tensor:
     gate, up = self.gate_proj(x), self.up_proj(x)
-    if not isinstance(self.act_fn, (SiLUActivation, nn.SiLU)):
-        return self.down_proj(self.act_fn(gate) * up)
+    activation = self.act_fn
+    has_hooks = activation._forward_hooks or activation._forward_pre_hooks
+    if has_hooks or not isinstance(activation, (SiLUActivation, nn.SiLU)):
+        return self.down_proj(activation(gate) * up)
     with DisableTorchFunction():
         gated = silu_gate(gate, up)
     return self.down_proj(gated)

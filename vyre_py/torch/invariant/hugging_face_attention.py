@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
-from torch.compiler import is_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from vyre_py import LaunchError
-from vyre_py.torch.invariant.attention import attention, require
+from vyre_py.torch.invariant.attention import attention
 from vyre_py.torch.invariant.guard import Forward
+from vyre_py.torch.invariant.refusals import is_readable, require
 
 NAME = "vyre"
 
@@ -70,12 +70,12 @@ def _left_padding(mask: Tensor | None) -> Tensor | None:
     """Of each sequence. Padding on the right needs nothing, since no token sees a later one."""
     if mask is None:
         return None
-    can_ask = not (is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()))
-    if can_ask and mask.all():
+    if is_readable(mask) and mask.all():
         return None
     starts = mask[:, 0] + (mask[:, 1:] > mask[:, :-1]).sum(1)
     message = "attention does not support an `attention_mask` with padding between a sequence's tokens"
-    require(starts <= 1, message, 'pad at the ends only; to generate, use padding_side="left"')
+    fix = 'pad at the ends only. Give `generate` a mask, made with padding_side="left"'
+    require(starts <= 1, message, fix)
     return mask.to(torch.uint8).argmax(1).int()
 
 
@@ -98,6 +98,12 @@ def attend(
         return out.transpose(1, 2), None
 
 
+def is_causal(config: Any) -> bool:
+    return getattr(config, "is_causal", True) is not False and not getattr(
+        config, "add_cross_attention", False
+    )
+
+
 def with_positions(forward: Forward) -> Forward:
     """Wraps a base model's `forward`. By default it counts padding in the positions, which changes bits."""
     names = list(inspect.signature(forward).parameters)[1:]
@@ -106,6 +112,8 @@ def with_positions(forward: Forward) -> Forward:
         if self.config._attn_implementation != NAME:
             message = f"the attention implementation was changed to {self.config._attn_implementation!r}"
             raise LaunchError(message, "call make_invariant again")
+        if kwargs.get("is_causal") is False or not is_causal(self.config):
+            raise LaunchError("attention that is not causal is not supported", "leave `is_causal` as it was")
         kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
         mask: Any = kwargs.get("attention_mask")
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vyre_py.torch import dense
 from vyre_py.torch.invariant.arithmetic import binary
+from vyre_py.torch.invariant.refusals import inexact
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,3 +35,34 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(input.shape[:-2], other.shape[:-2])
     a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (input, other))
     return dense.bmm(a, b, tensor_cores=False, any_width=True).view(*batch, a.shape[1], b.shape[2])
+
+
+def einsum(equation: str, *operands: Any) -> Tensor:
+    """Of two operands, as one `matmul`. Each label is in two or three of the equation's terms, once."""
+    operands = tuple(operands[0]) if len(operands) == 1 and not isinstance(operands[0], Tensor) else operands
+    sides = equation.replace(" ", "").split("->")
+    terms = [*sides[0].split(","), *sides[1:]]
+    if len(operands) != 2 or len(terms) != 3:
+        raise inexact("einsum with no `->`, or with other than two operands,")
+    hidden = [x.ndim - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=False)]
+    digits = "0123456789"[: max(hidden)]
+    left, right, out = (
+        term.replace("...", digits[len(digits) - count :])
+        for term, count in zip(terms, (*hidden, len(digits)), strict=True)
+    )
+    labels = left + right + out
+    if any(labels.count(c) < 2 or max(t.count(c) for t in (left, right, out)) > 1 for c in labels):
+        raise inexact("einsum with a diagonal, or a sum over one operand,")
+    batch, summed = ([c for c in left if c in right and (c in out) == is_kept] for is_kept in (True, False))
+    rows, columns = [c for c in left if c not in right], [c for c in right if c not in left]
+    a, b = operands
+    sizes = [a.shape[left.index(c)] for c in rows] + [b.shape[right.index(c)] for c in columns]
+    result = matmul(_grouped(a, left, batch, rows, summed), _grouped(b, right, batch, summed, columns))
+    order = batch + rows + columns
+    return result.reshape([*result.shape[:-2], *sizes]).permute([order.index(c) for c in out])
+
+
+def _grouped(x: Tensor, term: str, batch: list[str], rows: list[str], columns: list[str]) -> Tensor:
+    x = x.permute([term.index(c) for c in batch + rows + columns])
+    first, second = len(batch), len(batch) + len(rows)
+    return x.reshape(*x.shape[:first], math.prod(x.shape[first:second]), math.prod(x.shape[second:]))
