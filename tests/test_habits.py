@@ -25,6 +25,8 @@ def fix_for(action):
     [
         ("int i = 0;", "`let x: f32 = 1.0;`"),
         ("__shared__ float t[64];", "`shared tile: f32[64];`"),
+        ("shared f32 t[64];", "`shared tile: f32[64];`"),
+        ("atomic_add(y, 0, 1.0);", "declare it `inout`"),
         ("if (n > 0) y[0] = 1.0;", "between `{` and `}`"),
         ("if (n > 0) and (n < 9) { }", "`&&`"),
         ("if n > 0 { };", "remove this `;`"),
@@ -102,6 +104,16 @@ def test_in_a_python_kernel():
         _ = vy.float32
     with pytest.raises(AttributeError, match="vyre calls it `kernel`"):
         _ = vy.jit
+
+
+def test_another_librarys_function_in_a_python_kernel():
+    torch = pytest.importorskip("torch")
+
+    @vy.kernel(workgroup=1)
+    def positive(y: vy.InOut[vy.f32]):
+        y[0] = torch.where(y[0] > 0, y[0], 0)
+
+    assert fix_for(lambda: positive.program) == "use vy.select"
 
 
 def test_in_a_launch():

@@ -49,7 +49,7 @@ _HABITS = {
     r"^else const$": "write `else if`: every condition after a `const if` is constant",
     r"^\w+ \. vyre $": "this looks like a path: read a file with vy.load",
     r"^(__global__|extern) ": _KERNEL + ", or load CUDA C++ from a .cu file or with vy.load_cuda",
-    r"^__shared__ ": "declare it as in `shared tile: f32[64];`",
+    r"^(__shared__ |shared \w+ \w+$)": "declare it as in `shared tile: f32[64];`",
     r"^(kernel|fn) \w+ \((.* ,)? (\w+ [^:]\S*|\w+ : [*&])$": (
         "write a parameter as `n: u64`, or a buffer as `x: in f32[]`, `out` or `inout`"
     ),

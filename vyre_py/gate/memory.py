@@ -54,4 +54,11 @@ def require_space(reference: t.Reference, need: Need) -> None:
     spaces, accesses, rule = _SPACES[need]
     if storage.space not in (*spaces, "parameter") or storage.type.access not in accesses:
         fix = "declare it so, or use a plain access"
+        if storage.space in spaces:
+            access, annotation = accesses[0], {"in": "In", "inout": "InOut"}[accesses[0]]
+            fix = (
+                f"annotate it vy.{annotation}"
+                if fixes.is_python(reference.span)
+                else f"declare it `{access}`"
+            )
         raise refuse("access", f"{rule}, and `{storage.name}` is not one", fix, reference.span)

@@ -16,7 +16,7 @@ from vyre_py.gate import fixes
 from vyre_py.gate.fields import MOVING_OPS
 from vyre_py.ir import nodes as n
 from vyre_py.ir.builtins import CALLABLES
-from vyre_py.ir.foreign_names import UFUNCS
+from vyre_py.ir.foreign_names import UFUNCS, vyre_name
 from vyre_py.ir.ops import NAMED_OPS, ORDERS
 from vyre_py.ir.types import F64
 from vyre_py.pyfront import complexes, indices, integers, operators, shapes, structs
@@ -65,6 +65,8 @@ def call(cx: Context, node: ast.Call) -> n.Expr:
             fix = _INSTEAD[last]
         elif name == "load" or (name in NAMES and not inspect.isfunction(callee)):
             fix = f"use vy.{'load_vector' if name == 'load' else name}"
+        elif (ours := vyre_name(name)) and not inspect.isfunction(callee):
+            fix = f"use vy.{ours}"
         elif name in ("zeros", "empty"):
             fix = "declare an array with vy.private(vy.f32, 8) or vy.shared(vy.f32, 8)"
         elif spelt.endswith((".astype", ".to")):
