@@ -12,18 +12,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from seeded_models import SMOLLM2_135M, seeded_model
+from seeded_models import SMOLLM2_135M, TINY, seeded_model
 
 from vyre_py.torch import make_invariant
 
 replay = SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "examples" / "replay.py"))
 
 
-def generated():
+def generated(shape, count):
     """The prompts have 8 to 39 tokens, so all but one are padded."""
-    model = make_invariant(seeded_model(SMOLLM2_135M, device="cuda"))
-    prompts = [[(row * 997 + i * 7919) % 49152 for i in range(8 + row)] for row in range(32)]
-    return replay.generate(model, prompts, 256, temperature=0.8, top_k=200, top_p=0.95)[13]
+    model = make_invariant(seeded_model(shape, device="cuda"))
+    prompts = [[(row * 997 + i * 7919) % shape["vocab_size"] for i in range(8 + row)] for row in range(32)]
+    return replay.generate(model, prompts, count, temperature=0.8, top_k=200, top_p=0.95)[13]
 
 
 def seconds(run):
@@ -33,8 +33,8 @@ def seconds(run):
 
 
 @torch.no_grad()
-def replayed(record):
-    model, stock = make_invariant(seeded_model(SMOLLM2_135M)), seeded_model(SMOLLM2_135M, dtype=torch.float32)
+def replayed(shape, record):
+    model, stock = make_invariant(seeded_model(shape)), seeded_model(shape, dtype=torch.float32)
     first = seconds(lambda: replay.check(model, record))
     print(f"all logits of {len(record['tokens'])} tokens are equal; the first check took {first:.1f} s")
     ids = torch.tensor([record["prompt"] + record["tokens"][:-1]])
@@ -50,9 +50,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", type=Path, metavar="FILE")
     parser.add_argument("--check", type=Path, metavar="FILE")
+    parser.add_argument("--tiny", action="store_true", help="the small model of the tests")
     options = parser.parse_args()
-    record = replay.read(options.check) if options.check else generated()
+    shape, count = (TINY, 40) if options.tiny else (SMOLLM2_135M, 256)
+    record = replay.read(options.check) if options.check else generated(shape, count)
     if options.write:
         options.write.write_text(json.dumps(record) + "\n", encoding="utf-8")
     else:
-        replayed(record)
+        replayed(shape, record)

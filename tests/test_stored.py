@@ -9,9 +9,12 @@ import vyre_py as vy
 from vyre_py.runtime import find_device
 from vyre_py.tune import read_plan
 
-pytestmark = pytest.mark.parametrize(
-    "release", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name
-)
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda path: path.name)
+def release(request):
+    return request.param
 
 
 @pytest.fixture(params=["sim:sm_90a", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,7 +26,10 @@ def hopper(request):
 
 @pytest.fixture(params=["vyre", "ptx"])
 def module(request, release, hopper):
-    path = release / f"kernels.{request.param}"
+    return load(release / f"kernels.{request.param}", hopper)
+
+
+def load(path, hopper):
     return (
         vy.compile(vy.load(path), device=hopper)
         if path.suffix == ".vyre"
@@ -46,6 +52,22 @@ def test_tensor_maps(module):
     x, y = np.arange(96, dtype=np.float32), np.zeros(96, np.float32)
     module["copy"](3, x, y, grid=1)
     np.testing.assert_array_equal(y, x)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/arrays.*")), ids=lambda p: f"{p.parent.name}/{p.name}")
+def test_the_second_version_of_signatures(path, hopper):
+    module, x, y = (
+        load(path, hopper),
+        np.arange(24, dtype=np.float32).reshape(4, 6)[:, ::2],
+        np.zeros((3, 4), "f"),
+    )
+    for extra in None, np.float32([100]):
+        module["transform"]((0.5, -3), x, y, extra, grid=1)
+        np.testing.assert_array_equal(y, x.T / 2 - 3 + (0 if extra is None else 100))
+    numbers = np.arange(256, dtype=np.uint32)
+    module["swap"](numbers, grid=2)
+    module["reverse"](numbers[:64], grid=2)
+    assert numbers.tolist() == [*range(191, 127, -1), *range(192, 256), *range(128)]
 
 
 def test_plan(release, hopper):
