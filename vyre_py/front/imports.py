@@ -17,8 +17,8 @@ from vyre_py.ir.limits import MAX_IMPORT_DEPTH
 
 STD = Path(__file__).resolve().parents[1] / "std"
 
-_GAP = r"(?:[\s\ufeff]|#[^\n]*+)*+"
-_TEXT = r'"(?:[^"\\\n]|\\.)*+"'
+_GAP = r"(?>[\s\ufeff]|#[^\n]*+)*+"
+_TEXT = r'"(?>[^"\\\n]|\\.)*+"'
 _IMPORT = re.compile(rf"#[^\n]*+|{_TEXT}|\bimport\b{_GAP}(?:({_TEXT})|std{_GAP}\.{_GAP}(\w++))")
 
 

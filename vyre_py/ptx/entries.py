@@ -16,7 +16,7 @@ Extent = tuple[int, int, int]
 
 TENSOR_MAP_BYTES = 128
 
-_DIRECTIVES = r"(?:\.pragma[\s\",]*;|[^{}();])*+"
+_DIRECTIVES = r"(?>\.pragma[\s\",]*;|[^{}();])*+"
 _ENTRY = re.compile(rf"\.entry\s+({IDENTIFIER})\s*(?:\(([^(){{}}]*)\))?({_DIRECTIVES})(\{{)?")
 _PARAMETER_TYPE = re.compile(r"\.((?:[busf]|bf)(8|16|32|64|128)(x2)?)\b")
 _PARAMETER_NAME = re.compile(rf"(?<![\w$.])({IDENTIFIER})\s*(?:\[\s*(\w+)\s*\])?\s*$")
@@ -137,7 +137,7 @@ def read_entries(ptx: str) -> dict[str, Entry]:
 def variable_names(ptx: str) -> list[str]:
     """Those that are defined in global or constant memory."""
     declaration = (
-        rf"(?<![\w.])\.(?:global|const)\s(?:[\s\d]|\.\w+(?:\([^)]*\))?)*+({IDENTIFIER})[\s\w\[\]]*+[=;]"
+        rf"(?<![\w.])\.(?:global|const)\s(?>[\s\d]|\.\w+(?:\([^)]*\))?)*+({IDENTIFIER})[\s\w\[\]]*+[=;]"
     )
     return list(dict.fromkeys(re.findall(declaration, only_code(ptx))))
 

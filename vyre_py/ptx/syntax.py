@@ -20,13 +20,13 @@ _STATEMENT = rf"""(?x) \s*+ (?P<text>
   | (?: @ \s*+ (?P<guard>!? \s*+ {IDENTIFIER}) \s*+ )?
     (?P<opcode>[a-z][\w.:]*+) (?P<operands>[^;]*+) ;?
   | (?P<unterminated>\.(?:loc|file|version|target|address_size)\b)
-    (?P<words>(?: \s*+ (?: [0-9][\w.]* | "\ *" | (?:sm|compute)_\w+
+    (?P<words>(?> \s*+ (?: [0-9][\w.]* | "\ *" | (?:sm|compute)_\w+
                         | [,+] \s*+ (?:function_name\s+)? [\w$.]+ ) )*+)
   | (?P<directive>\.\w+)
-    (?P<declared>(?: \.pragma[\s",]*+; | [^;{{}}=] )*+) (?: =[^;]*+ )? ;?
+    (?P<declared>(?> \.pragma[\s",]*+; | [^;{{}}=] )*+) (?: =[^;]*+ )? ;?
   | . | \Z
 )"""
-_OPERAND = r"(?:[^,{\[(]++|\{[^}]*+|\[[^\]]*+|\([^)]*+)++"
+_OPERAND = r"(?>[^,{\[(]++|\{[^}]*+|\[[^\]]*+|\([^)]*+)++"
 
 
 class Statement(NamedTuple):

@@ -20,7 +20,7 @@ from vyre_py.simulator.machine.state import FRAME, Reader, Slot, Step, Threads, 
 from vyre_py.simulator.observing import Access, Kind, Touch
 from vyre_py.simulator.scalars import PRED, TYPES, U64, Array, DType, Type
 
-_OPERAND = re.compile(r"((?:[^,{}\[\]()]|\{[^{}]*\}|\[[^\[\]]*\]|\((?:[^()]|\([^()]*\))*\))++)(?:,(?!\Z)|\Z)")
+_OPERAND = re.compile(r"((?>[^,{}\[\]()]|\{[^{}]*\}|\[[^\[\]]*\]|\((?:[^()]|\([^()]*\))*\))++)(?:,(?!\Z)|\Z)")
 _NAME_AND_OFFSET = re.compile(r"([A-Za-z_$%][\w$.]*)\s*(?:\[([^\]]*)\]|([-+].*))?", re.DOTALL)
 _OTHER_SPECIAL = re.compile(r"%(pm\d|envreg|clock|globaltimer|reserved_smem|aggr_smem|current_graph)")
 _CLOCK_TICK = 1000

@@ -10,16 +10,16 @@ from vyre_py.errors import ParseError, Source, Span
 from vyre_py.ptx.syntax import IDENTIFIER, only_code, read_statements
 from vyre_py.simulator.decoding.errors import quoted
 
-_LINKAGE = r"((?:\.(?:visible|extern|weak|common)\b\s*)*+)"
+_LINKAGE = r"((?>\.(?:visible|extern|weak|common)\b\s*)*+)"
 _ATTRIBUTE = r"\.align\s+\w+|\.attribute\s*\([^()]*\)|\.\w+"
 _SPACE = r"\.(reg|param|local|shared|global|const)\b"
-_VARIABLES = re.compile(rf"(?s){_LINKAGE}{_SPACE}((?:\s*(?:{_ATTRIBUTE}))++)(.*);")
-_RUN, _DIMENSIONS, _INITIALISER = r"<\s*\w+\s*>", r"(?:\s*\[[^\[\]]*\])*+", r"=\s*\{[^=]*\}|=[^,]+"
+_VARIABLES = re.compile(rf"(?s){_LINKAGE}{_SPACE}((?>\s*(?:{_ATTRIBUTE}))++)(.*);")
+_RUN, _DIMENSIONS, _INITIALISER = r"<\s*\w+\s*>", r"(?>\s*\[[^\[\]]*\])*+", r"=\s*\{[^=]*\}|=[^,]+"
 _DECLARATOR = re.compile(rf"\s*({IDENTIFIER})\s*({_RUN})?({_DIMENSIONS})\s*({_INITIALISER})?\s*(?![^,])")
 _LIST = r"\s*(?:\(([^()]*)\))?\s*"
 _PRAGMA = r'\.pragma\s*" *"(?:\s*,\s*" *")*\s*;'
 _TUNING = r"\.(?!pragma)\w+(?:\s+[0-9]\w*(?:\s*,\s*[0-9]\w*)*)?"
-_TAIL = rf"((?:\s*(?:{_PRAGMA}|{_TUNING}))*+)\s*(;?)"
+_TAIL = rf"((?>\s*(?:{_PRAGMA}|{_TUNING}))*+)\s*(;?)"
 _FUNCTION = re.compile(rf"{_LINKAGE}\.(entry|func)\b{_LIST}({IDENTIFIER}){_LIST}{_TAIL}")
 TABLES = (".branchtargets", ".calltargets", ".callprototype")
 _NO_EFFECT = re.compile(rf"(?s)\.loc(\s+\w+){{3}}.*|\.file\s+[0-9].*|{_PRAGMA}")
