@@ -171,7 +171,7 @@ TILINGS = (
     Tiling("hopper", 64, 160, 64, 256, None, 6, 1, 565, 236, buffers=4, held=5),
     Tiling("hopper", 64, 128, 64, 256, None, 8, 1, 525, 247, buffers=4, held=4),
     Tiling("hopper", 64, 64, 128, 256, None, 6, 1, 450, 179, ahead=512),
-    Tiling("hopper", 64, 64, 32, 256, None, 4, 3, 325, 0, band=1),
+    Tiling("hopper", 64, 64, 32, 256, None, 4, 3, 325, 0, band=1, buffers=4),
     Tiling("hopper", 64, 32, 256, 256, None, 4, 1, 302, 590, ahead=1024),
     Tiling("hopper_slim", 32, 64, 256, 256, (32, 16), 4, 1, 301, 587, ahead=512),
     Tiling("hopper_slim", 32, 32, 256, 256, (16, 16), 6, 1, 175, 857, ahead=1024),
