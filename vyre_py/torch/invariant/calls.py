@@ -41,7 +41,8 @@ class _Audit(TorchDispatchMode):  # type: ignore[misc]
 
 
 _audited: WeakSet[nn.Module] = WeakSet()
-_stance_lock = threading.RLock()
+_may_audit = threading.Semaphore()
+"""One thread at a time, since the stance is the whole process's. The others do not wait for it."""
 
 
 def guarded(forward: Forward) -> Forward:
@@ -50,11 +51,15 @@ def guarded(forward: Forward) -> Forward:
     def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_guarded():
             return forward(self, *args, **kwargs)
-        if is_compiling() or self in _audited or get_eval_frame_callback() is not None:
+        is_compiled = is_compiling() or get_eval_frame_callback() is not None
+        if is_compiled or self in _audited or not _may_audit.acquire(blocking=False):
             return _start(forward, self, args, kwargs)
         # The audit is slow, so it sees the first call only. Dynamo would not compile a submodule under it.
-        with _stance_lock, set_stance("force_eager"), _Audit(self) as audit:
-            result = _start(forward, self, args, kwargs)
+        try:
+            with set_stance("force_eager"), _Audit(self) as audit:
+                result = _start(forward, self, args, kwargs)
+        finally:
+            _may_audit.release()
         if audit.error:
             raise audit.error
         _audited.add(self)
