@@ -108,12 +108,10 @@ class _PlanBackend(Backend):
                 arguments[name] = number.to_bytes(4, "little")
             for chunk, backend in zip(self._plan.chunks, self._backends, strict=True):
                 values = tuple([arguments[name] for name in chunk.arguments])
-                try:
-                    # Always waiting for one that can trap keeps the next from reading what was never saved.
-                    backend.launch(
-                        Launch(backend.specs[chunk.name], values, size, launch.block, 0, launch.stream, True)
-                    )
-                except KernelFault as fault:
+                # Always waiting for one that can trap keeps the next from reading what was never saved.
+                own = Launch(backend.specs[chunk.name], values, size, launch.block, 0, launch.stream, True)
+                if (fault := backend._run_variant(own)) is not None:  # The whole launch has been checked.
+                    backend.reword(fault, own.entry)
                     return self._as_in_whole(fault, chunk, first)
         return None
 

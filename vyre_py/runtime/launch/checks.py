@@ -136,8 +136,8 @@ class Launch(NamedTuple):
 
     def host_buffers(self) -> dict[Place, ArrayInfo]:
         """Each piece of host memory once."""
-        ordered = sorted(self.buffers, key=lambda array: array.writable)
-        return {array.span: array for array in ordered if array.device == HOST}
+        on_host = [array for array in self.buffers if array.device == HOST]
+        return {array.span: array for array in sorted(on_host, key=lambda array: array.writable)}
 
     def host_blocks(self, others: Sequence[ArrayInfo] = ()) -> list[HostBlock]:
         """The arrays of another compiler's kernel may overlap each other, and `others` that it can reach."""

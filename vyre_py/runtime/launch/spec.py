@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
@@ -240,22 +241,30 @@ class LaunchSpec:
             fields.append(Field(source, f"{TENSOR_MAP_BYTES}s"))
         return fields
 
-    def _names(self, values: Sequence[Value]) -> dict[str, Any]:
-        names: dict[str, Any] = dict(FUNCTIONS)
-        for k, (parameter, value) in enumerate(zip(self.parameters, values, strict=True)):
-            if isinstance(value, bytes):
-                is_signed = isinstance(parameter, Parameter) and parameter.type.is_signed
-                names[f"bits{k}"] = value
-                names[f"number{k}"] = int.from_bytes(value, "little", signed=is_signed)
-            elif self.signature:
-                names[f"address{k}"], names[f"size{k}"] = value.address, value.size
-                names[f"on_host{k}"] = value.device == HOST
-                names[f"view{k}"] = value.geometry if k in self.arrays else None
-                if k in self.optional:
-                    names[f"absent{k}"] = value.library is ABSENT
+    @cached_property
+    def _readers(self) -> dict[str, str]:
+        """Each name of an argument, as an expression about the `values`."""
+        readers = {}
+        for k, parameter in enumerate(self.parameters):
+            value = f"values[{k}]"
+            if not isinstance(parameter, Parameter):
+                readers[f"bits{k}"] = f"raw_bits({value})"
+            elif parameter.access:
+                readers |= {f"address{k}": f"{value}.address", f"size{k}": f"{value}.size"}
+                readers[f"on_host{k}"] = f"{value}.device == HOST"
+                readers |= {f"view{k}": f"{value}.geometry"} if k in self.arrays else {}
+                readers |= {f"absent{k}": f"{value}.library is ABSENT"} if k in self.optional else {}
             else:
-                names[f"bits{k}"] = value.address.to_bytes(8, "little")
-        return names
+                readers[f"bits{k}"] = value
+                readers[f"number{k}"] = (
+                    f"int.from_bytes({value}, 'little', signed={parameter.type.is_signed})"
+                )
+        return readers
+
+    @cached_property
+    def _names(self) -> Callable[[Sequence[Value]], dict[str, Any]]:
+        items = "".join(f"{name!r}: {reader}, " for name, reader in self._readers.items())
+        return _function("values", f"{{{items}**FUNCTIONS}}")
 
     @cached_property
     def _all_rules(self) -> CodeType:
@@ -276,14 +285,28 @@ class LaunchSpec:
             _enforce(self.rules, names)
         return grid
 
-    def pack(self, values: Sequence[Value], status: int, tensor_map: MapEncoder) -> list[bytes]:
-        """The bytes of each field."""
-        names = self._names(values)
-        names["status"], names["tensor_map"] = status, tensor_map
-        return [
-            struct.pack(code, names[source] if source in names else eval(_compiled(source), names))
-            for source, code in self.fields
-        ]
+    @cached_property
+    def pack(self) -> Callable[[Sequence[Value], int, MapEncoder], list[bytes]]:
+        """Gives the bytes of each field, from the values, `status` and `tensor_map`."""
+        fields = ", ".join(f"pack({code!r}, {source})" for source, code in self.fields)
+        inlined = re.sub(r"\w+", lambda word: self._readers.get(word[0], word[0]), fields)
+        return _function("values, status, tensor_map", f"[{inlined}]")
+
+
+def _raw_bits(value: Value) -> bytes:
+    return value if isinstance(value, bytes) else value.address.to_bytes(8, "little")
+
+
+def _function(parameters: str, expression: str) -> Any:
+    """Straight-line code, since a plan launches hundreds of chunks with hundreds of arguments each."""
+    known = {
+        "ABSENT": ABSENT,
+        "FUNCTIONS": FUNCTIONS,
+        "HOST": HOST,
+        "pack": struct.pack,
+        "raw_bits": _raw_bits,
+    }
+    return eval(_compiled(f"lambda {parameters}: {expression}"), known)
 
 
 @lru_cache(maxsize=1024)
