@@ -292,7 +292,7 @@ EDITS = {
     ],
     "emit.nvptx.memory:_divide_apart": [
         (" and never_wraps(addition)", "", FILES),
-        (" or varying.facts.multiple % divisor.known", "", FILES),
+        (" or (varying.facts.multiple % divisor.known and fixed.known % divisor.known)", "", FILES),
     ],
     "emit.nvptx.memory:_candidates": [('"eq", offset, k', '"ge", offset, k', TILES)],
     "emit.nvptx.memory:_read": [('storage.type.access == "in"', "True", LOWERING)],

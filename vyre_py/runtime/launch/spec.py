@@ -297,7 +297,7 @@ def _raw_bits(value: Value) -> bytes:
     return value if isinstance(value, bytes) else value.address.to_bytes(8, "little")
 
 
-def _function(parameters: str, expression: str) -> Any:
+def _function(parameters: str, expression: str) -> Callable[..., Any]:
     """Straight-line code, since a plan launches hundreds of chunks with hundreds of arguments each."""
     known = {
         "ABSENT": ABSENT,
@@ -306,7 +306,8 @@ def _function(parameters: str, expression: str) -> Any:
         "pack": struct.pack,
         "raw_bits": _raw_bits,
     }
-    return eval(_compiled(f"lambda {parameters}: {expression}"), known)
+    function: Callable[..., Any] = eval(_compiled(f"lambda {parameters}: {expression}"), known)
+    return function
 
 
 @lru_cache(maxsize=1024)
