@@ -187,6 +187,8 @@ def planned(product: Product, variant: Variant, device: str) -> Launcher:
 def choose_tiling(product: Product, variant: Variant, machine: Machine) -> Tiling:
     shape = (product.m, min(product.k, product.segment_length), product.n, product.segments * product.batches)
     found = tilings.candidates(_families(product, variant, machine), variant, machine.target)
+    if machine.is_cpu and product.tensor_cores:
+        return min(found, key=lambda tiling: tiling.cpu_cost(*shape))
     return min(found, key=lambda tiling: tiling.cost(*shape, machine.multiprocessors))
 
 
@@ -202,7 +204,7 @@ def _families(product: Product, variant: Variant, machine: Machine) -> list[str]
     if not target.has_tensor_cores:
         message = f"tensor_cores=True needs sm_80 or later, and this device is {target.name}"
         raise vy.DeviceError(message, "leave it out, to use the plain tier")
-    return ["hopper", "hopper_slim"] if has_tensors else ["mma"]
+    return ["hopper", "mma" if machine.is_cpu else "hopper_slim"] if has_tensors else ["mma"]
 
 
 def launcher(product: Product, tiling: Tiling, kernel: vy.Kernel, machine: Machine) -> Launcher:

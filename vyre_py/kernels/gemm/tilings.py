@@ -133,7 +133,17 @@ class Tiling(NamedTuple):
         steps = round_up(length, self.depth) + self.overhead
         return (tiles + weight * unfilled) * self.rows * self.cols * steps / self.rate
 
+    def cpu_cost(self, m: int, length: int, n: int, segments: int) -> float:
+        """The same for a CPU that imitates tensor cores. It pays for every term, the padding's too."""
+        tiles = ceil_div(ceil_div(m, self.rows) * ceil_div(n, self.cols) * segments, _CPU_WORKERS)
+        terms = self.rows * (self.cols + _CPU_ROW_START) * round_up(length, self.depth)
+        return tiles * terms / _CPU_RATES[self.family]
 
+
+_CPU_RATES = {"hopper": 13.0, "mma": 10.0}
+"""Roughly, terms in a nanosecond on two cores with AVX-512."""
+_CPU_ROW_START = 16
+"""What it costs to unpack a row of a, in columns."""
 _IDLE = 0.6
 """How much slower a workgroup is without the neighbours that it was made to have."""
 _UNEVEN_LAST_WAVE = 0.3
