@@ -20,34 +20,13 @@ from vyre_py import LaunchError
 from vyre_py.torch.dense import Linear, linear
 from vyre_py.torch.invariant.calls import guard_recomputation, guarded, unguarded
 
-_EXACT_LAYERS = (
-    *(
-        nn.Sequential,
-        nn.Identity,
-        nn.Flatten,
-        nn.Unflatten,
-        nn.Linear,
-        nn.Embedding,
-        nn.LayerNorm,
-        nn.RMSNorm,
-    ),
-    *(
-        nn.ReLU,
-        nn.ReLU6,
-        nn.Hardtanh,
-        nn.LeakyReLU,
-        nn.GELU,
-        nn.SiLU,
-        nn.Sigmoid,
-        nn.Tanh,
-        nn.GLU,
-        nn.Dropout,
-    ),
-    *(nn.Softmax, nn.LogSoftmax, nn.Softplus, nn.LogSigmoid),
-    *(nn.CrossEntropyLoss, nn.MSELoss, nn.BCEWithLogitsLoss, nn.MultiheadAttention, nn.Transformer),
-    *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoder, nn.TransformerDecoderLayer),
-)
-_EXACT_FORWARDS = {layer.forward for layer in _EXACT_LAYERS}
+_EXACT_LAYERS = """
+    Module Sequential Identity Flatten Unflatten Dropout Linear Embedding LayerNorm RMSNorm
+    ReLU ReLU6 Hardtanh LeakyReLU GELU SiLU Sigmoid Tanh GLU Softmax LogSoftmax Softplus LogSigmoid
+    CrossEntropyLoss MSELoss BCEWithLogitsLoss MultiheadAttention
+    Transformer TransformerEncoder TransformerEncoderLayer TransformerDecoder TransformerDecoderLayer
+"""
+_EXACT_FORWARDS = {getattr(nn, name).forward for name in _EXACT_LAYERS.split()}
 
 
 def _linear(self: nn.Module, input: Tensor) -> Tensor:
@@ -80,29 +59,24 @@ def make_invariant(model: nn.Module, *, trusted: Iterable[type[nn.Module]] = ())
         fix = "trust a submodule that holds only the operator, or compute that outside the model"
         raise LaunchError("the whole model is trusted, so nothing would be converted", fix)
     modules = dict(model.named_modules())
-    is_trusted = {
-        module: True
-        for parent in modules.values()
-        if isinstance(parent, trusted)
-        for module in parent.modules()
-    }
+    unchecked = {m for parent in modules.values() if isinstance(parent, trusted) for m in parent.modules()}
     problems = [
         f"`{name or 'the model'}` ({type(module).__name__}) {problem}"
         for name, module in modules.items()
-        if module not in is_trusted and (problem := _problem(module))
+        if module not in unchecked and (problem := _problem(module))
     ]
     if problems:
         fix = "replace those modules, or pass their classes as `trusted=[...]` to run them unchecked"
         raise LaunchError("\n  ".join(["the model was not converted:", *problems]), fix)
 
-    checked = [module for module in modules.values() if module not in is_trusted]
+    checked = [module for module in modules.values() if module not in unchecked]
     libraries = {library for module in checked if (library := _library(type(module)))}
     for library in libraries:
         library.prepare(checked)
     guard_recomputation()
     for module in modules.values():
         if type(module).forward is not nn.Module.forward:
-            kind = _converted(_original(module), module in is_trusted, module is model)
+            kind = _converted(_original(module), module in unchecked, module is model)
             if is_parametrized(module):  # It has a class to itself, which must stay on top.
                 type(module).__bases__ = (kind,)
             else:
@@ -133,10 +107,7 @@ def _problem(module: nn.Module) -> str | None:
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "is lazy: run the model once before converting it"
     forward = kind.forward
-    if forward.__module__.startswith("torch.nn.modules") and forward not in {
-        *_EXACT_FORWARDS,
-        nn.Module.forward,
-    }:
+    if forward.__module__.startswith("torch.nn.modules") and forward not in _EXACT_FORWARDS:
         operator = forward.__qualname__.partition(".")[0].strip("_").lower()
         return f"runs {operator}, which is not known to be exact"
     library = _library(kind)
