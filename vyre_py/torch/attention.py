@@ -128,13 +128,17 @@ def _with_four_axes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[
     if counts[1] != counts[2]:
         if not (counts[1] and counts[2]) or heads % counts[1] or heads % counts[2]:
             raise _misfit(given, "give each head of the key and of the value an equal number of query heads")
-        k, v = (x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1) for x in (k, v))
-        k, v = k.flatten(-4, -3), v.flatten(-4, -3)
+        k, v = repeat_heads(k, heads), repeat_heads(v, heads)
     q = q.expand(*batch, heads, -1, -1).flatten(0, -4)
     k, v = (x.expand(*batch, -1, -1, -1).flatten(0, -4) for x in (k, v))
     if rank == 3 and not enable_gqa:  # Then the first axis is a batch, whose masks may differ.
         q, k, v = (x.expand(1, heads, -1, -1).transpose(0, 1) for x in (q, k, v))
     return q, k, v, (*batch, heads)[len(batch) + 3 - rank :]
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Keys or values, with a head for each of the query's."""
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1).flatten(-4, -3)
 
 
 def _broadcast(sizes: Any, given: tuple[Tensor, ...], fix: str) -> Any:

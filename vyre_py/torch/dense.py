@@ -11,9 +11,9 @@ from torch import Tensor
 
 from vyre_py import LaunchError
 from vyre_py.torch.operators import autocast
+from vyre_py.torch.ops.launching import FLOATS
 from vyre_py.torch.products import product
 
-_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _DENSE = torch.strided
 _OPTIONAL = Tensor, type(None)
 
@@ -55,7 +55,7 @@ def linear(
         types = ", ".join(str(tensor.dtype) for tensor in (input, weight, bias) if tensor is not None)
         raise LaunchError(f"linear was given {types}", "convert them to one type, or use torch.autocast")
     gives_f32 = out_dtype is not None and _widens(dtype, out_dtype)
-    if dtype in _FLOATS and len(shape) == 2 and (bias is None or bias.shape == (shape[0],)):
+    if dtype in FLOATS and len(shape) == 2 and (bias is None or bias.shape == (shape[0],)):
         return product(input, weight, bias, True, bool(tensor_cores), bool(any_width), gives_f32)
     out_dtype = out_dtype if gives_f32 else None
     return _unusual(input, weight, bias, tensor_cores=tensor_cores, any_width=any_width, out_dtype=out_dtype)
@@ -77,7 +77,7 @@ def bmm(
         raise LaunchError(message, "give it (b, m, k) and (b, k, n)")
     if torch._C._is_any_autocast_enabled():
         input, mat2 = autocast(input), autocast(mat2)
-    if input.dtype != mat2.dtype or input.dtype not in _FLOATS:
+    if input.dtype != mat2.dtype or input.dtype not in FLOATS:
         fix = "convert both to one of bfloat16, float16, float32 and float64"
         raise LaunchError(f"bmm was given {input.dtype}, {mat2.dtype}", fix)
     gives_f32 = out_dtype is not None and _widens(input.dtype, out_dtype)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vyre_py import LaunchError
 from vyre_py.kernels import gemm
-from vyre_py.torch.operators import Compute, Derivatives, define, each_sample
+from vyre_py.torch.operators import Compute, Derivatives, define
+from vyre_py.torch.ops.launching import by_samples
 
 
 def scaled_mm(
@@ -70,8 +71,4 @@ class NoDerivatives(Derivatives):  # type: ignore[misc]
     jvp = backward
 
 
-def _vmap(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
-    return each_sample(_scaled_mm, info.batch_size, axes, *arguments), 0
-
-
-_scaled_mm = define("scaled_mm", _compute, _fake, NoDerivatives, _vmap)
+_scaled_mm = define("scaled_mm", _compute, _fake, NoDerivatives, by_samples("scaled_mm"))

@@ -7,7 +7,7 @@ registered with the dispatcher, which calls them once for each level of `torch.f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -126,13 +126,3 @@ def saved_primals(ctx: Any) -> Iterator[list[Tensor]]:
     """For a `jvp`. Autograd turns forward mode off there, which would make a second derivative zero."""
     with forward_ad._set_fwd_grad_enabled(True):
         yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in ctx.saved_tensors]
-
-
-def each_sample(function: Compute, count: int, axes: Sequence[int | None], *arguments: Any) -> Tensor:
-    """For `vmap`: a call for each sample, stacked along the first axis."""
-    pairs = list(zip(arguments, axes, strict=True))
-    if not count:  # One sample of zeros gives the shape.
-        return function(*(a if axis is None else a.sum(axis) for a, axis in pairs))[None][:0]
-    return torch.stack(
-        [function(*(a if axis is None else a.select(axis, i) for a, axis in pairs)) for i in range(count)]
-    )

@@ -12,11 +12,10 @@ from torch import Tensor
 
 import vyre_py as vy
 from vyre_py.kernels import gemm
-from vyre_py.torch.operators import Compute, Derivatives, define, each_sample, saved_primals
-from vyre_py.torch.ops.launching import home
+from vyre_py.torch.operators import Compute, Derivatives, define, saved_primals
+from vyre_py.torch.ops.launching import ALIGNMENT, by_samples, home
 
 _DGEMM_TILE = 16
-_ALIGNMENT = 16
 _LEAST_TRANSPOSED = 64
 """The kernels for a few rows take them only as rows, and so few are quickly copied."""
 
@@ -85,12 +84,12 @@ def _fake_batch_sum(
 
 def _in_place_or_copied(view: Tensor, as_rows: bool) -> Tensor:
     """The view itself if the fast kernels take it. `as_rows` if its leading axes are one matrix's rows."""
-    shape, strides, step = view.shape, view.stride(), _ALIGNMENT // view.element_size()
+    shape, strides, step = view.shape, view.stride(), ALIGNMENT // view.element_size()
     along = -2 if strides[-2] == 1 and min(shape[-2:]) >= _LEAST_TRANSPOSED else -1
     others = *strides[:-2], strides[-3 - along]
     is_aligned = strides[along] == 1 and not math.gcd(shape[along], *others) % step
     is_one_matrix = all(strides[k] == shape[k + 1] * strides[k + 1] for k in range(view.ndim - 2))
-    is_usable = is_aligned and not view.data_ptr() % _ALIGNMENT and (is_one_matrix or not as_rows)
+    is_usable = is_aligned and not view.data_ptr() % ALIGNMENT and (is_one_matrix or not as_rows)
     return view if is_usable else view.contiguous()
 
 
@@ -193,15 +192,11 @@ class BatchSum(Derivatives):  # type: ignore[misc]
             return total.to(ctx.dtype) if ctx.rounds else total
 
 
-def _vmap_product(info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+def _vmap_product(info: Any, axes: Any, x: Tensor, *rest: Any) -> Any:
     if axes[1] is None and axes[2] is None and rest[0].ndim == 2:
         return product(x.movedim(axes[0], 0), *rest), 0
     # Weights side by side would make one wider product, which may sum in another order.
-    return each_sample(product, info.batch_size, axes, x, *rest), 0
-
-
-def _vmap_batch_sum(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
-    return each_sample(batch_sum, info.batch_size, axes, *arguments), 0
+    return by_samples("product")(info, axes, x, *rest)
 
 
 product = define("product", _compute_product, _fake_product, Product, _vmap_product)
@@ -209,5 +204,5 @@ product = define("product", _compute_product, _fake_product, Product, _vmap_prod
 
 Or both are batches of matrices, with no bias. `gives_f32` leaves the sums of bf16 or f16 unrounded.
 """
-batch_sum = define("batch_sum", _compute_batch_sum, _fake_batch_sum, BatchSum, _vmap_batch_sum)
+batch_sum = define("batch_sum", _compute_batch_sum, _fake_batch_sum, BatchSum, by_samples("batch_sum"))
 """`x.mT @ y`, for two matrices or two batches of them. It is f32 or wider, or with `rounds` of x's type."""

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from vyre_py.torch.ops.launching import real_type
+
 _OPERATIONS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
@@ -22,7 +24,7 @@ def binary(name: str, a: Any, b: Any) -> Tensor:
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype and a.is_cpu == b.is_cpu:
         return _opaque(a, b, name) if is_compiling() else _OPERATIONS[name](a, b)
     dtype = result_type(a, b)
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = real_type(dtype)
     tensors = [x for x in (a, b) if isinstance(x, Tensor)]
     device = (tensors[-1] if tensors[0].is_cpu else tensors[0]).device
     a, b = (

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from vyre_py import LaunchError
-from vyre_py.torch.attention import scaled_dot_product_attention
+from vyre_py.torch.attention import repeat_heads, scaled_dot_product_attention
 from vyre_py.torch.invariant.arithmetic import binary, cast
 from vyre_py.torch.invariant.products import linear, matmul
 from vyre_py.torch.invariant.refusals import require
 from vyre_py.torch.operators import autocast
+from vyre_py.torch.ops.launching import real_type
 from vyre_py.torch.ops.softmax import softmax
 
 
@@ -48,12 +49,8 @@ def attention(
         attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]
     masks = [attn_mask, _causal_mask(query, key, **spans) if is_causal else None]
     if enable_gqa:
-        key, value = (_repeated(x, query.shape[-3]) for x in (key, value))
+        key, value = (repeat_heads(x, query.shape[-3]) for x in (key, value))
     return _written_out(query, key, value, masks, dropout_p, scale)[0]
-
-
-def _repeated(x: Tensor, heads: int) -> Tensor:
-    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1).flatten(-4, -3)
 
 
 def _causal_mask(
@@ -77,7 +74,7 @@ def _written_out(
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The result and the weights, in f32 or wider. A mask is true where a key is seen, or is added."""
-    wide = torch.promote_types(query.dtype, torch.float32)
+    wide = real_type(query.dtype)
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
         scores = matmul(query.to(wide), key.to(wide).transpose(-1, -2))
         scores = binary("mul", scores, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)

@@ -17,6 +17,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from vyre_py.torch.invariant import hugging_face_attention as hooks
 from vyre_py.torch.invariant.guard import Forward, Guard
+from vyre_py.torch.ops.launching import real_type
 from vyre_py.torch.ops.norms import rms_norm
 from vyre_py.torch.ops.pointwise import silu_gate
 from vyre_py.torch.ops.rope import rope, rope_tables
@@ -96,8 +97,7 @@ def _rotary_embedding(self: nn.Module, x: Tensor, position_ids: Tensor) -> tuple
         frequencies = self.exact_inv_freq.to(x.device)
         if not is_compiling():
             self.exact_inv_freq = frequencies
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        return rope_tables(position_ids.to(x.device), frequencies, self.attention_scaling, dtype)
+        return rope_tables(position_ids.to(x.device), frequencies, self.attention_scaling, real_type(x.dtype))
 
 
 def _mlp(self: nn.Module, x: Tensor) -> Tensor:

@@ -24,20 +24,13 @@ def home(tensor: Tensor) -> str:
     return f"cuda:{tensor.get_device()}" if tensor.is_cuda else vy.runtime.device_of((tensor,))
 
 
-def kernel(family: str, name: str, tensor: Tensor, /, **constants: Any) -> vy.Kernel:
-    """The kernel `name` of `family`.vyre, for the tensor's device. A type may be PyTorch's dtype.
-
-    All of a file's kernels are compiled together, once for each set of constants. A kernel is quick to launch
-    only with the optional buffers that it had last, so let a constant say which are given.
-    """
-    return compiled(family, name, home(tensor), True, **constants)
-
-
 @cache
 def compiled(family: str, name: str, device: str, variants: bool, /, **constants: Any) -> vy.Kernel:
-    """As `kernel`, for a device. Without `variants`, one compilation serves every size and layout.
+    """The kernel `name` of `family`.vyre. Without `variants`, one compilation serves every size and layout.
 
-    `bounds=` among the constants is `DispatchConfig`'s.
+    All of a file's kernels are compiled together, once for each set of constants. A type may be PyTorch's
+    dtype, and `bounds=` is `DispatchConfig`'s. A kernel is quick to launch only with the optional buffers
+    that it had last, so let a constant say which are given.
     """
     return _module(family, device, variants, **constants)[name]
 
