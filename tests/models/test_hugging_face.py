@@ -148,6 +148,13 @@ def test_a_hook_on_the_activation_runs():
     assert seen == [(1, 12, 96)]
 
 
+def test_a_parametrized_norm_is_checked():
+    model = converted()
+    torch.nn.utils.parametrize.register_parametrization(model.model.norm, "weight", torch.nn.Mish())
+    with pytest.raises(vy.LaunchError, match="mish is not known to be exact"):
+        model(tokens(1, 12))
+
+
 def test_a_module_added_later_is_checked():
     model = converted()
     attention = model.model.layers[1].self_attn

@@ -85,8 +85,8 @@ def replacement(forward: Forward) -> Forward:
 
 
 def _rms_norm(self: nn.Module, hidden_states: Tensor) -> Tensor:
+    weight = self.weight  # A parametrization computes here, under the guard.
     with DisableTorchFunction():
-        weight = self.weight
         if hidden_states.dtype is not weight.dtype:
             hidden_states = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
         return rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
