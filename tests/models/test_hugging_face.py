@@ -141,11 +141,31 @@ def test_state_is_kept_and_saved_as_a_stock_model(tmp_path):
     assert len(model(ids, output_hidden_states=True).hidden_states) == 3
 
 
-def test_a_hook_on_the_activation_runs():
-    model, seen = converted(), []
-    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *arguments: seen.append(arguments[2].shape))
-    model(tokens(1, 12))
-    assert seen == [(1, 12, 96)]
+@each_device
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_that_only_looks_at_the_activation_changes_no_logit(kind, home):
+    model, ids, seen = converted(home=home), tokens(1, 12).to(home), []
+    expected = model(ids).logits
+    register = getattr(model.model.layers[0].mlp.act_fn, f"register_{kind}")
+    register(lambda module, inputs, *outputs: seen.append(inputs[0].shape))
+    out = model(ids, labels=ids)
+    out.loss.backward()
+    assert torch.equal(out.logits, expected) and seen == [(1, 12, 96)]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_hook_that_changes_the_activation_acts_as_in_the_stock_model(backend):
+    ours, exact = (m.model.layers[0].mlp for m in (converted(), seeded_model(SHAPES["llama"]).double()))
+    x = torch.randn(12, 64, generator=torch.Generator().manual_seed(1)).to(BF16)
+    for mlp in ours, exact:
+        mlp.act_fn.register_forward_hook(lambda module, inputs, y: y * (torch.arange(96) % 3))
+    run = torch.compile(ours, backend=backend, fullgraph=True) if backend else ours
+    y, expected = run(x), exact(x.double())
+    y.sum().backward()
+    expected.sum().backward()
+    assert error(y, expected) < 0.01
+    for weight, other in zip(ours.parameters(), exact.parameters(), strict=True):
+        assert error(weight.grad, other.grad) < 0.01
 
 
 def test_a_parametrized_norm_is_checked():
@@ -170,6 +190,7 @@ def test_a_module_added_later_is_checked():
         ({"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, "four axes"),
         ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed sequences"),
         ({"is_causal": False}, "not causal"),
+        ({"attention_mask": torch.ones(1, 3, dtype=torch.long)}, "shorter than the cached tokens"),
     ],
 )
 def test_other_masks_are_refused(arguments, message):
@@ -186,6 +207,13 @@ def test_a_layer_with_an_argument_that_is_not_known_is_refused(monkeypatch):
     monkeypatch.setattr(layer, "forward", forward)
     with pytest.raises(vy.LaunchError, match=r"layers.0.mlp` \(Qwen3MLP\) takes other arguments"):
         converted("qwen3")
+
+
+def test_a_stock_layer_added_later_is_converted_by_another_call():
+    model, ids = converted(), tokens(1, 12)
+    expected = model(ids).logits
+    model.model.layers[1] = seeded_model(SHAPES["llama"]).model.layers[1]
+    assert torch.equal(make_invariant(model)(ids).logits, expected)
 
 
 def test_changing_the_attention_afterwards_is_refused():

@@ -19,7 +19,7 @@ from vyre_py.torch.invariant import hugging_face_attention as hooks
 from vyre_py.torch.invariant.guard import Forward, Guard
 from vyre_py.torch.ops.launching import real_type
 from vyre_py.torch.ops.norms import rms_norm
-from vyre_py.torch.ops.pointwise import silu_gate
+from vyre_py.torch.ops.pointwise import pointwise, silu_gate
 from vyre_py.torch.ops.rope import rope, rope_tables
 
 _LEAST_VERSION, _NEWEST_TESTED = (5, 17), "5.27"
@@ -103,12 +103,46 @@ def _rotary_embedding(self: nn.Module, x: Tensor, position_ids: Tensor) -> tuple
 def _mlp(self: nn.Module, x: Tensor) -> Tensor:
     gate, up = self.gate_proj(x), self.up_proj(x)
     activation = self.act_fn
-    has_hooks = activation._forward_hooks or activation._forward_pre_hooks
-    if has_hooks or not isinstance(activation, (SiLUActivation, nn.SiLU)):
+    if not isinstance(activation, (SiLUActivation, nn.SiLU)):
         return self.down_proj(activation(gate) * up)
+    if _has_hooks(activation):
+        return self.down_proj(_hooked_gate(activation, gate, up))
     with DisableTorchFunction():
         gated = silu_gate(gate, up)
     return self.down_proj(gated)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def _hooked_gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
+    """A hook sees a rounded activation. Where it changes nothing, the product is still rounded only once."""
+    with DisableTorchFunction():
+        unhooked, fused = pointwise("silu", gate.detach()), silu_gate(gate.detach(), up.detach())
+    activated = activation(gate)
+    product = activated * up
+    with DisableTorchFunction():
+        return _StraightThrough.apply(torch.where(activated == unhooked, fused, product.detach()), product)
+
+
+class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]
+    """The first argument's value. The gradient goes to the second."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, surrogate: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
 
 
 def _attention(

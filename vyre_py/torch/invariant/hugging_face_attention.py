@@ -92,7 +92,8 @@ def attend(
     if not isinstance(attention_mask, Spans):
         # With a window or a cache, such a mask does not say at which position a key stands.
         message = "attention does not support a mask of four axes, or a paged cache"
-        raise LaunchError(message, "pass an `attention_mask` of [batch, length], with 0 for padding")
+        fix = "pass an `attention_mask` of [batch, length]; for `generate`, convert the model with its head"
+        raise LaunchError(message, fix)
     with DisableTorchFunction():
         out = attention(query, key, value, None, dropout, True, scaling, True, **attention_mask.keywords)
         return out.transpose(1, 2), None
@@ -122,6 +123,8 @@ def with_positions(forward: Forward) -> Forward:
             slots = torch.arange(tokens.shape[1], device=mask.device) + (
                 0 if cache is None else cache.get_seq_length()
             )
+            message = "the `attention_mask` is shorter than the cached tokens and the new ones together"
+            require(slots < mask.shape[1], message, "give it a column for each of them")
             kwargs["position_ids"] = (mask.bool().cumsum(1) - 1).clamp(min=0)[:, slots].to(tokens.device)
         return forward(self, **kwargs)
 
