@@ -25,6 +25,7 @@ SCRIPTS = [
     "attention",
     "attention_backward",
     "attention_decode",
+    "attention_example",
     "model",
     "model_replay",
     "../examples/train_twice",
