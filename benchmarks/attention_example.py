@@ -46,7 +46,10 @@ def compare(q, k, v, causal):
         rate, ratio = operations / seconds / 1e12, times["PyTorch flash"] / seconds
         print(f"{'causal' if causal else 'full':7} {label:20} {rate:5.0f} TFLOP/s  {ratio:.3f}")
     if not causal:
-        headline("examples/attention.vyre / PyTorch's flash attention", times["PyTorch flash"] / times["vyre, exact exp2"])
+        headline(
+            "examples/attention.vyre / PyTorch's flash attention",
+            times["PyTorch flash"] / times["vyre, exact exp2"],
+        )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from itertools import takewhile
 from traceback import walk_stack
 from typing import Any
 
@@ -25,6 +26,7 @@ from vyre_py.torch.invariant.refusals import inexact
 
 Forward = Callable[..., Any]
 _OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+_COMPILED_GRAPH, _FSDP = "torch._functorch._aot_autograd.runtime_wrappers", "torch.distributed.fsdp."
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _UNSET = frozenset(["out", "dtype", "size_average", "reduce", "weight", "pos_weight"])
 
@@ -35,7 +37,7 @@ class Guard(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         if isinstance(function, _OPERATORS) or function is torch.embedding:  # Their names say nothing.
-            if kind_of((*args, *kwargs.values())) and not _is_vyres(function) and not _in_compiled_graph():
+            if kind_of((*args, *kwargs.values())) and not _is_vyres(function) and not _is_exempt():
                 raise inexact(name)
             return function(*args, **kwargs)
         if name in EXACT:
@@ -50,7 +52,7 @@ class Guard(TorchFunctionMode):  # type: ignore[misc]
         replacements = COMPLEX_REPLACEMENTS if kind is complex else REPLACEMENTS
         if name in replacements:
             return _replaced(name, replacements[name], args, kwargs)
-        if _in_compiled_graph():
+        if _is_exempt():
             return function(*args, **kwargs)
         raise inexact(f"{name} of complex numbers" if kind is complex else name)
 
@@ -72,12 +74,18 @@ def kind_of(values: Any) -> type | None:
     return kind
 
 
-def _in_compiled_graph() -> bool:
-    """Whether part of the model was compiled and is running. The guard saw its functions as it was traced."""
+def _is_exempt() -> bool:
+    """Whether the caller is a compiled graph, which the guard saw being traced, or FSDP moving weights."""
     if is_compiling():
         return False
-    packages = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(None))
-    return any(package == "torch._functorch._aot_autograd.runtime_wrappers" for package in packages)
+    callers = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())]
+    innermost = takewhile(_is_outside_the_model, callers)  # FSDP may also be what called the model.
+    return _COMPILED_GRAPH in callers or any(caller.startswith(_FSDP) for caller in innermost)
+
+
+def _is_outside_the_model(caller: str) -> bool:
+    is_torch = caller.partition(".")[0] == "torch"
+    return caller == __name__ or (is_torch and not caller.startswith("torch.nn.modules."))
 
 
 def _replaced(name: str, replacement: Forward, args: Any, kwargs: Any) -> Any:
