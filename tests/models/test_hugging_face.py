@@ -123,6 +123,15 @@ def test_autocast_decodes_as_it_prefills():
         assert last.dtype is BF16 and torch.equal(last, model(ids).logits[0, -1])
 
 
+@each_device
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_autocast_to_the_weights_type_changes_no_logit(family, home):
+    model, ids = converted(family, home=home), tokens(1, 12).to(home)
+    expected = model(ids).logits
+    with torch.autocast(home, BF16):
+        assert torch.equal(model(ids).logits, expected)
+
+
 def test_state_is_kept_and_saved_as_a_stock_model(tmp_path):
     model, ids = seeded_model(SHAPES["llama"]), tokens(1, 12)
     twin = type(model)(model.config)
@@ -168,6 +177,25 @@ def test_a_hook_that_changes_the_activation_acts_as_in_the_stock_model(backend):
         assert error(weight.grad, other.grad) < 0.01
 
 
+class Silenced(torch.nn.SiLU):
+    def forward(self, x):
+        return x * 0
+
+
+@pytest.mark.parametrize("how", ["subclass", "attribute", "global hook"])
+def test_the_fused_gate_skips_no_code_of_the_users(how, request):
+    mlp, x = converted().model.layers[0].mlp, torch.ones(12, 64, dtype=BF16)
+    assert mlp(x).any()
+    if how == "subclass":
+        mlp.act_fn = Silenced()
+    elif how == "attribute":
+        mlp.act_fn.forward = Silenced().forward
+    else:
+        register = torch.nn.modules.module.register_module_forward_hook
+        request.addfinalizer(register(lambda module, _, y: y * 0 if module is mlp.act_fn else y).remove)
+    assert not mlp(x).any()
+
+
 def test_a_parametrized_norm_is_checked():
     model = converted()
     torch.nn.utils.parametrize.register_parametrization(model.model.norm, "weight", torch.nn.Mish())
@@ -190,12 +218,21 @@ def test_a_module_added_later_is_checked():
         ({"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, "four axes"),
         ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed sequences"),
         ({"is_causal": False}, "not causal"),
-        ({"attention_mask": torch.ones(1, 3, dtype=torch.long)}, "shorter than the cached tokens"),
     ],
 )
 def test_other_masks_are_refused(arguments, message):
     with pytest.raises(vy.LaunchError, match=message):
         converted()(tokens(1, 4), **arguments)
+
+
+@pytest.mark.parametrize("positions", [None, torch.tensor([[4]])])
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_mask_without_the_cached_tokens_is_refused(positions, is_static):
+    model, ids = converted(), tokens(1, 5)
+    cache = transformers.StaticCache(model.config, 8) if is_static else None
+    cache = model(ids[:, :4], past_key_values=cache).past_key_values
+    with pytest.raises(vy.LaunchError, match="shorter than the cached tokens"):
+        model(ids[:, 4:], torch.ones_like(ids[:, 4:]), positions, cache)
 
 
 def test_a_layer_with_an_argument_that_is_not_known_is_refused(monkeypatch):

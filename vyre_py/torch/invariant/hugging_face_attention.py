@@ -118,14 +118,14 @@ def with_positions(forward: Forward) -> Forward:
         kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
         mask: Any = kwargs.get("attention_mask")
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
-        if kwargs.get("position_ids") is None and tokens is not None and getattr(mask, "ndim", 0) == 2:
+        if tokens is not None and getattr(mask, "ndim", 0) == 2:
             cache = kwargs.get("past_key_values", kwargs.get("cache"))
-            slots = torch.arange(tokens.shape[1], device=mask.device) + (
-                0 if cache is None else cache.get_seq_length()
-            )
+            cached = 0 if cache is None else cache.get_seq_length()
             message = "the `attention_mask` is shorter than the cached tokens and the new ones together"
-            require(slots < mask.shape[1], message, "give it a column for each of them")
-            kwargs["position_ids"] = (mask.bool().cumsum(1) - 1).clamp(min=0)[:, slots].to(tokens.device)
+            require(cached + tokens.shape[1] <= mask.shape[1], message, "give it a column for each of them")
+            if kwargs.get("position_ids") is None:
+                slots = torch.arange(tokens.shape[1], device=mask.device) + cached
+                kwargs["position_ids"] = (mask.bool().cumsum(1) - 1).clamp(min=0)[:, slots].to(tokens.device)
         return forward(self, **kwargs)
 
     return run

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.compiler import is_compiling
+from torch.nn.modules import module as all_modules
 from transformers.activations import SiLUActivation
 
 from vyre_py.torch.invariant import hugging_face_attention as hooks
@@ -17,13 +18,19 @@ from vyre_py.torch.ops.norms import rms_norm
 from vyre_py.torch.ops.pointwise import pointwise, silu_gate
 from vyre_py.torch.ops.rope import rope, rope_tables
 
+_SILUS = SiLUActivation, nn.SiLU
+
 
 def norm(self: nn.Module, hidden_states: Tensor) -> Tensor:
     weight = self.weight  # A parametrization computes here, under the guard.
     with DisableTorchFunction():
         if hidden_states.dtype is not weight.dtype:
             hidden_states = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
-        return rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
+        if not torch._C._is_any_autocast_enabled():
+            return rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
+        # Unlike PyTorch's norms, the library's keep their type.
+        with torch.autocast("cuda" if weight.is_cuda else "cpu", enabled=False):
+            return rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
 
 
 class _RopeTables:
@@ -34,6 +41,9 @@ class _RopeTables:
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.pair)
+
+    def __len__(self) -> int:
+        return len(self.pair)
 
     def __getitem__(self, index: int) -> Tensor:
         return self.pair[index]
@@ -55,28 +65,39 @@ def rotary_embedding(self: nn.Module, x: Tensor, position_ids: Tensor) -> _RopeT
 def mlp(self: nn.Module, x: Tensor) -> Tensor:
     gate, up = self.gate_proj(x), self.up_proj(x)
     activation = self.act_fn
-    if not isinstance(activation, (SiLUActivation, nn.SiLU)):
+    if not isinstance(activation, _SILUS):
         return self.down_proj(activation(gate) * up)
-    if _has_hooks(activation):
-        return self.down_proj(_hooked_gate(activation, gate, up))
+    if _is_customized(activation):
+        return self.down_proj(_customized_gate(activation, gate, up))
     with DisableTorchFunction():
         gated = silu_gate(gate, up)
     return self.down_proj(gated)
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    forward_hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+def _is_customized(silu: nn.Module) -> bool:
+    """Whether calling it would run code of the user's."""
+    return bool(
+        getattr(silu, "_unconverted", type(silu)) not in _SILUS
+        or "forward" in silu.__dict__
+        or silu._forward_hooks
+        or silu._forward_pre_hooks
+        or silu._backward_hooks
+        or silu._backward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    )
 
 
-def _hooked_gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
-    """A hook sees a rounded activation. Where it changes nothing, the product is still rounded only once."""
+def _customized_gate(activation: nn.Module, gate: Tensor, up: Tensor) -> Tensor:
+    """Calls the activation. Where it gives what SiLU would, the product is still rounded only once."""
     with DisableTorchFunction():
-        unhooked, fused = pointwise("silu", gate.detach()), silu_gate(gate.detach(), up.detach())
+        plain, fused = pointwise("silu", gate.detach()), silu_gate(gate.detach(), up.detach())
     activated = activation(gate)
     product = activated * up
     with DisableTorchFunction():
-        return _StraightThrough.apply(torch.where(activated == unhooked, fused, product.detach()), product)
+        return _StraightThrough.apply(torch.where(activated == plain, fused, product.detach()), product)
 
 
 class _StraightThrough(torch.autograd.Function):  # type: ignore[misc]

@@ -24,9 +24,9 @@ def is_readable(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def require(holds: Tensor, message: str, fix: str) -> None:
+def require(holds: Tensor | bool, message: str, fix: str) -> None:
     """That every element is true. A graph cannot raise an error, so there the device asserts it."""
-    if not is_readable(holds):
+    if isinstance(holds, Tensor) and not is_readable(holds):
         torch._assert_async(holds.all(), message)
-    elif not holds.all():
+    elif not (holds.all() if isinstance(holds, Tensor) else holds):
         raise LaunchError(message, fix)
