@@ -134,7 +134,8 @@ def attention(
     if "q_norm" in self._modules:
         q, k = self.q_norm(q), self.k_norm(k)
     with DisableTorchFunction():
-        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
+        cos, sin = position_embeddings[0], position_embeddings[1]  # PyTorch 2.11 cannot compile `*`.
+        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
     if (cache := kwargs.get("past_key_values", cache)) is not None:
         k, v = cache.update(k, v, self.layer_idx)
     dropout = self.attention_dropout if self.training else 0.0
