@@ -31,7 +31,7 @@ SCRIPTS = [
     "../examples/train_twice",
 ]
 SCRIPTS += ["compile_latency", "launch", "linear", "air", "cpu", "fault_checks", "simulator_checks"]
-LABEL_WIDTH, UNIT, ROW, MOST = 370, 130, 24, 3
+LABEL_WIDTH, UNIT, ROW, MOST = 430, 130, 24, 3
 
 
 def run(script, *arguments):

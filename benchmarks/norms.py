@@ -109,7 +109,7 @@ def main():
     for name in sys.argv[1:] or CASES:
         ratios.append(large(name))
         decoding(name)
-    headline("norms, gates, rope and embedding, both passes, at worst / PyTorch", min(ratios))
+    headline("norms, gates, RoPE, embedding: worst of both passes / PyTorch", min(ratios))
 
 
 if __name__ == "__main__":
