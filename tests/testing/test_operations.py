@@ -41,6 +41,12 @@ def test_every_conversion_is_a_subject():
     assert len({subject for subject in SUBJECTS if subject.name == "convert"}) == len(SCALARS) ** 2
 
 
+def test_exhaustive_grids_are_small_enough_to_make():
+    for subject in SUBJECTS:
+        if subject.can_be_exhaustive:
+            assert sum(type.bits for type in subject.operands) <= 24, subject
+
+
 @pytest.mark.parametrize(
     "subject", [Subject("div", I8), Subject("shl", U8), Subject("add_carry", U8)], ids=str
 )

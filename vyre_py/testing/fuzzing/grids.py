@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vyre_py.ir.ops import OPS, role_type
-from vyre_py.ir.types import BOOL, F32, INTEGERS, SCALARS, ValueType
+from vyre_py.ir.types import BOOL, F32, INTEGERS, SCALARS, U8, ValueType
 from vyre_py.testing.fuzzing.case import Case, Options
 from vyre_py.testing.fuzzing.edges import CORE, edge_values, from_patterns, ordinary_values, rich_values
 from vyre_py.testing.fuzzing.expressions import PAIRS, spell
@@ -40,9 +40,10 @@ class Subject(NamedTuple):
         """An atomic's first is the element in memory."""
         if self.target:
             return [self.type]
-        # Counts and lanes take turns at the integer types. Those of 8 bits keep their own, for all pairs.
-        is_byte = self.type.is_integer and self.type.bits == 8
-        count = self.type if is_byte else INTEGERS[SCALARS.index(self.type) * 3 % len(INTEGERS)]
+        # Counts and lanes take turns at the integer types. Types of 8 bits get a byte, for all pairs.
+        count = INTEGERS[SCALARS.index(self.type) * 3 % len(INTEGERS)]
+        if self.type.bits == 8 and self.type is not BOOL:
+            count = self.type if self.type.is_integer else U8
         roles = "T" * (self.group == "atomic") + OPS[self.name].operands
         return [count if r in "NL" else BOOL if r == "C" else role_type(r, self.type) for r in roles]
 
