@@ -12,7 +12,7 @@ from torch import Tensor
 from vyre_py.torch.invariant.arithmetic import cast
 from vyre_py.torch.invariant.elementwise import add, div, log_sigmoid, mul, sub, wide
 from vyre_py.torch.invariant.refusals import inexact
-from vyre_py.torch.ops.launching import autocast_to_f32
+from vyre_py.torch.ops.launching import autocast_to_f32, autocast_type
 from vyre_py.torch.ops.pointwise import pointwise
 from vyre_py.torch.ops.softmax import log_softmax
 from vyre_py.torch.ops.sums import row_sum
@@ -66,7 +66,7 @@ def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = Fa
     if ord not in (None, "fro") and (ord != 2 or is_matrix):  # Of a matrix, 2 may mean a singular value.
         raise inexact(f"this norm of order {ord}")
     x = wide(input)
-    return cast(_root(_wide_sum(mul(x, x), dim, keepdim)[0]), autocast_to_f32(input).dtype)
+    return cast(_root(_wide_sum(mul(x, x), dim, keepdim)[0]), autocast_type(input))
 
 
 def norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Tensor:
@@ -113,7 +113,7 @@ def binary_cross_entropy_with_logits(input: Tensor, target: Tensor, *, reduction
 
 
 def _loss_type(input: Tensor, target: Tensor) -> torch.dtype:
-    return torch.promote_types(autocast_to_f32(input).dtype, target.dtype)
+    return torch.promote_types(autocast_type(input), target.dtype)
 
 
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Any:

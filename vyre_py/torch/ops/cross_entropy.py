@@ -10,6 +10,7 @@ from torch import Tensor
 from vyre_py import LaunchError
 from vyre_py.torch.operators import Compute, Derivatives, define
 from vyre_py.torch.ops.launching import (
+    autocast_type,
     by_samples,
     check_floats,
     no_derivatives,
@@ -18,7 +19,7 @@ from vyre_py.torch.ops.launching import (
     real_type,
     refuse,
 )
-from vyre_py.torch.ops.rows import autocast_type, launch
+from vyre_py.torch.ops.rows import launch
 from vyre_py.torch.ops.softmax import log_softmax
 from vyre_py.torch.ops.sums import row_sum
 

@@ -67,10 +67,14 @@ def check_floats(name: str, x: Any) -> None:
         raise vy.LaunchError(f"{name} was given a nested or sparse tensor", "pass a dense tensor")
 
 
-def autocast_to_f32(x: Tensor) -> Tensor:
+def autocast_type(x: Tensor) -> torch.dtype:
     """Autocast's rule on a GPU for operators that need f32. It holds on the CPU too, for the same bits."""
-    is_cast = x.dtype.itemsize == 2 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return x.float() if is_cast else x
+    is_on = torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.float32 if is_on and x.dtype.itemsize == 2 else x.dtype
+
+
+def autocast_to_f32(x: Tensor) -> Tensor:
+    return x.to(autocast_type(x))
 
 
 def refuse(name: str, what: str, *_: Any) -> NoReturn:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import vyre_py as vy
 from vyre_py.kernels.launching import ceil_div
-from vyre_py.torch.ops.launching import compiled, home, lanes_for, real_type
+from vyre_py.torch.ops.launching import compiled, home, lanes_for
 
 _LEAST_SHIFT = 3
 
@@ -62,9 +62,3 @@ def _plan(
         return kernel, 0, 1
     shift = max(_LEAST_SHIFT, (ceil_div(width // lanes, tiling.loads) - 1).bit_length())
     return kernel, shift, tiling.threads >> shift
-
-
-def autocast_type(x: Tensor) -> torch.dtype:
-    """The result's type. It follows CUDA's autocast policy on the CPU too, so that the two agree."""
-    is_on = torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return real_type(x.dtype) if is_on else x.dtype

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vyre_py import LaunchError
 from vyre_py.torch.operators import Compute, Derivatives, define
-from vyre_py.torch.ops.launching import by_rows, check_floats, no_derivatives, no_jvp, packed
-from vyre_py.torch.ops.rows import autocast_type, launch
+from vyre_py.torch.ops.launching import autocast_type, by_rows, check_floats, no_derivatives, no_jvp, packed
+from vyre_py.torch.ops.rows import launch
 
 _HALVES = torch.bfloat16, torch.float16
 
